@@ -1,0 +1,62 @@
+"""Append verified decoding and NMS to an ONNX detector.
+
+Each name is imported on first use, so `Detector` and `--help` do not pay for the builder.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nms_onnx.api import append, build, inspect, verify
+    from nms_onnx.deploy.triton import write_triton_repository
+    from nms_onnx.errors import InputError, VerificationError
+    from nms_onnx.measure.accuracy import evaluate
+    from nms_onnx.measure.speed import bench
+    from nms_onnx.reference.textbook import nms
+    from nms_onnx.runtime.batched import batched_nms
+    from nms_onnx.runtime.detections import Detections
+    from nms_onnx.runtime.detector import Detector
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Detections": "runtime.detections",
+    "Detector": "runtime.detector",
+    "InputError": "errors",
+    "VerificationError": "errors",
+    "append": "api",
+    "batched_nms": "runtime.batched",
+    "bench": "measure.speed",
+    "build": "api",
+    "evaluate": "measure.accuracy",
+    "inspect": "api",
+    "nms": "reference.textbook",
+    "verify": "api",
+    "write_triton_repository": "deploy.triton",
+}
+__all__ = [
+    "Detections",
+    "Detector",
+    "InputError",
+    "VerificationError",
+    "append",
+    "batched_nms",
+    "bench",
+    "build",
+    "evaluate",
+    "inspect",
+    "nms",
+    "verify",
+    "write_triton_repository",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nms_onnx' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"nms_onnx.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

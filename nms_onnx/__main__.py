@@ -1,0 +1,3 @@
+from nms_onnx.cli import main
+
+main()

@@ -1,0 +1,30 @@
+"""The command line: it parses, calls the API and prints. Commands import the API late, so that --help is quick."""
+
+import sys
+
+import typer
+
+from nms_onnx import __version__
+from nms_onnx.cli import terminal
+from nms_onnx.errors import InputError, VerificationError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: bool = typer.Option(False, "--version", help="Print the version and exit.")) -> None:
+    """Turn an ONNX detector into one file that returns final detections."""
+    if version:
+        terminal.say(f"nms-onnx {__version__}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit: 0 done, 1 a difference was found, 2 bad input, 130 interrupted."""
+    try:
+        app(arguments, prog_name="nms-onnx")
+    except (InputError, VerificationError) as error:
+        terminal.complain(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        terminal.complain("error: out of memory. Use a smaller input size or batch.")
+        sys.exit(2)

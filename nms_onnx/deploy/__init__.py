@@ -1,0 +1,1 @@
+"""Getting a model to where it runs: int8 and Triton."""

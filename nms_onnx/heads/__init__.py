@@ -1,0 +1,1 @@
+"""What a detector's raw outputs mean: the description, its presets, and fitting one to a model."""

@@ -1,0 +1,1 @@
+"""Measuring models: speed and COCO accuracy."""

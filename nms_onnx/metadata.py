@@ -1,0 +1,75 @@
+"""What a written model records about itself, as JSON under the metadata key `nms_onnx` (docs/outputs.md)."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+from nms_onnx.errors import InputError
+from nms_onnx.heads.description import Head, Section
+from nms_onnx.settings import NetworkSide, Settings
+
+KEY = "nms_onnx"
+FORMAT = 1
+
+
+class NetworkInput(Section, frozen=True, omit_defaults=False):
+    """The tensor that the detector itself takes. With `--input image` it lies inside the graph."""
+
+    name: str
+    axes: Literal["nchw", "nhwc", "chw", "hwc"]
+    dtype: Literal["float32", "float16", "uint8"]
+    channels: Literal[1, 3]
+    batch: int | None  # None: free
+    size: tuple[NetworkSide, NetworkSide]  # (width, height): the fixed size, or the one to use where it is free
+    free_size: bool
+
+
+class Taps(Section, frozen=True, omit_defaults=False):
+    """Names of the tensors that verification reads, and of the constants that hold the thresholds."""
+
+    conf: str
+    iou: str
+    class_conf: str | None  # per class: negative for `conf`, infinite for a class left out
+    candidates: dict[str, str]
+
+
+class Record(Section, frozen=True, omit_defaults=False):
+    format: int
+    version: str
+    settings: Settings
+    names: tuple[str, ...] | None
+    taps: Taps
+    head: Head | None = None  # None for a model from `build`, as is `input`
+    input: NetworkInput | None = None
+    int8: bool = False
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def encode(record: Record) -> str:
+    return msgspec.json.encode(record).decode()
+
+
+def read_record(metadata: Mapping[str, str], label: object) -> Record:
+    """The record among a model's metadata. `label` names the model in errors."""
+    if KEY not in metadata:
+        raise InputError(f"{label} was not written by nms-onnx. Run `nms-onnx append` on it first.")
+    try:
+        check_format(msgspec.json.decode(metadata[KEY], type=_Versioned).format, label)
+        return msgspec.json.decode(metadata[KEY], type=Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(
+            f"the {KEY} metadata of {label} is damaged: {error}. Run `nms-onnx append` on the original again."
+        ) from error
+
+
+def check_format(number: object, label: object) -> None:
+    if isinstance(number, int) and number > FORMAT:
+        raise InputError(
+            f"{label} has format {number}, but this release reads up to format {FORMAT}. Upgrade nms-onnx."
+        )
+    if number != FORMAT:
+        raise InputError(f"{label} has format {number!r}, which does not exist. The first format is 1.")

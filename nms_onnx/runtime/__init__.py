@@ -1,0 +1,1 @@
+"""Running a written model. Nothing here imports onnx or the builder."""

@@ -1,0 +1,133 @@
+"""Every option of `append` and `build`, validated once. The API, the command line and the metadata all use it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from nms_onnx import limits
+from nms_onnx.errors import InputError
+from nms_onnx.heads.description import Byte, Channels, Finite, Fit, Positive, Section
+
+Threshold = Annotated[float, Meta(ge=0, le=1)]
+NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
+PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
+
+
+class Settings(Section, frozen=True, omit_defaults=False):
+    """docs/options.md describes each. Sizes are (width, height). Stored classes are numbers, written as text."""
+
+    conf: Threshold = 0.25
+    iou: Threshold = 0.45
+    max_det: Annotated[int, Meta(ge=1, le=limits.MAX_DETECTIONS)] = 300
+    agnostic: bool = False
+    multi_label: bool = False
+    classes: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    class_conf: dict[str, Threshold] = {}  # noqa: RUF012  (msgspec copies it)
+    runtime_thresholds: bool = False
+    layout: Literal["tensors", "packed", "flat"] = "tensors"
+    target: Literal["cpu", "gpu", "npu"] = "cpu"
+    candidates: Annotated[int, Meta(ge=1, le=limits.MAX_CANDIDATES)] = 1024
+    rounds: Annotated[int, Meta(ge=1, le=limits.MAX_ROUNDS)] = 12
+    pushdown: bool = True
+    batch: Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)] | None = None
+    size: tuple[NetworkSide, NetworkSide] | None = None
+    input: Literal["tensor", "image"] = "tensor"
+    frame: tuple[PhotoSide, PhotoSide] | None = None
+    frame_format: Literal["rgb", "bgr", "rgba", "bgra"] = "rgb"
+    channels: Channels | None = None
+    mean: tuple[Finite, ...] | None = None
+    std: tuple[Positive, ...] | None = None
+    fit: Fit | None = None
+    pad: Byte | None = None
+
+    def __post_init__(self) -> None:
+        if self.input != "image" and (self.frame or self.frame_format != "rgb"):
+            raise ValueError("--frame and --frame-format describe the image input. Add --input image")
+        if self.layout == "flat" and self.target != "cpu":
+            raise ValueError(
+                f"--target {self.target} needs the `inexact` output and fixed shapes, which --layout flat cannot carry."
+                " Use --layout tensors or packed"
+            )
+        if self.target == "npu" and self.input == "image" and not self.frame:
+            raise ValueError("--target npu needs constant shapes. Give the camera's size, such as --frame 1280x720")
+        if self.frame and self.frame[0] * self.frame[1] > limits.MAX_PHOTO_PIXELS:
+            raise ValueError(f"--frame is past the limit of {limits.MAX_PHOTO_PIXELS:,} pixels")
+
+
+def parse_settings(options: Mapping[str, Any]) -> Settings:
+    """Settings from keyword arguments or command-line text. None stands for the default."""
+    given = {key: _normalise(key, _plain(value)) for key, value in options.items() if value is not None}
+    if unknown := given.keys() - set(Settings.__struct_fields__):
+        raise InputError(f"there is no option {min(unknown)!r}. See docs/options.md.")
+    try:
+        settings = msgspec.convert(given, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        message, _, key = re.sub(r"(\[.*\])?`$", "", str(error)).partition(" - at `$.")
+        if key not in given:
+            raise InputError(f"{message}.") from error
+        raise InputError(f"{flag(key)} cannot be {options[key]!r}: {_expected(key, message)}.") from error
+    if settings.target == "cpu" and given.keys() & {"candidates", "rounds"}:
+        raise InputError("--candidates and --rounds apply to --target gpu and npu. The cpu target has no such cap.")
+    return settings
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _expected(key: str, message: str) -> str:
+    if key in ("size", "frame"):
+        side = limits.MAX_NETWORK_SIDE if key == "size" else limits.MAX_PHOTO_SIDE
+        return f"expected WIDTHxHEIGHT such as 1280x720, each from 1 to the limit of {side:,}"
+    if key in ("conf", "iou", "class_conf"):
+        return "a threshold is a number from 0 to 1, such as 0.25"
+    choices = re.findall(r"Literal\[(.*?)\]", str(Settings.__annotations__[key]))
+    return f"expected one of {choices[0]}" if choices else message.replace("`", "").replace("Expected", "expected")
+
+
+def _plain(value: Any) -> Any:
+    """Python's own types in place of NumPy's, sets and ranges."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in value]
+    return value.strip() if isinstance(value, str) else value
+
+
+def _normalise(key: str, value: Any) -> Any:
+    """Accept the forms that people type: 'person,2', 'person=0.5', '1280x720', '.5', 'GPU'."""
+    if key in ("size", "frame"):
+        sides = _items(value.lower(), "[x,\u00d7*]") if isinstance(value, str) else _items(value)
+        return sides * 2 if len(sides) == 1 else sides
+    if key in ("mean", "std"):
+        return [_number(item) for item in _items(value, r"[,\s]")]
+    if key == "classes":
+        return [str(item) for item in _items(value)]
+    if key == "class_conf":
+        if isinstance(value, dict):
+            return {str(name): _number(threshold) for name, threshold in value.items()}
+        pairs = [str(item).rpartition("=") for item in _items(value)]
+        if not all(name for name, _, _ in pairs):
+            raise InputError(f"--class-conf cannot be {value!r}: expected CLASS=THRESHOLD, such as person=0.5.")
+        return {name.strip(): _number(threshold) for name, _, threshold in pairs}
+    if key in ("conf", "iou"):
+        return _number(value)
+    return value.lower() if isinstance(value, str) else value
+
+
+def _items(value: Any, separator: str = ",") -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in re.split(separator, value) if item.strip()]
+    return value if isinstance(value, list) else [value]
+
+
+def _number(value: Any) -> Any:
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value  # validation names the option
