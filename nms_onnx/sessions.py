@@ -1,8 +1,9 @@
 """Opening ONNX Runtime sessions, with its failures turned into messages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 
@@ -35,8 +36,12 @@ def open_session(
     threads: int | None = None,
     optimise: bool = True,
     data_folder: Path | None = None,
+    idle_spin: bool = True,
 ) -> ort.InferenceSession:
-    """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes."""
+    """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
+
+    Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
+    """
     wanted = [_provider(name) for name in providers or [CPU]]
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -46,6 +51,8 @@ def open_session(
         options.intra_op_num_threads = threads
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not idle_spin:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if data_folder is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
     if not isinstance(model, bytes):
@@ -62,6 +69,14 @@ def open_session(
     if missing := [name for name in wanted if name not in session.get_providers()]:
         raise InputError(f"{missing[0]} did not start. Check that its drivers and libraries are installed.")
     return session
+
+
+def run_session(session: ort.InferenceSession, feeds: Mapping[str, Any], label: object) -> list[Any]:
+    """Every output of one run. `label` names the model in errors."""
+    try:
+        return session.run(None, feeds)
+    except Exception as error:
+        raise InputError(f"{label} failed on this input: {reason(error)}\nCheck the input's type and size.") from error
 
 
 def reason(error: Exception) -> str:

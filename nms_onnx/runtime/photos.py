@@ -57,6 +57,13 @@ def read_photo(path: PathLike) -> np.ndarray:
         raise _unreadable(str(path), error) from error
 
 
+def is_photo(value: object) -> bool:
+    """Whether `value` is one photo, as opposed to several."""
+    return (
+        value.ndim != 4 if isinstance(value, np.ndarray) else isinstance(value, str | bytes | os.PathLike | Image.Image)
+    )
+
+
 def as_pixels(photo: Photo) -> np.ndarray:
     """RGB uint8 [H,W,3] from a path, a PIL image, or a uint8 array that is grey, RGB or RGBA (alpha is dropped)."""
     if isinstance(photo, str | os.PathLike):

@@ -1,0 +1,111 @@
+"""What was found in one photo."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nms_onnx.errors import InputError
+from nms_onnx.runtime.masks import Masks
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from nms_onnx.runtime.photos import Photo
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """N detections in the photo's pixels, best first. Index it as an array to choose some.
+
+    >>> found = Detections([[0, 0, 4, 4], [2, 2, 9, 9]], [0.9, 0.3], [1, 0], names=["cat", "dog"])
+    >>> found[found.scores > 0.5].labels
+    ['dog']
+    """
+
+    boxes: np.ndarray  # float32 [N,4] x1, y1, x2, y2; rotated: [N,5] cx, cy, w, h, radians
+    scores: np.ndarray  # float32 [N]
+    classes: np.ndarray  # int32 [N]
+    names: Sequence[str] | None = field(default=None, repr=False)  # of all the model's classes, by number
+    keypoints: np.ndarray | None = None  # float32 [N,P,2 or 3] x, y, visibility
+    masks: Masks | None = field(default=None, repr=False)
+    inexact: bool = False  # a gpu or npu model reached its cap of candidates or rounds on this photo
+
+    def __post_init__(self) -> None:
+        for name, dtype in (("boxes", "f4"), ("scores", "f4"), ("classes", "i4"), ("keypoints", "f4")):
+            if name != "keypoints" or self.keypoints is not None:
+                object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
+        if self.boxes.shape == (0,):
+            object.__setattr__(self, "boxes", self.boxes.reshape(0, 4))
+        count = self.scores.size
+        if self.boxes.shape not in ((count, 4), (count, 5)) or not self.scores.shape == self.classes.shape == (count,):
+            shapes = ", ".join(str(list(array.shape)) for array in (self.boxes, self.scores, self.classes))
+            raise InputError(f"boxes, scores and classes must be [N,4 or 5], [N] and [N], not {shapes}.")
+        if self.keypoints is not None and self.keypoints.shape[::2] not in ((count, 2), (count, 3)):
+            raise InputError(f"keypoints must be [{count},P,2 or 3], not {list(self.keypoints.shape)}.")
+        if self.masks is not None and len(self.masks) != count:
+            raise InputError(f"there are {count} boxes but {len(self.masks)} masks. Give one mask for each box.")
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, which: Any) -> "Detections":
+        which = np.atleast_1d(np.arange(len(self))[which])
+        return replace(
+            self,
+            boxes=self.boxes[which],
+            scores=self.scores[which],
+            classes=self.classes[which],
+            keypoints=None if self.keypoints is None else self.keypoints[which],
+            masks=None if self.masks is None else self.masks.take(which),
+        )
+
+    @property
+    def labels(self) -> list[str]:
+        """Each detection's class name, or its class number where there is no name."""
+        names = () if self.names is None else self.names
+        return [names[number] if 0 <= number < len(names) else str(number) for number in self.classes.tolist()]
+
+    @property
+    def rotated(self) -> bool:
+        return self.boxes.shape[1] == 5
+
+    @property
+    def corners(self) -> np.ndarray:
+        """The four corners of each box, in order around it: [N,4,2]."""
+        if not self.rotated:
+            return self.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+        offsets = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32) * self.boxes[:, None, 2:4] / 2
+        cos, sin = np.cos(self.boxes[:, 4]), np.sin(self.boxes[:, 4])
+        return self.boxes[:, None, :2] + offsets @ np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
+
+    @property
+    def xyxy(self) -> np.ndarray:
+        """Upright boxes [N,4]: `boxes` itself, or the bounds of rotated ones."""
+        return np.hstack([self.corners.min(axis=1), self.corners.max(axis=1)]) if self.rotated else self.boxes
+
+    def draw(self, photo: "Photo", *, labels: bool = True, zoom: int = 1) -> "Image.Image":
+        """A copy of `photo`, `zoom` times as large, with these detections drawn on it."""
+        from nms_onnx.runtime.drawing import draw
+
+        return draw(self, photo, labels, zoom)
+
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`, with full-size masks. Its `data` holds names, keypoints and rotated corners."""
+        try:
+            import supervision
+        except ImportError as error:
+            raise InputError("to_supervision needs the supervision package. Run `pip install supervision`.") from error
+        data = {"class_name": np.array(self.labels, str)}
+        if self.rotated:
+            data["xyxyxyxy"] = self.corners
+        if self.keypoints is not None:
+            data["keypoints"] = self.keypoints
+        return supervision.Detections(
+            xyxy=self.xyxy,
+            mask=None if self.masks is None else self.masks.full(),
+            confidence=self.scores,
+            class_id=self.classes.astype(int),
+            data=data,
+        )

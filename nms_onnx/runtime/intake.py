@@ -1,0 +1,93 @@
+"""From photos to what a model takes: a preprocessed tensor, or a frame for a model with `--input image`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.errors import InputError
+from nms_onnx.heads.description import Preprocessing
+from nms_onnx.metadata import NetworkInput, Record
+from nms_onnx.reference.preprocess import Placement, place, preprocess, resize
+from nms_onnx.settings import Settings, parse_settings
+
+FRAME_INPUT = "image"
+
+
+class Route(NamedTuple):
+    """The placements that take a photo to the network's input, in order: ours, then the graph's own."""
+
+    ours: Placement | None = None
+    graphs: Placement | None = None
+
+
+class Intake(NamedTuple):
+    """How one model takes photos."""
+
+    network: NetworkInput
+    steps: Preprocessing
+    settings: Settings = Settings()
+
+    @property
+    def name(self) -> str:
+        return FRAME_INPUT if self.settings.input == "image" else self.network.name
+
+    def prepare(self, photo: np.ndarray) -> tuple[np.ndarray, Route]:
+        """An RGB uint8 photo [H,W,3] as the model's input, a batch of one."""
+        if self.settings.input == "tensor":
+            tensor, placement = preprocess(photo, self.steps, self.network)
+            return tensor, Route(ours=placement)
+        ours = None
+        if self.settings.frame not in (None, (photo.shape[1], photo.shape[0])):
+            photo, ours = self._fit_to_frame(photo)
+        frame = _in_format(photo, self.settings.frame_format)[None]
+        return frame, Route(ours, self.placement_in_graph(frame))
+
+    def placement_in_graph(self, frames: np.ndarray) -> Placement:
+        return place((frames.shape[2], frames.shape[1]), self.network.size, self.steps.fit)
+
+    def stack(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """Prepared inputs of one shape as a batch. The last is repeated to fill a fixed batch."""
+        filled = [*inputs, *[inputs[-1]] * ((self.network.batch or 0) - len(inputs))]
+        return filled[0] if len(filled) == 1 else np.concatenate(filled)
+
+    def _fit_to_frame(self, photo: np.ndarray) -> tuple[np.ndarray, Placement]:
+        assert self.settings.frame
+        placement = place((photo.shape[1], photo.shape[0]), self.settings.frame, self.steps.fit)
+        (width, height), (left, top) = placement.resized, placement.margin
+        frame = np.full((self.settings.frame[1], self.settings.frame[0], 3), self.steps.pad, np.uint8)
+        frame[top : top + height, left : left + width] = resize(photo, placement.resized)
+        return frame, placement
+
+
+def intake_of(record: Record, label: object) -> Intake:
+    """The intake of a model that we wrote. Raises if it takes no photos."""
+    if record.head is None or record.input is None:
+        raise InputError(
+            f"{label} comes from `nms-onnx build`: it takes boxes and scores, not photos. Pass those to Detector.run, "
+            "or run `nms-onnx append` on a detector."
+        )
+    if record.head.preprocessing is None:
+        raise InputError(
+            f"{label} does not record how its photos are prepared. Run `nms-onnx append` on the original again "
+            "with --channels, --mean, --std and --fit, or pass your own tensor to Detector.run."
+        )
+    return Intake(record.input, record.head.preprocessing, record.settings)
+
+
+def batch_size(fixed: int | None, wanted: int | None, label: object) -> int:
+    """The number of photos in a run of a model whose batch is `fixed`, or free."""
+    parse_settings({"batch": wanted})
+    if fixed and wanted not in (None, fixed):
+        raise InputError(f"batch cannot be {wanted}: {label} has a fixed batch of {fixed}. Export it with a free one.")
+    return fixed or wanted or 1
+
+
+def _in_format(photo: np.ndarray, frame_format: str) -> np.ndarray:
+    ordered = photo[..., ::-1] if frame_format.startswith("bgr") else photo
+    if len(frame_format) == 3 and ordered.flags.c_contiguous:
+        return ordered
+    frame = np.full((*photo.shape[:2], len(frame_format)), 255, np.uint8)
+    for channel in range(3):  # several times faster than one copy whose inner loop is three bytes long
+        frame[..., channel] = ordered[..., channel]
+    return frame

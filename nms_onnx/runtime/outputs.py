@@ -1,0 +1,57 @@
+"""Reading one image's detections out of a model's outputs, in any layout."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.metadata import Record
+from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.intake import Route
+from nms_onnx.runtime.masks import Masks
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Rows(NamedTuple):
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    extras: np.ndarray | None  # keypoints or mask coefficients
+
+
+def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -> Detections:
+    """The detections of batch entry `image`, in the pixels of the photo that `route` starts from."""
+    read = {"tensors": _tensors, "packed": _packed, "flat": _flat}[record.settings.layout]
+    boxes, scores, classes, extras = read(outputs, image, record)
+    if route.ours:
+        boxes = route.ours.boxes_to_source(boxes)
+    keypoints = masks = None
+    if extras is not None and record.head and record.input:
+        if record.head.task == "pose":
+            keypoints = extras.reshape(len(scores), record.head.keypoints.count or 0, record.head.keypoints.values)
+            keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
+        elif record.head.task == "segment":
+            placements = [placement for placement in route if placement]
+            masks = Masks(boxes, extras, outputs["mask_prototypes"][image], record.input.size, placements)
+    inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
+    return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact)
+
+
+def _tensors(outputs: Arrays, image: int, record: Record) -> Rows:
+    real = np.arange(outputs["num_dets"][image, 0])  # indexing with an array copies, which frees the padding
+    extras = outputs.get("det_keypoints", outputs.get("det_mask_coefs"))
+    boxes, scores, classes = (outputs[name][image, real] for name in ("det_boxes", "det_scores", "det_classes"))
+    return Rows(boxes, scores, classes, None if extras is None else extras[image, real])
+
+
+def _packed(outputs: Arrays, image: int, record: Record) -> Rows:
+    padded = outputs["detections"][image]
+    rows = padded[padded[:, 4] > 0]
+    box_columns = [0, 1, 2, 3, 6] if record.head and record.head.task == "obb" else [0, 1, 2, 3]
+    return Rows(rows.take(box_columns, axis=1), rows[:, 4], rows[:, 5], rows[:, 6:])
+
+
+def _flat(outputs: Arrays, image: int, record: Record) -> Rows:
+    rows = outputs["detections"][outputs["detections"][:, 0] == image]
+    return Rows(rows[:, 1:5], rows[:, 5], rows[:, 6], None)
