@@ -5,10 +5,13 @@ import sys
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.cli import terminal
+from nms_onnx.cli import bench, detect, evaluate, terminal
 from nms_onnx.errors import InputError, VerificationError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("detect")(detect.detect)
+app.command("eval")(evaluate.evaluate)
+app.command("bench")(bench.bench)
 
 
 @app.callback(invoke_without_command=True)

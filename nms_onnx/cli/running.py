@@ -1,11 +1,31 @@
-"""Options shared by the commands that run a model on photos."""
+"""What the commands that run a model on photos share."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
+
+from nms_onnx.cli import terminal
 
 Providers = Annotated[
     list[str] | None,
     typer.Option("--provider", metavar="NAME", help="An ONNX Runtime provider, such as cuda. Repeat it for several."),
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads for the model. Default: one for each core.")]
+
+
+def allow_large_photos() -> None:
+    """Leave photo sizes to our own limits. Pillow's is lower and process-wide, so only a command may lift it."""
+    from PIL import Image
+
+    from nms_onnx import limits
+
+    Image.MAX_IMAGE_PIXELS = limits.MAX_PHOTO_PIXELS
+
+
+def report_skipped(reasons: Sequence[str]) -> None:
+    """Say why each photo was passed over, and then exit as for any bad input."""
+    for reason in reasons:
+        terminal.complain(f"error: {terminal.visible(reason)}")
+    if reasons:
+        raise typer.Exit(2)
