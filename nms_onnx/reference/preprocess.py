@@ -8,6 +8,7 @@ from nms_onnx.heads.description import Fit, Preprocessing
 from nms_onnx.metadata import NetworkInput
 
 LUMA = (0.299, 0.587, 0.114)
+_STRIP = 32  # rows resized at a time, few enough for the temporary arrays to stay in the cache
 
 
 class Placement(NamedTuple):
@@ -50,15 +51,33 @@ def place(source: tuple[int, int], network: tuple[int, int], fit: Fit) -> Placem
 
 def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """uint8 [H,W,C] at `size` (width, height): bilinear between pixel centres, with no antialiasing."""
-    for axis, length in ((0, size[1]), (1, size[0])):
-        before = image.shape[axis]
-        if before != length:
-            position = np.clip((np.arange(length) + 0.5) * (before / length) - 0.5, 0, before - 1)
-            first = position.astype(np.intp)
-            weight = (position - first).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-            near = image.take(first, axis).astype(np.float32, copy=False)
-            image = near + (image.take(np.minimum(first + 1, before - 1), axis) - near) * weight
-    return image if image.dtype == np.uint8 else (image + np.float32(0.5)).astype(np.uint8)
+    height, width, channels = image.shape
+    if (width, height) == size:
+        return image
+    above, below, down = _neighbours(height, size[1])
+    left, right, across = _neighbours(width, size[0], channels)
+    resized = np.empty((size[1], size[0] * channels), np.uint8)
+    for top in range(0, size[1], _STRIP):
+        strip = slice(top, top + _STRIP)
+        upper, lower = (image[rows[strip]].reshape(-1, width * channels) for rows in (above, below))
+        first, second = (
+            _blend(upper.take(columns, 1), lower.take(columns, 1), down[strip, None]) for columns in (left, right)
+        )
+        resized[strip] = _blend(first, second, across) + np.float32(0.5)
+    return resized.reshape(size[1], size[0], channels)
+
+
+def _neighbours(before: int, after: int, channels: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each value along a resized axis: the indices of the old ones on either side, and the second's weight."""
+    position = np.clip((np.arange(after) + 0.5) * (before / after) - 0.5, 0, before - 1).repeat(channels)
+    first, channel = position.astype(np.intp), np.tile(np.arange(channels), after)
+    second = np.minimum(first + 1, before - 1)
+    return first * channels + channel, second * channels + channel, (position - first).astype(np.float32)
+
+
+def _blend(first: np.ndarray, second: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    first = first.astype(np.float32, copy=False)
+    return first + (second - first) * weight
 
 
 def preprocess(photo: np.ndarray, steps: Preprocessing, network: NetworkInput) -> tuple[np.ndarray, Placement]:
