@@ -8,8 +8,9 @@ from typing import Any
 
 from nms_onnx.errors import InputError
 from nms_onnx.files import PathLike
-from nms_onnx.host.loading import load
-from nms_onnx.measure.naming import Model, Models, by_name
+from nms_onnx.host.loading import Model, load
+from nms_onnx.host.topology import metadata_of
+from nms_onnx.measure.naming import Models, by_name
 from nms_onnx.metadata import Record, read_record
 from nms_onnx.runtime.coco import coco_boxes
 from nms_onnx.runtime.detector import Detector
@@ -98,7 +99,7 @@ def labelled_boxes(truth: Labels) -> Iterator[Box]:
 
 def _open(name: str, model: Model, providers: Sequence[str] | None, threads: int | None) -> Detector:
     host = load(model)
-    record = read_record({entry.key: entry.value for entry in host.proto.metadata_props}, name)
+    record = read_record(metadata_of(host.proto), name)
     intake_of(record, name)
     if record.head and record.head.task == "obb":
         raise InputError(f"{name} finds rotated boxes, and COCO AP is for upright ones. Use `detect --json` instead.")

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from onnx import ModelProto
 
 from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike
+from nms_onnx.host.loading import Model
 
-Model = PathLike | ModelProto
 Models = Model | Iterable[Model] | Mapping[str, Model]
 
 

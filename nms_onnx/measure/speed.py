@@ -16,8 +16,9 @@ from nms_onnx.errors import InputError
 from nms_onnx.files import PathLike
 from nms_onnx.heads.description import Preprocessing
 from nms_onnx.host.inputs import describe_input, other_feeds
-from nms_onnx.host.loading import Host, load
-from nms_onnx.measure.naming import Model, Models, by_name
+from nms_onnx.host.loading import Host, Model, load
+from nms_onnx.host.topology import metadata_of
+from nms_onnx.measure.naming import Models, by_name
 from nms_onnx.measure.timing import Timing, interleave
 from nms_onnx.progress import track
 from nms_onnx.reference.preprocess import resize
@@ -71,9 +72,8 @@ def bench(
             data_folder=host.data_folder,
             idle_spin=False,
         )
-        needed = {tensor.name for tensor in session.get_inputs()} - {intakes[name].name}
-        others = other_feeds(host.proto, batch) if needed else {}
-        entrants[name] = _Entrant(session, intakes[name], {key: others[key] for key in needed & others.keys()})
+        others = other_feeds(host.proto, batch) if len(session.get_inputs()) > 1 else {}
+        entrants[name] = _Entrant(session, intakes[name], others)
     calls = {name: partial(_run, name, entrant.session) for name, entrant in entrants.items()}
     return list(interleave(calls, _rounds(entrants, photos, batch, runs)).values())
 
@@ -84,7 +84,7 @@ def _run(name: str, session: ort.InferenceSession, feeds: Mapping[str, Feeds]) -
 
 def _intakes(models: Mapping[str, Model], hosts: Mapping[str, Host], size: tuple[int, int] | None) -> dict[str, Intake]:
     """Our models say how they take photos. The others follow their recognised head, or else one of ours."""
-    stored = {name: {entry.key: entry.value for entry in host.proto.metadata_props} for name, host in hosts.items()}
+    stored = {name: metadata_of(host.proto) for name, host in hosts.items()}
     records = {name: metadata.read_record(keys, name) for name, keys in stored.items() if metadata.KEY in keys}
     ours = {}
     for name, record in records.items():
