@@ -1,6 +1,6 @@
 """Class-wise NMS on arrays, run by ONNX Runtime's operator.
 
-A hundred boxes take the operator about as long as two NumPy calls, so ordinary input meets as few of those as it can.
+A hundred boxes take the operator about as long as a few NumPy calls, so ordinary input meets as few of those as it can.
 """
 
 import math
@@ -18,19 +18,13 @@ from nms_onnx.sessions import open_session
 
 # A run holds a [classes, boxes] matrix, so one that mixes classes takes at most this many boxes.
 _MIXED_BOXES = 1024
+_SMALL_CLASS_IDS = 4096
 
-# Each class gets a row of scores, in which the other classes' boxes are absent.
 _GRAPH = """
 <ir_version: 8, opset_import: ["" : 17]>
-batched_nms (float[1,N,4] boxes, float[N] scores, int64[N] classes, float[1] iou) => (int64[K,3] selected)
-<int64[3] column = {1, -1, 1}, float[1] absent = {-3e38}, int64[1] no_cap = {2147483647}>
-{
-    present = Unique(classes)
-    rows = Reshape(present, column)
-    belongs = Equal(rows, classes)
-    class_scores = Where(belongs, scores, absent)
-    selected = NonMaxSuppression(boxes, class_scores, no_cap, iou, absent)
-}
+batched_nms (float[1,N,4] boxes, float[1,C,N] scores, float[1] iou) => (int64[K,3] selected)
+<int64[1] no_cap = {2147483647}, float[1] floor = {-3e38}>
+{ selected = NonMaxSuppression(boxes, scores, no_cap, iou, floor) }
 """
 
 
@@ -46,7 +40,7 @@ def batched_nms(boxes: ArrayLike, scores: ArrayLike, classes: ArrayLike, iou_thr
     """
     boxes, scores, classes = _arrays(boxes, scores, classes)
     iou = _threshold(iou_threshold)
-    # A sum of squares is finite only if every value is, and far from `absent`. It is the quickest such test.
+    # A sum of squares is finite only if every value is, and far above the graph's floor. It is the quickest such test.
     if scores.dtype == np.float32 and math.isfinite(np.vdot(boxes, boxes)) and math.isfinite(np.vdot(scores, scores)):
         return _suppress(boxes, scores, classes, iou)
     valid = np.flatnonzero(np.isfinite(boxes).all(axis=1) & ~np.isnan(scores))
@@ -56,29 +50,51 @@ def batched_nms(boxes: ArrayLike, scores: ArrayLike, classes: ArrayLike, iou_thr
 
 
 def _suppress(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, iou: np.ndarray) -> np.ndarray:
+    if not len(scores):
+        return np.empty(0, np.int64)
+    class_count, rows = _renumber(classes)
+    if class_count == 1:
+        return _run(boxes, scores, rows, 1, iou).copy()  # already in order
     if len(scores) <= _MIXED_BOXES:
-        kept = _run(boxes, scores, classes, iou)
+        kept = _run(boxes, scores, rows, class_count, iou)
     else:
-        parts = [part[_run(boxes.take(part, 0), scores[part], classes[part], iou)] for part in _parts(classes)]
-        kept = np.concatenate(parts)
+        survivors = []
+        for part in _parts(rows, class_count):
+            own_rows = rows[part] - rows[part[0]]
+            survivors.append(part[_run(boxes.take(part, 0), scores[part], own_rows, own_rows[-1] + 1, iou)])
+        kept = np.concatenate(survivors)
     return kept[np.lexsort((kept, -scores[kept]))]
 
 
-def _parts(classes: np.ndarray) -> Iterator[np.ndarray]:
-    """Indices of whole classes, each class in rising order: one class of any size, or a few small ones."""
-    narrow = classes.astype(np.uint16)
-    keys = narrow if np.array_equal(narrow, classes) else classes  # NumPy sorts 16 bits in linear time
-    order = keys.argsort(kind="stable")
-    keys = keys[order]
-    marks = keys[::_MIXED_BOXES]
-    cuts = np.unique([*keys.searchsorted(marks, "left"), *keys.searchsorted(marks, "right"), len(keys)])
+def _renumber(classes: np.ndarray) -> tuple[int, np.ndarray]:
+    """How many classes occur, and each box's class [N] numbered from 0 with no gaps."""
+    if not 0 <= classes.item(classes.view(np.uint64).argmax()) < _SMALL_CLASS_IDS:  # unsigned, a negative id is largest
+        present, rows = np.unique(classes, return_inverse=True)
+        return len(present), rows
+    table = np.bincount(classes)
+    present = table.nonzero()[0]
+    table[present] = np.arange(len(present))
+    return len(present), table[classes]
+
+
+def _parts(rows: np.ndarray, class_count: int) -> Iterator[np.ndarray]:
+    """Indices of whole classes, by class and then index: one class of any size, or several small ones."""
+    order = rows.astype(np.min_scalar_type(class_count)).argsort(kind="stable")  # linear time up to 16 bits
+    rows = rows[order]
+    marks = rows[::_MIXED_BOXES]
+    cuts = np.unique([*rows.searchsorted(marks, "left"), *rows.searchsorted(marks, "right"), len(rows)])
     return (order[start:stop] for start, stop in pairwise(cuts))
 
 
-def _run(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, iou: np.ndarray) -> np.ndarray:
-    if not len(scores):
-        return np.empty(0, np.int64)
-    feed = {"boxes": boxes[None], "scores": scores, "classes": classes, "iou": iou}
+def _run(boxes: np.ndarray, scores: np.ndarray, rows: np.ndarray, class_count: int, iou: np.ndarray) -> np.ndarray:
+    """The operator's choice, with a row of scores for each class in which the other classes' boxes are absent."""
+    if class_count == 1:
+        matrix = scores[None]
+    else:
+        matrix = np.empty((class_count, len(scores)), np.float32)
+        matrix.fill(-np.inf)
+        matrix[rows, np.arange(len(scores))] = scores
+    feed = {"boxes": boxes[None], "scores": matrix[None], "iou": iou}
     return _session().run(["selected"], feed)[0][:, 2]  # rows of batch, class, box
 
 

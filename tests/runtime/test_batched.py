@@ -1,4 +1,5 @@
 import doctest
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -34,7 +35,7 @@ def test_the_docstring_example_runs():
     assert doctest.testmod(batched) == (0, 1)
 
 
-@pytest.mark.parametrize("class_count", [1, 3, 80, 1203])
+@pytest.mark.parametrize("class_count", [1, 3, 80, 1203, 100_000])
 @pytest.mark.parametrize("count", [1, 2, 100, 1024, 1025, 3000])
 def test_equals_the_reference(count, class_count):
     for seed, threshold in enumerate([0, 0.25, 1 / 3, 0.5, 1]):
@@ -96,18 +97,19 @@ def test_takes_read_only_columns_of_one_table(order):
     assert_equals_reference(table[:, :4], table[:, 4], table[:, 5])
 
 
-def test_one_large_class_among_many_small_ones_never_makes_a_large_matrix(monkeypatch):
+def test_one_large_class_among_many_small_ones_never_makes_a_large_matrix():
     boxes, scores, classes = crowd(3, 20_000, 1203)
     classes[:15_000] = 600
-    run, sizes = batched._run, []
-
-    def spy(boxes, scores, classes, iou):
-        sizes.append(len(np.unique(classes)) * len(classes))
-        return run(boxes, scores, classes, iou)
-
-    monkeypatch.setattr(batched, "_run", spy)
-    assert_equals_reference(boxes, scores, classes)
-    assert max(sizes) <= 2**20
+    expected = greedy_nms(boxes, scores, classes, 0.5)
+    batched_nms([BOX], [1], [0], 0.5)  # opens the session
+    tracemalloc.start()
+    try:
+        kept = batched_nms(boxes, scores, classes, 0.5)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert kept.tolist() == expected.tolist()
+    assert peak < 5_000_000  # one matrix of all classes would take 95 MB
 
 
 def test_threads_do_not_disturb_each_other():
