@@ -1,0 +1,76 @@
+"""The demo, start to finish: append, verify, detect, time and draw."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from nms_onnx.api import append
+from nms_onnx.demo.picture import before_and_after
+from nms_onnx.demo.scenes import make_scene
+from nms_onnx.errors import InputError
+from nms_onnx.files import PathLike, atomic_writer, refuse_overwrite
+from nms_onnx.measure.speed import bench
+from nms_onnx.measure.timing import Timing
+from nms_onnx.results import Result
+from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.detector import Detector
+
+SCENE_SEED = 9  # not one that the detector was trained on
+SCENE_ZOOM = 2
+_CELLS = 2100  # the most boxes that the detector can give
+_TIMED_RUNS = 60
+
+
+@dataclass(frozen=True)
+class Demo:
+    """What the demo made and found. `raw_boxes` counts those above the threshold before suppression."""
+
+    result: Result
+    raw_boxes: int
+    detections: Detections
+    timings: list[Timing]
+    original: Path
+    scene: Path
+    picture: Path
+
+
+def bundled_model() -> Path:
+    """The demo detector, whose folder lies inside the package in a wheel and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    for folder in (package, package.parent):
+        if (path := folder / "models" / "shapes.onnx").is_file():
+            return path
+    raise InputError("the demo detector, models/shapes.onnx, is missing. Install nms-onnx again.")
+
+
+def run_demo(folder: PathLike) -> Demo:
+    """Run the demo in `folder`, and leave there what is needed to try the other commands."""
+    model = bundled_model()
+    original, appended, scene, picture = (
+        Path(folder, name) for name in (model.name, f"{model.stem}_nms.onnx", "scene.png", "before-after.png")
+    )
+    refuse_overwrite(original, [model])
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}. Choose another one with -o.") from error
+    photo = make_scene(SCENE_SEED, zoom=SCENE_ZOOM).image
+    with atomic_writer(original) as stream:
+        stream.write(model.read_bytes())
+    _save(photo, scene)
+
+    result = append(original, appended, images=scene)
+    detections = Detector(appended, threads=1)(photo)
+    # No IoU is greater than 1, so this model suppresses nothing.
+    raw = Detector(append(original, iou=1, max_det=_CELLS, verify=False).model.SerializeToString(), threads=1)(photo)
+    _save(before_and_after(photo, raw, detections), picture)
+
+    plain = append(original, pushdown=False, verify=False).model
+    models = {"the detector alone": original, "with NMS": plain, "with NMS and pushdown": appended}
+    return Demo(result, len(raw), detections, bench(models, scene, runs=_TIMED_RUNS), original, scene, picture)
+
+
+def _save(image: Image.Image, path: Path) -> None:
+    with atomic_writer(path) as stream:
+        image.save(stream, "PNG")
