@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nms_onnx.api import append, build, inspect, verify
+    from nms_onnx.api import append, build, inspect, verify, write_head
     from nms_onnx.deploy.triton import write_triton_repository
     from nms_onnx.errors import InputError, VerificationError
     from nms_onnx.measure.accuracy import evaluate
@@ -32,6 +32,7 @@ _HOMES = {
     "inspect": "api",
     "nms": "reference.textbook",
     "verify": "api",
+    "write_head": "api",
     "write_triton_repository": "deploy.triton",
 }
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "inspect",
     "nms",
     "verify",
+    "write_head",
     "write_triton_repository",
 ]
 

@@ -12,6 +12,12 @@ from nms_onnx.settings import NetworkSide, Settings
 KEY = "nms_onnx"
 FORMAT = 1
 
+IMAGE_INPUT, CONF_INPUT, IOU_INPUT = "image", "conf_threshold", "iou_threshold"
+OUTPUT_NAMES = (
+    *("num_dets", "det_boxes", "det_scores", "det_classes", "det_keypoints", "det_mask_coefs"),
+    *("detections", "mask_prototypes", "inexact"),
+)
+
 
 class NetworkInput(Section, frozen=True, omit_defaults=False):
     """The tensor that the detector itself takes. With `--input image` it lies inside the graph."""

@@ -11,9 +11,12 @@ from nms_onnx import limits
 from nms_onnx.errors import InputError
 from nms_onnx.heads.description import Byte, Channels, Finite, Fit, Positive, Section
 
+_Size = Annotated[int, Meta(ge=1)]
 Threshold = Annotated[float, Meta(ge=0, le=1)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
+
+HOST_OPTIONS = ("batch", "size", "input", "frame", "frame_format", "channels", "mean", "std", "fit", "pad")
 
 
 class Settings(Section, frozen=True, omit_defaults=False):
@@ -53,6 +56,8 @@ class Settings(Section, frozen=True, omit_defaults=False):
             )
         if self.target == "npu" and self.input == "image" and not self.frame:
             raise ValueError("--target npu needs constant shapes. Give the camera's size, such as --frame 1280x720")
+        if self.target == "npu" and self.candidates > 2048:
+            raise ValueError("--target npu takes at most 2,048 --candidates, the most that float16 can count")
         if self.frame and self.frame[0] * self.frame[1] > limits.MAX_PHOTO_PIXELS:
             raise ValueError(f"--frame is past the limit of {limits.MAX_PHOTO_PIXELS:,} pixels")
 
@@ -72,6 +77,20 @@ def parse_settings(options: Mapping[str, Any]) -> Settings:
     if settings.target == "cpu" and given.keys() & {"candidates", "rounds"}:
         raise InputError("--candidates and --rounds apply to --target gpu and npu. The cpu target has no such cap.")
     return settings
+
+
+def parse_shape(shape: Any) -> tuple[int, int, int]:
+    """The (batch, boxes, classes) of a standalone model."""
+    try:
+        sizes = _items(shape.lower(), "[x,]") if isinstance(shape, str) else _plain(shape)
+        batch, boxes, classes = msgspec.convert(sizes, tuple[_Size, _Size, _Size], strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"--shape cannot be {shape!r}: expected BATCH,BOXES,CLASSES such as 1,8400,80.") from error
+    limits.enforce("the batch", batch, limits.MAX_BATCH)
+    limits.enforce("the number of boxes", boxes, limits.MAX_BOXES)
+    limits.enforce("the number of classes", classes, limits.MAX_CLASSES)
+    limits.enforce("batch x boxes x classes", batch * boxes * classes, limits.MAX_SCORES)
+    return batch, boxes, classes
 
 
 def flag(key: str) -> str:

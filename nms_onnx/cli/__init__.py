@@ -5,11 +5,15 @@ import sys
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.cli import bench, demo, detect, evaluate, terminal
+from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal
 from nms_onnx.errors import InputError, VerificationError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
+app.command("inspect")(models.inspect)
+app.command("append")(models.append)
+app.command("build")(models.build)
+app.command("verify")(models.verify)
 app.command("detect")(detect.detect)
 app.command("eval")(evaluate.evaluate)
 app.command("bench")(bench.bench)

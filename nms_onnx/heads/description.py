@@ -3,7 +3,7 @@
 A preset leaves out what depends on the model, such as output names, strides and counts. Fitting fills those in.
 """
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -22,7 +22,9 @@ Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 Power = Annotated[float, Meta(ge=0.01, le=10)]
 Byte = Annotated[int, Meta(ge=0, le=255)]
 Anchors = tuple[Annotated[tuple[tuple[Positive, Positive], ...], Meta(min_length=1, max_length=64)], ...]
+Length = TypeVar("Length", bound=Any)
 
+LUMA = (0.299, 0.587, 0.114)  # how red, green and blue make a one-channel input
 DECODED: tuple[Coding, ...] = ("corners", "centre")
 
 
@@ -51,6 +53,10 @@ class Grid(Section, frozen=True):
 
     def boxes_per_cell(self, level: int) -> int:
         return len(self.anchors[level]) if self.anchors else self.per_cell[min(level, len(self.per_cell) - 1)]
+
+    def cells(self, pixels: Length, stride: int) -> Length:
+        """The cells along a side of the input, which may be a number or a tensor in a graph."""
+        return (pixels if self.rounding == "down" else pixels + (stride - 1)) // stride
 
 
 class Boxes(Section, frozen=True):
@@ -96,6 +102,11 @@ class Preprocessing(Section, frozen=True):
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         padding = "" if self.fit == "stretch" else f", pad {self.pad}"
         return f"{self.channels.upper()}, (pixel - {mean}) / {std}, {self.fit}{padding}"
+
+
+COMMON_PREPROCESSING = Preprocessing(
+    "rgb", (0,), (255,), "letterbox", 114
+)  # for timing or checking, where none is known
 
 
 class Place(NamedTuple):

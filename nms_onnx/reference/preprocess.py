@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.heads.description import Fit, Preprocessing
+from nms_onnx.heads.description import LUMA, Fit, Preprocessing
 from nms_onnx.metadata import NetworkInput
 
-LUMA = (0.299, 0.587, 0.114)
 _STRIP = 32  # rows resized at a time, few enough for the temporary arrays to stay in the cache
 
 

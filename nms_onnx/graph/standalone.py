@@ -1,0 +1,51 @@
+"""The model that `build` writes: NMS alone, from `boxes` [B,N,4] and `scores` [B,N,C]."""
+
+from onnx import ModelProto, helper
+
+from nms_onnx import __version__, metadata
+from nms_onnx.graph.builder import FLOAT, Builder
+from nms_onnx.graph.decode import Decoded
+from nms_onnx.graph.filter import emit_thresholds
+from nms_onnx.graph.layouts import emit_outputs
+from nms_onnx.graph.reading import Rows, largest, select_rows
+from nms_onnx.graph.stages import Source, attach, emit_selection
+from nms_onnx.settings import Settings
+
+OPSET, IR_VERSION = 13, 7
+
+
+def build_standalone(
+    settings: Settings, names: tuple[str, ...] | None, shape: tuple[int, int, int] | None
+) -> tuple[ModelProto, metadata.Record]:
+    g = Builder(OPSET)
+    boxes, scores = g.tensor("boxes"), g.tensor("scores")
+    batch, count, classes = shape or (scores.dim(0), scores.dim(1), scores.dim(2))
+    if shape is None:
+        with g.stage("input"):  # one blank box after the last, since N may be 0
+            boxes, scores = (g.concat([x, g.zeros(batch, 1, x.dim(2))], 1) for x in (boxes, scores))
+            count = count + 1
+
+    def decode(rows: Rows | None) -> Decoded:
+        tables = boxes.reshape(-1, 4), scores.reshape(-1, classes)
+        return Decoded(*(table.take(rows.index) if rows else table for table in tables))
+
+    source = Source(batch, count, classes, False, lambda: largest(scores, 2), lambda x: select_rows(x, [0]), decode)
+    thresholds = emit_thresholds(g, settings, shape[2] if shape else None)
+    candidates, selection, taps = emit_selection(source, thresholds, settings)
+    declared = shape or ("batch", "boxes", "classes")
+    with g.stage("output"):
+        outputs = emit_outputs(selection, candidates.boxes, None, None, None, settings, declared[0])
+    inputs = [
+        helper.make_tensor_value_info("boxes", FLOAT, [*declared[:2], 4]),
+        helper.make_tensor_value_info("scores", FLOAT, declared),
+    ]
+    model = helper.make_model(
+        helper.make_graph([], "nms", inputs, []),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="nms-onnx",
+        producer_version=__version__,
+    )
+    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps)
+    attach(model, g, outputs, record)
+    return model, record

@@ -1,0 +1,126 @@
+"""Reading a model and its external data."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnxruntime as ort
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from nms_onnx.errors import InputError
+from nms_onnx.files import PathLike
+from nms_onnx.host import topology
+from nms_onnx.sessions import check_model_file, open_session
+
+Model = PathLike | ModelProto
+
+ONE_FILE_BYTES = 2**31 - 2**27  # a protobuf holds 2 GB, and our nodes need room
+_SMALL_TENSOR_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Host:
+    """A private copy of a model. Only one too large for a single file leaves its big weights in `data_folder`."""
+
+    proto: ModelProto
+    label: str
+    files: tuple[Path, ...] = ()
+    data_folder: Path | None = None
+
+    def with_proto(self, proto: ModelProto) -> "Host":
+        return replace(self, proto=proto)
+
+    def copy(self) -> "Host":
+        return self.with_proto(topology.copy_of(self.proto))
+
+    def session(self, *, optimise: bool = True, providers: list[str] | None = None) -> ort.InferenceSession:
+        try:
+            model = self.proto.SerializeToString()
+            return open_session(model, optimise=optimise, providers=providers, data_folder=self.data_folder)
+        except InputError as error:
+            raise InputError(str(error).replace("the model", self.label, 1)) from error
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where an external tensor's bytes lie."""
+
+    file: Path
+    offset: int
+    length: int
+
+    def read(self) -> bytes:
+        try:
+            with self.file.open("rb") as stream:
+                stream.seek(self.offset)
+                return stream.read(self.length)
+        except OSError as error:
+            raise InputError(f"cannot read the external data {self.file}: {error.strerror}.") from error
+
+
+def load(model: Model) -> Host:
+    if isinstance(model, ModelProto):
+        if external_tensors(model):
+            raise InputError("the ModelProto's external data is not loaded. Pass the model's path instead.")
+        return _checked(Host(topology.copy_of(model), "the model"))
+    if not isinstance(model, str) and not hasattr(model, "__fspath__"):
+        raise InputError(f"a model is a path or a ModelProto, not {type(model).__name__}.")
+    path = Path(model)
+    check_model_file(path)
+    try:
+        if path.stat().st_size >= 2**31:
+            raise DecodeError
+        proto = ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise InputError(f"{path} is not an ONNX model, or it is truncated. Export or download it again.") from error
+    outside = [(tensor, extent_of(tensor, path)) for tensor in external_tensors(proto)]
+    fits = path.stat().st_size + sum(extent.length for _, extent in outside) <= ONE_FILE_BYTES
+    room = ONE_FILE_BYTES if fits else ONE_FILE_BYTES // 8
+    for tensor, extent in sorted(outside, key=lambda pair: pair[1].length):
+        room -= extent.length
+        if fits or (extent.length <= _SMALL_TENSOR_BYTES and room >= 0):
+            tensor.raw_data = extent.read()
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+    files = (path, *{extent.file for _, extent in outside})
+    return _checked(Host(proto, str(path), files, None if fits else path.absolute().parent))
+
+
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    return [tensor for tensor in topology.all_tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
+
+
+def extent_of(tensor: TensorProto, model_path: Path) -> Extent:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = str(entries.get("location", ""))
+    try:
+        file = (model_path.parent / location).resolve()
+        # A download cache links the model and its data into one other folder.
+        if not any(map(file.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent))):
+            raise InputError(
+                f"{model_path} points to external data outside its folder: {location!r}. "
+                "Export it again with the data beside it."
+            )
+        if not file.is_file():
+            raise InputError(f"{model_path} needs the external data file {location!r}. Put it in the same folder.")
+        size, offset = file.stat().st_size, int(entries.get("offset", 0))
+        length = int(entries.get("length", size - offset))
+    except InputError:
+        raise
+    except (ValueError, OSError) as error:
+        raise InputError(f"{model_path} describes its external data wrongly: {error}. Export it again.") from error
+    if min(offset, length) < 0 or offset + length > size:
+        raise InputError(f"the external data file {file} is truncated. Copy or download it again.")
+    return Extent(file, offset, length)
+
+
+def _checked(host: Host) -> Host:
+    graph = host.proto.graph
+    if not (graph.node and graph.input and graph.output and topology.opset_of(host.proto)):
+        raise InputError(f"{host.label} is not a complete ONNX model; it may be truncated. Export it again.")
+    texts = [*topology.all_names(graph), *(value.name for value in graph.output)]
+    texts += [text for node in topology.all_nodes(host.proto) for text in (node.op_type, node.domain, *node.input)]
+    texts += [text for entry in host.proto.metadata_props for text in (entry.key, entry.value)]
+    if any(isinstance(text, bytes) for text in texts):  # protobuf's way of saying that text is not UTF-8
+        raise InputError(f"{host.label} is damaged: a name in it is not UTF-8. Export or download it again.")
+    return host

@@ -1,0 +1,41 @@
+"""Writing a model atomically: one file, or one with a data file beside it when it is over 2 GB."""
+
+from pathlib import Path
+
+from nms_onnx.errors import InputError
+from nms_onnx.files import PathLike, atomic_writer, refuse_overwrite
+from nms_onnx.host.loading import Host, extent_of, external_tensors
+
+_ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
+
+
+def check_destination(host: Host | None, output: PathLike, other_inputs: list[PathLike]) -> None:
+    """Fail before the work starts, if `output` is sure to be refused."""
+    path = Path(output)
+    if path.is_dir() or not path.resolve().parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else "its folder does not exist"
+        raise InputError(f"cannot write {output}: {problem}. Give a file name in an existing folder.")
+    for target in (path, _data_path(path)) if host and host.data_folder else (path,):
+        refuse_overwrite(target, [*(host.files if host else ()), *other_inputs])
+
+
+def save(host: Host, output: PathLike) -> None:
+    with atomic_writer(output) as stream:
+        if host.data_folder is None:
+            stream.write(host.proto.SerializeToString())
+            return
+        model, data_path = host.copy().proto, _data_path(Path(output))
+        with atomic_writer(data_path) as data:
+            for tensor in external_tensors(model):
+                extent = extent_of(tensor, host.files[0])
+                data.write(bytes(-data.tell() % _ALIGNMENT))
+                del tensor.external_data[:]
+                for key, value in (("location", data_path.name), ("offset", data.tell()), ("length", extent.length)):
+                    tensor.external_data.add(key=key, value=str(value))
+                data.write(extent.read())
+            stream.write(model.SerializeToString())
+            stream.flush()  # a full disk must show before the data file is replaced
+
+
+def _data_path(output: Path) -> Path:
+    return output.with_name(output.name + ".data")

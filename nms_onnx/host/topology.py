@@ -1,0 +1,133 @@
+"""Walking and editing an ONNX graph by tensor name, subgraphs included."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def opset_of(model: ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+
+
+def metadata_of(model: ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            yield from all_graphs(subgraph)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for graph in all_graphs(model.graph):
+        yield from graph.node
+    for function in model.functions:
+        yield from function.node
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for graph in all_graphs(model.graph):
+        yield from graph.initializer
+    for node in all_nodes(model):
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def all_names(graph: GraphProto) -> set[str]:
+    names: set[str] = set()
+    for each in all_graphs(graph):
+        names.update(value.name for value in (*each.input, *each.initializer))
+        names.update(name for node in each.node for name in (node.name, *node.output))
+    return names
+
+
+def reads(node: NodeProto) -> list[str]:
+    """The tensors that a node reads, directly or from inside its subgraphs."""
+    names = [name for name in node.input if name]
+    for subgraph in subgraphs(node):
+        names += [name for inner in subgraph.node for name in reads(inner)]
+        names += [output.name for output in subgraph.output]
+    return names
+
+
+def producers(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
+    return {name: node for node in nodes for name in node.output if name}
+
+
+def upstream(made_by: Mapping[str, NodeProto], names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
+    """`names` and every tensor that they are computed from, going no further than the tensors in `stop`."""
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop()
+        if name not in found:
+            found.add(name)
+            if name in made_by and name not in stop:
+                waiting += reads(made_by[name])
+    return found
+
+
+def prune(graph: GraphProto, keep: Iterable[str] = ()) -> None:
+    """Remove the nodes and weights that neither the outputs nor `keep` need."""
+    needed = upstream(producers(graph.node), [*(output.name for output in graph.output), *keep])
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    needed.update(value.name for value in graph.input)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Put each node after those that it reads. A sorted graph keeps its order."""
+    index_of = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    position: dict[int, int] = {}
+    entered: set[int] = set()
+    waiting = list(reversed(range(len(graph.node))))
+    while waiting:
+        index = waiting[-1]
+        if index in entered:
+            position.setdefault(waiting.pop(), len(position))
+        else:
+            entered.add(index)
+            parents = (index_of[name] for name in reads(graph.node[index]) if name in index_of)
+            waiting += [parent for parent in parents if parent not in entered]
+    if any(index != place for index, place in position.items()):
+        nodes = [graph.node[index] for index in position]
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+
+
+def rename(graph: GraphProto, new_names: Mapping[str, str]) -> None:
+    for each in all_graphs(graph):
+        for value in (*each.input, *each.output, *each.value_info, *each.initializer):
+            value.name = new_names.get(value.name, value.name)
+        for node in each.node:
+            for names in (node.input, node.output):
+                names[:] = [new_names.get(name, name) for name in names]
+
+
+def bypass(node: NodeProto) -> None:
+    """Make `node` hand on its first input unchanged."""
+    node.op_type, node.domain = "Identity", ""
+    del node.input[1:], node.attribute[:]
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy

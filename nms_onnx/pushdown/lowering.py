@@ -1,0 +1,142 @@
+"""Emitting steps as nodes: [n,columns] tables, for a set of cells or for all of them."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+
+from nms_onnx.graph.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.graph.reading import largest
+from nms_onnx.host import topology
+from nms_onnx.pushdown.cells import Cells, MapSize, level_starts
+from nms_onnx.pushdown.steps import Step, Steps
+from nms_onnx.pushdown.views import Factor, Grid, Map, Stack, View, tags_of
+
+# Whether to read a step's columns from the host: given the step, those columns, and whether every cell is wanted.
+Stop = Callable[[Step, np.ndarray, bool], bool]
+
+
+class Lowering:
+    def __init__(self, g: Builder, steps: Steps, batch: Dim, stop: Stop) -> None:
+        self.g, self.steps, self.batch, self._stop = g, steps, batch, stop
+        self.host_reads: set[str] = set()
+        self.read_steps: dict[Step, None] = {}  # where the pass stopped, for the passing cells
+        self.moved: dict[Step, set[int]] = {}  # the columns computed for the passing cells alone
+        self._tables: dict[tuple[Step, bytes, Cells | None], Tensor] = {}
+        self._maps: dict[Map, Tensor] = {}  # a dense [B,H,W,C] tensor of each map, whose shape is cheap to ask for
+
+    def rows(self, columns: np.ndarray, cells: Cells | None) -> Tensor:
+        """[n, len(columns)] at `cells`, or at every cell."""
+        owners = self.steps.owners(columns)
+        table = self.g.concat([self._step_rows(step, wanted, cells) for step, wanted in owners], 1)
+        held = np.concatenate([wanted + step.first for step, wanted in owners])
+        return self.pick(table, _positions(columns, held), len(held))
+
+    def largest(self, columns: np.ndarray) -> Tensor:
+        """[cells, groups]: for every cell, the largest of each row of `columns` [groups, length], or NaN."""
+        (step, wanted), *others = self.steps.owners(columns.ravel())
+        if len(columns) == 1 < columns.size and not others and step.largest and not self._stop(step, wanted, True):
+            return step.largest(self, wanted)
+        table = self.rows(columns.ravel(), None)
+        return (
+            table
+            if columns.shape[1] == 1
+            else largest(table.reshape(-1, columns.shape[1]), 1).reshape(-1, len(columns))
+        )
+
+    def pick(self, table: Tensor, positions: np.ndarray, width: int) -> Tensor:
+        """Some columns of `table` [n,width], by the cheapest means."""
+        if (np.diff(positions) != 1).any():
+            return table.take(positions, 1)
+        return table if len(positions) == width else table.slice(int(positions[0]), int(positions[-1]) + 1, 1)
+
+    def join_dense(self, stack: Stack, parts: Sequence[Tensor], width: int) -> Tensor:
+        """[B x N,width] from each level's [cells, anchors x width]."""
+        boxes = [
+            part.reshape(self.batch, -1, level.anchors, width).transpose(0, 2, 1, 3) if level.anchors_first else part
+            for part, level in zip(parts, stack.levels, strict=True)
+        ]
+        return self.g.concat([each.reshape(self.batch, -1, width) for each in boxes], 1).reshape(-1, width)
+
+    def _step_rows(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
+        key, dense_key = (step, wanted.tobytes(), cells), (step, wanted.tobytes(), None)
+        if key in self._tables:
+            return self._tables[key]
+        if cells and dense_key in self._tables and sorted(step.view.tags) == sorted(tags_of(step.view.grid)):
+            self._tables[key] = self._tables[dense_key].take(cells.index)
+        elif step.emit is None or self._stop(step, wanted, cells is None):
+            self._tables[key] = self._read(step, wanted, cells)
+        else:
+            self._tables[key] = step.emit(self, wanted, cells)
+            if cells:
+                self.moved.setdefault(step, set()).update(wanted.tolist())
+        return self._tables[key]
+
+    def _read(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
+        assert step.tensor is not None
+        view, grid, probe = step.view, step.view.grid, self.steps.probe
+        values = self.host_tensor(step.tensor) if step.tensor in probe.live else self._static(step.tensor)
+        table = self.table(values if probe.types.get(step.tensor) == FLOAT else values.cast(FLOAT), view)
+        missing = set(tags_of(grid)) - set(view.tags)
+        if view.tags and (cells or missing):  # a tensor with no cells at all is left to broadcast
+            each = prod(self._length(grid, tag) for tag in tags_of(grid) if tag != "b") if missing else 1
+            index = cells.index if cells else self.g.arange(self.batch * each)
+            table = table.take(index if not missing else index % each if missing == {"b"} else index // each)
+        if cells and step.tensor in probe.live:
+            self.read_steps[step] = None
+        return self.pick(table, _positions(wanted + step.first, view.columns.ravel()), view.columns.size)
+
+    def table(self, values: Tensor, view: View) -> Tensor:
+        """A dense tensor as [cells, columns]."""
+        factors = [axis[0] if axis else 1 for axis in view.axes]
+        if any(len(axis) > 1 for axis in view.axes):
+            factors = [factor for axis in view.axes for factor in axis]
+            values = values.reshape(*(self._length(view.grid, factor) for factor in factors))
+        if view.is_map and isinstance(view.grid, Map):
+            # ONNX Runtime merges exactly this Transpose into the step that leaves its blocked layout.
+            self._maps.setdefault(view.grid, values := values.transpose(0, 2, 3, 1))
+        else:
+            cell_axes = [factors.index(tag) for tag in tags_of(view.grid) if tag in factors]
+            values = values.transpose(*cell_axes, *(axis for axis in range(len(factors)) if axis not in cell_axes))
+        return values.reshape(-1, view.columns.size)
+
+    def host_tensor(self, name: str) -> Tensor:
+        self.host_reads.add(name)
+        return self.g.tensor(name)
+
+    def size(self, grid: Map) -> MapSize:
+        if len(set(grid.height)) == len(set(grid.width)) == 1:
+            return MapSize(self.batch, grid.height[0], grid.width[0])
+        if grid not in self._maps:
+            name = next(name for name, view in self.steps.views.items() if view.grid == grid and view.is_map)
+            return MapSize(self.batch, self.host_tensor(name).dim(2), self.host_tensor(name).dim(3))
+        return MapSize(self.batch, self._maps[grid].dim(1), self._maps[grid].dim(2))
+
+    def _length(self, grid: Grid, factor: Factor) -> Dim:
+        if isinstance(factor, int) or factor == "b":
+            return factor if isinstance(factor, int) else self.batch
+        if isinstance(grid, Map):
+            return self.size(grid).height if factor == "h" else self.size(grid).width
+        return level_starts(grid.levels, [self.size(level.map) for level in grid.levels])[-1]
+
+    def _static(self, name: str) -> Tensor:
+        """A tensor that depends on shapes alone, such as a grid, without keeping a deferred tensor for its shape."""
+        probe, node = self.steps.probe, self.steps.probe.made_by.get(name)
+        if node is None:
+            return self.g.tensor(name)
+        if (value := probe.constant(name)) is not None:
+            return self.g.constant(value)
+        if node.op_type == "Shape" and not node.attribute and (view := self.steps.views.get(node.input[0])):
+            maps = [view.grid] if isinstance(view.grid, Map) else [level.map for level in view.grid.levels]
+            if all(each in self._maps for each in maps):
+                return self.g.vector(*(prod(self._length(view.grid, factor) for factor in axis) for axis in view.axes))
+        if not probe.live.isdisjoint(topology.reads(node)) or node.domain or any(topology.subgraphs(node)):
+            return self.host_tensor(name)
+        inputs = [self._static(each) if each else None for each in node.input]
+        outputs = self.g.op_outputs(node.op_type, len(node.output), *inputs, **topology.attributes(node))
+        return outputs[list(node.output).index(name)]
+
+
+def _positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
+    order = np.argsort(held)
+    return order[np.searchsorted(held, wanted, sorter=order)]

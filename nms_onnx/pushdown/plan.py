@@ -1,0 +1,148 @@
+"""Deciding where the pass stops: at what something dense needs too, at a node with no rule, or where it would not pay."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import prod
+
+import numpy as np
+
+from nms_onnx.graph.appended import MakeReader, builder_for, measure_extent
+from nms_onnx.graph.builder import Builder
+from nms_onnx.graph.decode import decode, score_bound
+from nms_onnx.graph.reading import Extent, Reader
+from nms_onnx.heads.description import Head
+from nms_onnx.host import topology
+from nms_onnx.host.probe import Probe
+from nms_onnx.pushdown import costs
+from nms_onnx.pushdown.reader import PushedReader, output_views
+from nms_onnx.pushdown.steps import Step, Steps
+from nms_onnx.pushdown.walk import walk
+from nms_onnx.settings import Settings
+
+_SHARED, _NO_GAIN = "the dense part needs it too", "moving it would cost more than it saves"
+
+
+@dataclass(frozen=True)
+class Pushdown:
+    """What moved behind the confidence filter, where the pass stopped, and why."""
+
+    applied: bool
+    summary: str
+    convolutions: tuple[str, ...] = ()  # by output tensor
+    work_share: float = 0.0  # of the model's multiply-adds
+    stops: dict[str, str] = field(default_factory=dict)  # by tensor: the reason
+
+
+@dataclass(frozen=True)
+class Plan:
+    report: Pushdown
+    make_reader: MakeReader = Reader
+    dense: frozenset[str] | None = None  # the host's tensors that are still computed; None for all
+
+
+def plan_pushdown(probe: Probe, head: Head, settings: Settings) -> Plan:
+    if not settings.pushdown:
+        return Plan(Pushdown(False, "off"))
+    if settings.target != "cpu":
+        return Plan(Pushdown(False, f"not used for the {settings.target} target, which keeps the network dense"))
+    steps = walk(probe)
+    views, refusals = output_views(steps, head)
+    if not views:
+        return Plan(Pushdown(False, "nothing moved: the pass cannot see through the outputs", stops=refusals))
+    share = costs.passing_share(min([settings.conf, *settings.class_conf.values()]))
+    stop = _Stop(steps, share)
+
+    def make_reader(g: Builder, probe: Probe, head: Head, extent: Extent) -> PushedReader:
+        return PushedReader(g, probe, head, extent, steps, views, stop)
+
+    # Reading a tensor keeps all that it is computed from, which may include steps that were to be moved.
+    while True:
+        reader = _rehearse(probe, head, make_reader)
+        assert isinstance(reader, PushedReader)
+        needed = topology.upstream(probe.made_by, [*reader.lowering.host_reads, *filter(None, [head.masks.prototypes])])
+        if needed <= stop.dense:
+            break
+        stop.dense |= needed
+
+    lowering = reader.lowering
+    stops = refusals | {str(step.tensor): stop.reason(step) for step in lowering.read_steps}
+    dropped = [node for node in probe.host.proto.graph.node if stop.dense.isdisjoint(node.output)]
+    saved = sum(costs.node_time(probe, node) for node in dropped if not probe.live.isdisjoint(node.output)) * stop.scale
+    added = len(reader.g.nodes) - len(_rehearse(probe, head, Reader).g.nodes) - len(dropped)
+    if saved * (1 - share) < added * costs.NODE:
+        return Plan(Pushdown(False, f"nothing moved: {_NO_GAIN}", stops=stops))
+    moved = {
+        str(step.tensor): len(columns) / step.kernel.outputs for step, columns in lowering.moved.items() if step.kernel
+    }
+    work = sum(costs.multiply_adds(probe, probe.made_by[name]) * part for name, part in moved.items())
+    work_share = work / max(1, sum(costs.multiply_adds(probe, node) for node in probe.host.proto.graph.node))
+    report = Pushdown(True, _summary(moved, work_share, stops), tuple(moved), work_share, stops)
+    return Plan(report, make_reader, frozenset(stop.dense))
+
+
+def _rehearse(probe: Probe, head: Head, make_reader: MakeReader) -> Reader:
+    """Emit the head's nodes to no model, to see what they read and how many they are."""
+    g = builder_for(probe.host.proto)
+    reader = make_reader(g, probe, head, measure_extent(g, probe, head))
+    decode(reader, reader.select(score_bound(reader)))
+    return reader
+
+
+def _summary(moved: dict[str, float], work_share: float, stops: dict[str, str]) -> str:
+    what = (
+        f"{len(moved)} convolutions ({work_share:.0%} of the model's arithmetic) and decoding run"
+        if moved
+        else "decoding runs"
+    )
+    reasons = ", ".join(f"{count} where {reason}" for reason, count in Counter(stops.values()).items())
+    return f"{what} only on passing cells" + (f"; stops: {reasons}" if reasons and not moved else "")
+
+
+class _Stop:
+    """Says whether to read a step from the host instead of emitting it again."""
+
+    def __init__(self, steps: Steps, share: float) -> None:
+        self.steps, self.share = steps, share
+        self.dense: set[str] = set()
+        self._too_small: set[Step] = set()
+        first, network = steps.probe.runs[0], steps.probe.network
+        self.scale = prod(network.size) / prod(first.size)  # from the first probe run to the usual size
+
+    def __call__(self, step: Step, wanted: np.ndarray, everywhere: bool) -> bool:
+        if step.tensor is None or step.tensor in self.dense:
+            return step.tensor is not None
+        if step.kernel is None:
+            return False
+        if everywhere:  # split the convolution, so that only the gate's channels stay dense?
+            deferred = step.kernel.outputs - len(wanted)
+            return not deferred or step.kernel.groups > 1 or self._own_saving(step, self.share, deferred) <= 0
+        if self._saving(step, self.share, depth=0) <= 0:
+            self._too_small.add(step)
+        return step in self._too_small
+
+    def reason(self, step: Step) -> str:
+        if step.emit is None:
+            return self.steps.refusals.get(str(step.tensor), "it is an input")
+        return _NO_GAIN if step in self._too_small else _SHARED
+
+    def _own_saving(self, step: Step, share: float, deferred: int) -> float:
+        assert step.kernel is not None
+        cells = prod(length[0] for length in step.view.grid.lengths.values()) * self.scale
+        return costs.saving(step.kernel, cells, share, deferred)
+
+    def _saving(self, step: Step, share: float, depth: int) -> float:
+        """From moving a convolution, and those above it that are worth moving."""
+        assert step.kernel is not None
+        above = self._convolutions_above(step) if depth < 6 else []
+        further = sum(max(0.0, self._saving(each, costs.widened(share, step.kernel), depth + 1)) for each in above)
+        return self._own_saving(step, share, step.kernel.outputs) + further
+
+    def _convolutions_above(self, step: Step) -> list[Step]:
+        seen: dict[Step, None] = {}
+        waiting = self.steps.parents(step)
+        while waiting:
+            parent = waiting.pop()
+            if parent not in seen and parent.tensor not in self.dense:
+                seen[parent] = None
+                waiting += [] if parent.kernel else self.steps.parents(parent)
+        return [each for each in seen if each.kernel]

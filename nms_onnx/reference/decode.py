@@ -1,0 +1,135 @@
+"""From a detector's raw outputs to boxes, scores and extras, as a Head describes them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.heads.description import Field, Head
+
+
+class Decoded(NamedTuple):
+    """One image. Boxes are [N,4] corners or [N,5] rotated, in the input's pixels; scores are [N,C]."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    extras: np.ndarray | None  # keypoints [N,P,2 or 3] or mask coefficients [N,M]
+
+
+class Priors(NamedTuple):
+    """For each box, as [N,2] in pixels: its cell's point, the step between cells, and its anchor's size."""
+
+    point: np.ndarray
+    step: np.ndarray
+    size: np.ndarray
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+def softmax(x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def field_values(head: Head, outputs: Mapping[str, np.ndarray], field: Field, image: int = 0) -> np.ndarray:
+    """One image's raw values of a field, [N,width], with the levels joined."""
+    output, start, stop, width = head.place(field)
+    levels = []
+    for level, name in enumerate(output.names):
+        values = outputs[name] if outputs[name].ndim == 2 else outputs[name][image]
+        if output.layout == "columns":
+            values = values.T
+        elif output.layout == "map":
+            values = values.reshape(head.grid.boxes_per_cell(level), width, -1).transpose(0, 2, 1)
+        levels.append(values.reshape(-1, width)[:, start:stop])
+    return (np.concatenate(levels) if len(levels) > 1 else levels[0]).astype(np.float32, copy=False)
+
+
+def priors(head: Head, size: tuple[int, int]) -> Priors:
+    grid, rows = head.grid, []
+    for level, stride in enumerate(grid.strides):
+        cells = (np.floor if grid.rounding == "down" else np.ceil)(np.array(size) / stride).astype(int)
+        step = np.array(size) / cells if grid.spread else np.array([stride, stride])
+        sizes = np.array(grid.anchors[level]) if grid.anchors else np.tile(step, (grid.boxes_per_cell(level), 1))
+        if grid.anchor_order == "first":
+            anchor, y, x = np.indices((len(sizes), cells[1], cells[0])).reshape(3, -1)
+        else:
+            y, x, anchor = np.indices((cells[1], cells[0], len(sizes))).reshape(3, -1)
+        point = (np.stack([x, y], axis=1) + grid.offset) * step
+        rows.append(np.stack([point, np.broadcast_to(step, point.shape), sizes[anchor]]))
+    point, step, sizes = np.concatenate(rows, axis=1).astype(np.float32)
+    if grid.clip:
+        point, sizes = np.minimum(point, np.array(size, np.float32)), np.minimum(sizes, np.array(size, np.float32))
+    return Priors(point, step, sizes)
+
+
+def decode(head: Head, outputs: Mapping[str, np.ndarray], size: tuple[int, int], image: int = 0) -> Decoded:
+    """Decode one image of a batch whose input was `size` (width, height)."""
+    raw = {field: field_values(head, outputs, field, image) for field in head.fields}
+    origin, unit = _frame(head, size)
+    with np.errstate(all="ignore"):
+        boxes, scores = _boxes(head, raw, size), _scores(head, raw)
+        if "keypoints" not in raw:
+            return Decoded(boxes, scores, raw.get("masks"))
+        values = raw["keypoints"].reshape(len(boxes), -1, head.keypoints.values)
+        points = origin[:, None] + _as_xy(head, values[..., :2]) * unit[:, None]
+        return Decoded(boxes, scores, np.concatenate([points, values[..., 2:]], axis=-1))
+
+
+def _as_xy(head: Head, pairs: np.ndarray) -> np.ndarray:
+    return pairs[..., ::-1] if head.boxes.order == "yx" else pairs
+
+
+def _frame(head: Head, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """A coded point lies at origin + value x unit."""
+    unit = np.array([size if head.boxes.units == "fractions" else (1, 1)], np.float32)
+    if not head.has_grid:
+        return np.zeros((1, 2), np.float32), unit
+    prior = priors(head, size)
+    if head.boxes.coding == "exponential":
+        return prior.point, head.boxes.variances[0] * prior.size
+    return prior.point, unit if head.boxes.coding == "shifted" else prior.step
+
+
+def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -> np.ndarray:
+    values = raw["box"]
+    if head.boxes.bins > 1:
+        values = softmax(values.reshape(-1, 4, head.boxes.bins)) @ np.arange(head.boxes.bins, dtype=np.float32)
+    first, second = _as_xy(head, values[:, :2]), _as_xy(head, values[:, 2:])
+    origin, unit = _frame(head, size)
+    match head.boxes.coding:
+        case "corners":
+            return np.hstack([first * unit, second * unit])
+        case "distances":
+            return np.hstack([origin - first * unit, origin + second * unit])
+        case "centre" | "shifted":
+            centre, extent = origin + first * unit, second * unit
+        case "exponential":
+            centre, extent = origin + first * unit, np.exp(head.boxes.variances[1] * second) * priors(head, size).size
+        case "yolov5":
+            centre, extent = (
+                origin + (2 * sigmoid(first) - 1) * unit,
+                (2 * sigmoid(second)) ** 2 * priors(head, size).size,
+            )
+        case "fastestdet":
+            centre, extent = origin + np.tanh(first) * unit, sigmoid(second) * np.array(size, np.float32)
+    if "angle" in raw:
+        return np.hstack([centre, extent, raw["angle"]])
+    return np.hstack([centre - extent / 2, centre + extent / 2])
+
+
+def _scores(head: Head, raw: Mapping[Field, np.ndarray]) -> np.ndarray:
+    formula = head.scores
+    classes = raw["classes"]
+    if formula.activation != "none":
+        classes = sigmoid(classes) if formula.activation == "sigmoid" else softmax(classes)
+    classes = classes[:, {"none": slice(None), "first": slice(1, None), "last": slice(-1)}[formula.background]]
+    if formula.class_power != 1:
+        classes = classes**formula.class_power
+    if "objectness" not in raw:
+        return classes
+    objectness = raw["objectness"] if formula.activation == "none" else sigmoid(raw["objectness"])
+    return objectness**formula.objectness_power * classes

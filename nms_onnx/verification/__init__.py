@@ -1,0 +1,1 @@
+"""Running a written model beside the NumPy reference, and explaining any difference."""

@@ -1,0 +1,123 @@
+"""Stage one: the graph's candidates against the reference's decoding of the original model, within a tolerance."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.errors import VerificationError
+from nms_onnx.host.probe import Feeds
+from nms_onnx.metadata import Taps
+from nms_onnx.reference.decode import Decoded
+from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter
+from nms_onnx.settings import Settings
+from nms_onnx.verification.report import Verification
+
+
+class Tolerance(NamedTuple):
+    """A difference may be absolute + relative x the value's size."""
+
+    name: str
+    score: tuple[float, float]
+    coordinate: tuple[float, float]
+    coefficient: tuple[float, float]
+
+
+FLOAT32 = Tolerance("float32", score=(2e-6, 5e-4), coordinate=(0.005, 3e-5), coefficient=(1e-3, 1e-4))
+FLOAT16 = Tolerance("float16", score=(1e-3, 2e-2), coordinate=(0.5, 5e-3), coefficient=(0.02, 1e-2))
+
+
+class Tapped(NamedTuple):
+    """One image's candidates in the graph. `boxes` and `extras` have a row for each."""
+
+    pairs: Candidates
+    boxes: np.ndarray
+    extras: np.ndarray | None
+
+
+def tapped_candidates(outputs: Feeds, taps: Taps, batch: int) -> list[Tapped]:
+    tensors = {role: outputs[name] for role, name in taps.candidates.items()}
+    scores = tensors["scores"]
+    index = np.flatnonzero(tensors["mask"]) if "mask" in tensors else np.arange(len(scores))
+    if any(len(tensors[role]) != len(index) for role in tensors.keys() - {"mask"}):
+        raise VerificationError(f"{len(index)} boxes pass the gate, but the graph goes on with {len(scores)}.")
+    per_image = (tensors["mask"].size if "mask" in tensors else len(scores)) // batch
+    images = []
+    for image in range(batch):
+        start, stop = np.searchsorted(index, [image * per_image, (image + 1) * per_image])
+        rows, columns = np.nonzero(scores[start:stop] != 0)
+        rows = rows + start
+        classes = tensors["classes"][rows, 0] if "classes" in tensors else columns
+        pairs = Candidates(index[rows] - image * per_image, classes, scores[rows, columns])
+        images.append(Tapped(pairs, tensors["boxes"][rows], tensors["extras"][rows] if "extras" in tensors else None))
+    return images
+
+
+def compare_candidates(
+    got: Tapped, truth: Decoded, settings: Settings, tolerance: Tolerance, report: Verification
+) -> None:
+    boxes, classes, scores = got.pairs
+    count, class_count = truth.scores.shape
+    if len(boxes) and (boxes.max() >= count or not 0 <= classes.min() <= classes.max() < class_count):
+        raise VerificationError(f"a candidate lies outside the original's {count} boxes and {class_count} classes.")
+    _compare_sets(got.pairs, truth, settings, tolerance)
+    gap = _gap("score", boxes, scores, truth.scores[boxes, classes], tolerance.score)
+    report.score_difference = max(report.score_difference, gap)
+    expected = truth.boxes[boxes]
+    gap = _gap("box", boxes, got.boxes[:, :4], expected[:, :4], tolerance.coordinate)
+    report.box_difference = max(report.box_difference, gap)
+    _gap("angle", boxes, got.boxes[:, 4:], expected[:, 4:], tolerance.coefficient)
+    if truth.extras is not None and got.extras is not None:
+        ours, theirs = got.extras, truth.extras[boxes]
+        if theirs.ndim == 3:
+            _gap("keypoint visibility", boxes, ours[..., 2:], theirs[..., 2:], tolerance.coefficient)
+            gap = _gap("keypoint", boxes, ours[..., :2], theirs[..., :2], tolerance.coordinate)
+        else:
+            gap = _gap("mask coefficient", boxes, ours, theirs, tolerance.coefficient)
+        report.extras_difference = max(report.extras_difference, gap)
+
+
+def _compare_sets(got: Candidates, truth: Decoded, settings: Settings, tolerance: Tolerance) -> None:
+    """A pair on one side only is excused where a score within the tolerance would explain it."""
+    class_count = truth.scores.shape[1]
+    wanted, thresholds = confidence_filter(truth.boxes, truth.scores, settings), class_thresholds(settings, class_count)
+    ours, theirs = (pairs.box_index * class_count + pairs.classes for pairs in (got, wanted))
+    for is_extra, keys in ((True, np.setdiff1d(ours, theirs)), (False, np.setdiff1d(theirs, ours))):
+        boxes, classes = np.divmod(keys, class_count)
+        scores = truth.scores[boxes, classes]
+        slack = tolerance.score[0] + tolerance.score[1] * np.abs(scores)
+        excused = np.abs(scores - thresholds[classes]) <= slack
+        if not settings.multi_label:
+            rivals = np.nan_to_num(truth.scores[boxes], nan=-np.inf)
+            rivals[np.arange(len(boxes)), classes] = -np.inf
+            lead = scores - rivals.max(axis=1, initial=-np.inf)
+            if is_extra:
+                excused = (excused | (scores > thresholds[classes])) & (lead >= -slack)
+            else:
+                rival_fails = scores - slack <= thresholds[rivals.argmax(axis=1)]
+                excused |= (lead <= slack) & (np.isin(boxes, got.box_index) | rival_fails)
+        excused &= np.isfinite(truth.boxes[boxes]).all(axis=1)
+        if not excused.all():
+            i = int(np.argmin(excused))
+            raise VerificationError(
+                f"box {boxes[i]}, class {classes[i]} {'is' if is_extra else 'is not'} a candidate in the graph, but the "
+                f"original scores it {scores[i]:.6g} against a threshold of {thresholds[classes[i]]:.6g}."
+            )
+
+
+def _gap(what: str, boxes: np.ndarray, got: np.ndarray, expected: np.ndarray, allowed: tuple[float, float]) -> float:
+    """The largest difference, which must be within `allowed`. A row's largest value sets its size."""
+    if not got.size:
+        return 0.0
+    got, expected = got.reshape(len(got), -1), expected.reshape(len(got), -1)
+    with np.errstate(invalid="ignore"):
+        same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        difference = np.where(same, 0, np.abs(got - expected))
+        size = np.nan_to_num(np.abs(expected), posinf=0).max(axis=1, keepdims=True)
+        wrong = ~(difference <= allowed[0] + allowed[1] * size)
+    if wrong.any():
+        row, column = np.argwhere(wrong)[0]
+        raise VerificationError(
+            f"the {what} of box {boxes[row]} has {got[row, column]:.7g} where the original gives "
+            f"{expected[row, column]:.7g}: more than the tolerance."
+        )
+    return float(difference.max())

@@ -1,0 +1,62 @@
+"""The inputs that a model is verified on."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from nms_onnx.heads.description import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.host.inputs import other_feeds
+from nms_onnx.host.probe import Feeds, Probe
+from nms_onnx.metadata import NetworkInput, Record
+from nms_onnx.progress import track
+from nms_onnx.reference.preprocess import resize
+from nms_onnx.runtime.intake import Intake
+from nms_onnx.runtime.photos import read_photo
+from nms_onnx.verification.samples import generated_photos
+
+_FRAME_SIZES = ((803, 451), (333, 500))  # wide and tall, and neither a round ratio
+
+
+class Case(NamedTuple):
+    label: str
+    feeds: Feeds
+    batch: int
+    size: tuple[int, int] = (0, 0)  # of the network's input
+    frames: Sequence[np.ndarray] = ()  # RGB, with --input image
+    blank: bool = False
+
+
+def steps_of(record: Record) -> Preprocessing:
+    return (record.head and record.head.preprocessing) or COMMON_PREPROCESSING
+
+
+def detector_cases(original: Probe, record: Record, photos: Sequence[Path]) -> Iterator[Case]:
+    """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free."""
+    network = record.input
+    assert network is not None
+
+    def case(label: str, pixels: list[np.ndarray], network: NetworkInput, blank: bool = False) -> Case:
+        frames = []
+        if record.settings.input == "image":
+            size = record.settings.frame or (pixels[0].shape[1], pixels[0].shape[0])
+            pixels = frames = [resize(photo, size) for photo in pixels]
+        intake = Intake(network, steps_of(record), record.settings)
+        batch = network.batch or len(pixels)
+        feeds = {intake.name: intake.stack([intake.prepare(photo)[0] for photo in pixels])}
+        return Case(label, feeds | other_feeds(original.host.proto, batch), batch, network.size, frames, blank)
+
+    step = network.batch or 1
+    for start in track(range(0, len(photos), step), "Verifying"):
+        yield case(photos[start].name, [read_photo(path) for path in photos[start : start + step]], network)
+    if not photos or record.settings.input == "image":
+        yield case("a generated picture", generated_photos(step, _FRAME_SIZES[0]), network)
+    yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)], network, blank=True)
+    if not photos or network.free_size or not network.batch:
+        other = replace(network, size=original.runs[-1].size) if network.free_size else network
+        pixels = generated_photos(network.batch or 3, _FRAME_SIZES[1], seed=1)
+        if len(photos) >= len(pixels):
+            pixels = [read_photo(path) for path in photos[: len(pixels)]]
+        yield case(f"a batch of {len(pixels)} at {other.size[0]}x{other.size[1]}", pixels, other)

@@ -1,0 +1,147 @@
+"""Running a written model on one case after another, as saved and with lowered thresholds (docs/verification.md)."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from msgspec.structs import replace
+from onnx import numpy_helper
+
+from nms_onnx.errors import InputError, VerificationError
+from nms_onnx.host.loading import Host
+from nms_onnx.host.probe import Feeds
+from nms_onnx.metadata import Record
+from nms_onnx.reference.decode import Decoded
+from nms_onnx.reference.preprocess import Placement
+from nms_onnx.reference.selection import class_thresholds
+from nms_onnx.settings import Settings
+from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates
+from nms_onnx.verification.cases import Case
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import Run, Runtime
+from nms_onnx.verification.selection import compare_output, compare_selection
+from nms_onnx.verification.tapping import stored_constant, with_taps
+
+_LOWERED_CANDIDATES = 300
+
+
+class _Located(VerificationError):
+    pass
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Say where a difference was found. A written model that cannot run is a difference too."""
+    try:
+        yield
+    except (VerificationError, InputError) as error:
+        raise _Located(f"{where}{', ' if isinstance(error, _Located) else ': '}{error}") from error
+
+
+class Checker:
+    def __init__(
+        self, host: Host, record: Record, runtime: Runtime, tolerance: Tolerance, report: Verification
+    ) -> None:
+        self.record, self.tolerance, self.report = record, tolerance, report
+        taps = record.taps
+        self._thresholds = [name for name in (taps.conf, taps.iou, taps.class_conf) if name]
+        inner = [
+            *taps.candidates.values(),
+            *([record.input.name] if record.input and record.settings.input == "image" else []),
+        ]
+        with located("verification failed on the file itself"):
+            if not {"boxes", "scores"} <= taps.candidates.keys():
+                raise VerificationError("its metadata does not name the candidate tensors.")
+            self._stored = {name: numpy_helper.to_array(stored_constant(host.proto, name)) for name in self._thresholds}
+            self._check_constants()
+            tapped = with_taps(host.proto, inner, self._thresholds)
+        self._as_saved: Run = runtime.open(host)
+        self._tapped: Run = runtime.open(host.with_proto(tapped))
+
+    def _check_constants(self) -> None:
+        settings, taps = self.record.settings, self.record.taps
+        expected = {taps.conf: np.float32([settings.conf]), taps.iou: np.float32([settings.iou])}
+        if taps.class_conf:
+            expected[taps.class_conf] = self._class_table(settings)
+        elif settings.classes or settings.class_conf:
+            raise VerificationError("its settings have per-class thresholds, but its graph has none.")
+        for name, values in expected.items():
+            if not np.array_equal(self._stored[name], values):
+                held, recorded = (
+                    np.array2string(each, precision=6, threshold=12) for each in (self._stored[name], values)
+                )
+                raise VerificationError(
+                    f"the constant {name!r} holds {held}, but the recorded settings give {recorded}."
+                )
+
+    def _class_table(self, settings: Settings) -> np.ndarray:
+        return class_thresholds(replace(settings, conf=-1), len(self._stored[self.record.taps.class_conf or ""]))
+
+    def run(self, case: Case, settings: Settings) -> Feeds:
+        """The tapped copy's outputs under the thresholds of `settings`."""
+        values = [np.float32([settings.conf]), np.float32([settings.iou])]
+        values += [self._class_table(settings)] if self.record.taps.class_conf else []
+        return self._tapped(case.feeds | dict(zip(self._thresholds, values, strict=True)))
+
+    def check(self, case: Case, outputs: Feeds, truth: Sequence[Decoded] | None, placement: Placement | None) -> None:
+        """Check one case, given the tapped `outputs` at the recorded settings. `truth` is the original's decoding."""
+        settings, report = self.record.settings, self.report
+        found = self._compare(case, outputs, truth, settings, placement)
+        report.detections_as_saved += found
+        report.inexact += int(outputs["inexact"].sum()) if "inexact" in outputs else 0
+        for name, values in self._as_saved(case.feeds).items():
+            compare_output(f"{name} (untouched file)", values, outputs[name], self.tolerance.coordinate[0])
+        # Where nothing is detected and suppressed, the run above proves nothing.
+        if case.blank or (found and report.suppressed and report.lowest_conf is not None):
+            return
+        for lowered in self._lowered(case, truth):
+            before = report.suppressed
+            with located(f"with the thresholds lowered to conf {lowered.conf:.3g}, iou {lowered.iou:.3g}"):
+                self._compare(case, self.run(case, lowered), truth, lowered, placement)
+            report.lowest_conf = min(lowered.conf, 1 if report.lowest_conf is None else report.lowest_conf)
+            if report.suppressed > before and lowered.iou != settings.iou:
+                return
+
+    def _compare(
+        self,
+        case: Case,
+        outputs: Feeds,
+        truth: Sequence[Decoded] | None,
+        settings: Settings,
+        placement: Placement | None,
+    ) -> int:
+        images = tapped_candidates(outputs, self.record.taps, case.batch)
+        for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
+            with located(f"in image {number}"):
+                compare_candidates(image, decoded, settings, self.tolerance, self.report)
+        self.report.images += case.batch
+        return compare_selection(outputs, images, settings, placement, self.report)
+
+    def _lowered(self, case: Case, truth: Sequence[Decoded] | None) -> Iterator[Settings]:
+        """Ever more lenient settings. Another IoU also shows that the graph really reads that constant."""
+        settings = self.record.settings
+        everything = replace(settings, conf=0.0, classes=None, class_conf={})
+        if truth is None:
+            scores = [
+                each.pairs.scores
+                for each in tapped_candidates(self.run(case, everything), self.record.taps, case.batch)
+            ]
+        else:
+            scores = [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]
+        count = _LOWERED_CANDIDATES if settings.target == "cpu" else min(_LOWERED_CANDIDATES, settings.candidates // 2)
+        pick = min if settings.target == "cpu" else max  # every image has candidates, or none overflows
+        conf = min(settings.conf, pick(_threshold_passing(each, count) for each in scores))
+        class_conf = {number: min(own, conf) for number, own in settings.class_conf.items()}
+        yield replace(settings, conf=conf, class_conf=class_conf)
+        yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)
+        yield replace(everything, conf=conf, iou=0.01)
+        yield replace(everything, conf=min(_threshold_passing(each, 20 * count) for each in scores), iou=0.0)
+
+
+def _threshold_passing(scores: np.ndarray, count: int) -> float:
+    """A threshold that about `count` of `scores` exceed, and at least the best."""
+    scores = scores[scores > 0]
+    cut = np.partition(scores, -count - 1)[-count - 1] if len(scores) > count else 0
+    if len(scores) and cut == scores.max():
+        cut = scores[scores < cut].max(initial=0)
+    return min(float(cut), 1.0)

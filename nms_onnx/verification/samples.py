@@ -1,0 +1,32 @@
+"""Seeded inputs for when there are no photos."""
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+
+def generated_photos(count: int, size: tuple[int, int], seed: int = 0) -> list[np.ndarray]:
+    """RGB uint8 pictures of `size` (width, height): overlapping shapes on a soft background, with a little noise."""
+    photos = []
+    for number in range(count):
+        random = np.random.default_rng([seed, number])
+        image = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize(size, Image.Resampling.BILINEAR)
+        draw = ImageDraw.Draw(image)
+        for shape in (draw.ellipse, draw.rectangle) * 8:
+            corner, extent = random.uniform(-0.1, 0.9, 2) * size, random.uniform(0.04, 0.35, 2) * size
+            shape([*corner, *(corner + extent)], fill=tuple(random.integers(0, 256, 3).tolist()))
+        noise = random.integers(0, 16, (size[1], size[0], 3), np.uint8)
+        photos.append(np.minimum(np.asarray(image), 240) + noise)
+    return photos
+
+
+def generated_boxes(batch: int, count: int, classes: int, seed: int = 0) -> dict[str, np.ndarray]:
+    """Inputs for a standalone model: clustered boxes, with tied scores, NaN, and flipped and empty boxes among them."""
+    random = np.random.default_rng(seed)
+    centres = random.integers(0, 6, (batch, count, 2)) * 100 + random.integers(-12, 13, (batch, count, 2))
+    halves = random.integers(-2, 8, (batch, count, 2)) * 8
+    boxes = np.concatenate([centres - halves, centres + halves], axis=2).astype(np.float32)
+    scores = (random.integers(0, 65, (batch, count, classes)) / 64).astype(np.float32)
+    scores *= random.random(scores.shape, np.float32) < min(0.3, 1.5 / classes)
+    boxes[random.random(boxes.shape) < 0.002] = np.nan
+    scores[random.random(scores.shape, np.float32) < 0.002] = np.nan
+    return {"boxes": boxes, "scores": scores}

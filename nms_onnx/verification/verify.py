@@ -1,0 +1,102 @@
+"""Verifying a model from `append` against its original, or one from `build` against its own inputs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from nms_onnx.errors import VerificationError
+from nms_onnx.host.loading import Host
+from nms_onnx.host.probe import Feeds, Probe
+from nms_onnx.metadata import IMAGE_INPUT, Record
+from nms_onnx.reference.decode import Decoded, decode
+from nms_onnx.reference.preprocess import Placement, preprocess
+from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
+from nms_onnx.verification.cases import Case, detector_cases, steps_of
+from nms_onnx.verification.checking import Checker, located
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import OnnxRuntime, Runtime
+from nms_onnx.verification.samples import generated_boxes
+from nms_onnx.verification.selection import compare_output
+
+_GREY_LEVELS = 2.0  # runtimes resize uint8 in fixed point, and round down where the reference rounds to nearest
+
+
+def verify_appended(
+    original: Probe, appended: Host, record: Record, photos: Sequence[Path], runtime: Runtime, same_network: bool = True
+) -> Verification:
+    """Raises VerificationError at the first difference. Without `same_network` only the selection is compared."""
+    head, network = record.head, record.input
+    assert head and network
+    halves = TensorProto.FLOAT16 in original.types.values()
+    tolerance = FLOAT16 if halves or not runtime.full_precision else FLOAT32
+    inputs = f"{len(photos)} photo{'s' * (len(photos) > 1)} and generated input" if photos else "generated input"
+    report = Verification(runtime.name, inputs, tolerance.name, same_network)
+    checker = Checker(appended, record, runtime, tolerance, report)
+    run_original = runtime.open(original.host)
+    for number, case in enumerate(detector_cases(original, record, photos)):
+        with located(f"verification failed on {case.label}"):
+            outputs, feeds, placement, truth = checker.run(case, record.settings), case.feeds, None, None
+            if case.frames:
+                placement = _compare_network_input(outputs[network.name], case, record, report)
+                feeds = {name: feeds[name] for name in feeds.keys() - {IMAGE_INPUT}} | {
+                    network.name: outputs[network.name]
+                }
+            if same_network:
+                raw = run_original(feeds)
+                truth = [decode(head, raw, case.size, image) for image in range(case.batch)]
+                _compare_prototypes(outputs, raw, head.masks.prototypes, tolerance)
+                if number * case.batch < len(photos):
+                    best = (np.fmax.reduce(each.scores, axis=None, initial=0) for each in truth)
+                    report.best_score = max(report.best_score, *map(float, best))
+            checker.check(case, outputs, truth, placement)
+    return _concluded(report)
+
+
+def verify_standalone(model: Host, record: Record, shape: tuple[int, int, int] | None) -> Verification:
+    runtime = OnnxRuntime()
+    report = Verification(runtime.name, "generated boxes", FLOAT32.name)
+    checker = Checker(model, record, runtime, FLOAT32, report)
+    mentioned = [int(number) for number in (*(record.settings.classes or ()), *record.settings.class_conf)]
+    classes = max([len(record.names or ()), *(number + 2 for number in mentioned), 3])
+    for seed, sizes in enumerate([shape] if shape else [(3, 200, classes), (1, 40, 1), (2, 0, 2)]):
+        feeds = generated_boxes(*sizes, seed)
+        case = Case(f"generated boxes of shape {list(sizes)}", feeds, sizes[0], blank=not sizes[1])
+        truth = [Decoded(boxes, scores, None) for boxes, scores in zip(feeds["boxes"], feeds["scores"], strict=True)]
+        with located(f"verification failed on {case.label}"):
+            checker.check(case, checker.run(case, record.settings), truth, None)
+    return _concluded(report)
+
+
+def _concluded(report: Verification) -> Verification:
+    if not report.detections:
+        raise VerificationError(
+            "verification proves nothing: no input gave a detection to compare, even with the thresholds lowered. "
+            "Give photos with --images, or more --candidates if the model has a cap."
+        )
+    if not report.suppressed:
+        report.notes.append("no box was suppressed even at IoU 0, so suppression itself was not exercised")
+    return report
+
+
+def _compare_network_input(got: np.ndarray, case: Case, record: Record, report: Verification) -> Placement:
+    steps, network = steps_of(record), record.input
+    assert network
+    std = np.array(steps.std, np.float32).reshape(-1, *[1, 1] * network.axes.endswith("chw"))
+    for image, frame in enumerate(case.frames):
+        expected, placement = preprocess(frame, steps, network)
+        ours = got[image : image + 1] if network.axes[0] == "n" else got
+        if ours.shape != expected.shape:
+            raise VerificationError(f"the network's input has shape {list(ours.shape)}, not {list(expected.shape)}.")
+        gap = float((np.abs(ours.astype(np.float32) - expected) * std).max())
+        if not gap <= _GREY_LEVELS + 0.25:
+            raise VerificationError(f"the network's input is {gap:.3g} grey levels from the reference's preprocessing.")
+        report.pixel_difference = max(report.pixel_difference or 0.0, gap)
+    return placement
+
+
+def _compare_prototypes(outputs: Feeds, raw: Feeds, name: str | None, tolerance: Tolerance) -> None:
+    if name:
+        expected = raw[name].astype(np.float32)
+        compare_output("mask_prototypes", outputs.get("mask_prototypes"), expected, tolerance.coefficient[0])
