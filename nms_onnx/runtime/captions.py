@@ -25,7 +25,7 @@ def draw_captions(picture: Image.Image, captions: Sequence[Caption], size: int) 
     placed = []
     for name, score, corners, colour in captions:
         shown, font = _legible(name, size)
-        text = f"{shown} {score:.2f}"
+        text = f"{shown}  {score:.2f}"
         width = round(font.getlength(text)) + 2 * margin
         placed.append((*_claim(taken, corners, width, height), width, text, font, colour))
     pen = ImageDraw.Draw(picture)

@@ -26,21 +26,21 @@ _LIMBS = np.array(
         *[(11, 13), (13, 15), (12, 14), (14, 16)],
     ]
 )
-_MASK_OPACITY = 110
+_MASK_OPACITY, _RIM_OPACITY = 110, 170
 _WHITE = (255, 255, 255)
 
 
 def draw(found: "Detections", photo: Photo, labels: bool, zoom: int) -> Image.Image:
     picture = _canvas(photo, zoom)
     unit = max((picture.width * picture.height) ** 0.5, max(picture.size) / 3) / 560  # 1 at about 640x480
-    width = max(round(unit * (2 if labels else 1.4)), 1)
+    width = max(round(unit * (2.2 if labels else 1.4)), 1)
     found = found[np.isfinite(found.boxes).all(axis=1)]
     found = found[np.argsort(found.scores, kind="stable")]  # the best is drawn last, on top
     colours = [class_colour(number) for number in found.classes.tolist()]
     reach = 4 * max(picture.size)  # Pillow's coordinates overflow far outside the picture
     corners = (found.corners * zoom).clip(-reach, reach)
     for crop, colour in zip(found.masks or (), colours, strict=False):
-        _tint(picture, crop, zoom, colour)
+        _tint(picture, crop, zoom, max(width // 2, 1), colour)
     for outline, colour in zip(corners, colours, strict=True):
         if found.rotated:
             _stroke(picture, np.stack([outline, np.roll(outline, 1, axis=0)], axis=1), width, colour)
@@ -50,10 +50,11 @@ def draw(found: "Detections", photo: Photo, labels: bool, zoom: int) -> Image.Im
     if found.keypoints is not None:
         for points, outline, colour in zip(found.keypoints, corners, colours, strict=True):
             extent = float(np.ptp(outline, axis=0).max())
-            _pose(picture, points, zoom, min(max(extent / 30, width), 2.5 * width), colour)
+            _pose(picture, points, zoom, min(max(extent / 30, width), max(2.5 * width, 4)), colour)
     if labels:
-        captions = zip(found.labels, found.scores.tolist(), corners, colours, strict=True)
-        draw_captions(picture, list(captions)[::-1], max(round(13 * unit), 10))
+        names = [f"class {label}" for label in found.labels] if found.names is None else found.labels
+        captions = zip(names, found.scores.tolist(), corners, colours, strict=True)
+        draw_captions(picture, list(captions)[::-1], max(round(13 * unit), 11))
     return picture
 
 
@@ -71,11 +72,15 @@ def _canvas(photo: Photo, zoom: int) -> Image.Image:
     return picture if zoom == 1 else picture.resize((picture.width * zoom, picture.height * zoom))
 
 
-def _tint(picture: Image.Image, crop: Crop, zoom: int, colour: Colour) -> None:
+def _tint(picture: Image.Image, crop: Crop, zoom: int, rim: int, colour: Colour) -> None:
+    """Colour a mask, and give it a light rim so that neighbours of one class stay apart."""
     if crop.pixels.size:
-        cover = Image.fromarray(crop.pixels * np.uint8(_MASK_OPACITY))
-        cover = cover.resize((cover.width * zoom, cover.height * zoom), Image.Resampling.BILINEAR)
-        picture.paste(colour, (crop.left * zoom, crop.top * zoom), cover)
+        soft = Image.fromarray(crop.pixels * np.uint8(255))
+        mask = np.asarray(soft.resize((soft.width * zoom, soft.height * zoom), Image.Resampling.BILINEAR)) > 127
+        padded, near, far = np.pad(mask, rim), slice(-2 * rim), slice(2 * rim, None)
+        inner = padded[near, near] & padded[near, far] & padded[far, near] & padded[far, far]
+        for part, ink, opacity in ((mask, colour, _MASK_OPACITY), (mask & ~inner, _WHITE, _RIM_OPACITY)):
+            picture.paste(ink, (crop.left * zoom, crop.top * zoom), Image.fromarray(part * np.uint8(opacity)))
 
 
 def _pose(picture: Image.Image, points: np.ndarray, zoom: int, dot: float, colour: Colour) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 
 from nms_onnx.reference.preprocess import Placement
 
+_STRIP = 64  # rows built at a time: they read few cells, and their logits stay in the cache
+
 
 class Crop(NamedTuple):
     """One mask inside its box. `pixels` is bool [h,w], and its first pixel is (`left`, `top`) of the photo."""
@@ -46,11 +48,20 @@ class Masks:
         (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
         if left == right or top == bottom:
             return Crop(left, top, np.zeros((bottom - top, right - left), bool))
-        columns, across = self._interpolation(0, left, right)
-        rows, down = self._interpolation(1, top, bottom)
-        window = self.prototypes[:, rows, columns]
+        x, y = self._cell_positions(0, left, right), self._cell_positions(1, top, bottom)
+        window = self.prototypes[:, _span(y), _span(x)]
         logits = (self.coefficients[index] @ window.reshape(len(window), -1)).reshape(window.shape[1:])
-        return Crop(left, top, down @ (logits @ across.T) > 0)
+        x, y = x - int(x[0]), y - int(y[0])
+        before = x.astype(np.intp)
+        near, far = logits.take(before, 1), logits.take(before + 1, 1, mode="clip")
+        wide = near + (far - near) * (x % 1)  # [cells,w]
+        weights = np.maximum(1 - np.abs(y[:, None] - np.arange(len(wide), dtype=np.float32)), 0)  # [h,cells]
+        pixels = np.empty((len(y), len(x)), bool)
+        for start in range(0, len(y), _STRIP):
+            strip = slice(start, start + _STRIP)
+            cells = _span(y[strip])
+            np.greater(weights[strip, cells] @ wide[cells], 0, out=pixels[strip])
+        return Crop(left, top, pixels)
 
     def full(self) -> np.ndarray:
         """Every mask over the whole photo, bool [N,H,W]."""
@@ -62,13 +73,15 @@ class Masks:
     def take(self, which: Any) -> "Masks":
         return replace(self, boxes=self.boxes[which], coefficients=self.coefficients[which])
 
-    def _interpolation(self, axis: int, start: int, stop: int) -> tuple[slice, np.ndarray]:
-        """The prototype cells under pixels `start:stop` of an axis (0 is x), and their weights [pixels,cells]."""
+    def _cell_positions(self, axis: int, start: int, stop: int) -> np.ndarray:
+        """Where pixels `start:stop` of an axis (0 is x) lie among the prototypes' cells."""
         position = np.arange(start, stop) + 0.5
         for source, resized, margin in self.placements:
             position = position * (resized[axis] / source[axis]) + margin[axis]
         cells = self.prototypes.shape[2 - axis]
-        position = (position * (cells / self.network[axis]) - 0.5).clip(0, cells - 1).astype(np.float32)
-        first, last = int(position[0]), min(int(position[-1]) + 2, cells)
-        distance = np.abs(position[:, None] - np.arange(first, last, dtype=np.float32))
-        return slice(first, last), np.maximum(1 - distance, 0)
+        return (position * (cells / self.network[axis]) - 0.5).clip(0, cells - 1).astype(np.float32)
+
+
+def _span(positions: np.ndarray) -> slice:
+    """The cells that interpolation at these rising positions reads."""
+    return slice(int(positions[0]), int(positions[-1]) + 2)
