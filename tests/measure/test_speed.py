@@ -1,0 +1,65 @@
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import nms_onnx
+from nms_onnx import InputError, bench
+from nms_onnx.measure import speed
+from tests import patches
+
+
+def model(**options):
+    return onnx.load_from_string(patches.appended(**options))
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The feeds of every run, by model."""
+    seen, run = {}, speed.run_session
+
+    def spy(session, feeds, name):
+        seen.setdefault(name, []).append(feeds)
+        return run(session, feeds, name)
+
+    monkeypatch.setattr(speed, "run_session", spy)
+    return seen
+
+
+def test_each_model_gets_the_photos_as_it_expects_them(tmp_path, fed):
+    Image.new("RGB", (30, 20), (255, 0, 0)).save(tmp_path / "1.png")
+    Image.new("RGB", (60, 40), (0, 255, 0)).save(tmp_path / "2.png")
+    models = {
+        "bare": patches.bare(scaled=True),
+        "tensor": model(channels="bgr", std=51),
+        "frames": model(input="image", frame_format="bgra"),
+    }
+    timings = bench(models, tmp_path, batch=2, runs=2)
+    assert [(each.name, each.runs) for each in timings] == [("bare", 2), ("tensor", 2), ("frames", 2)]
+    for name in ("bare", "tensor"):
+        np.testing.assert_allclose(fed[name][-1]["images"][:, :, 32, 48], [[0, 0, 5], [0, 5, 0]])
+    assert fed["frames"][-1]["image"][:, 10, 15].tolist() == [[0, 0, 255, 255], [0, 255, 0, 255]]
+
+
+def test_a_fixed_batch_sets_the_batch_of_all(fed):
+    bench([patches.bare(), model(host_batch=2)], runs=1)
+    assert [feeds[0]["images"].shape[0] for feeds in fed.values()] == [2, 2]
+    assert 0.5 < fed["model 1"][0]["images"].max() <= 1
+
+
+def test_a_file_can_be_compared_with_itself(tmp_path):
+    path = patches.saved(tmp_path / "m.onnx", preprocessing=False)
+    assert [each.name for each in bench([path, path], runs=1)] == [str(path), f"{path} (2)"]
+
+
+def test_what_cannot_be_compared_is_refused():
+    for models, options, cause in [
+        ([patches.bare(batch=1), patches.bare(batch=2)], {}, "fixed batch of 1"),
+        (patches.bare(), {"size": 320}, "fixed at 96x64"),
+        (patches.bare(), {"runs": 0}, "--runs"),
+        (patches.bare(), {"batch": 0}, "--batch"),
+        (nms_onnx.build().model, {}, "not photos"),
+        ([], {}, "no models"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            bench(models, **options)

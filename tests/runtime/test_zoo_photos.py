@@ -1,0 +1,66 @@
+"""Real detectors on real photos: the graph's own preprocessing against OpenCV's."""
+
+import json
+
+import numpy as np
+import pytest
+
+import nms_onnx
+from nms_onnx import Detections, Detector
+from nms_onnx.measure.accuracy import box_ap, labelled_boxes
+from nms_onnx.reference import iou
+from nms_onnx.runtime.coco import coco_boxes
+from nms_onnx.runtime.labels import read_labels
+from nms_onnx.runtime.photos import read_photo
+
+cv2 = pytest.importorskip("cv2")
+
+# A centred letterbox, a top-left letterbox and a stretch.
+pytestmark = pytest.mark.parametrize(
+    ("name", "head"), [("nanodet_m_320", "nanodet"), ("yolox_nano_416", "yolox"), ("picodet_s_320", "picodet")]
+)
+
+
+def detector(zoo, name, head, **options):
+    return Detector(nms_onnx.append(zoo / f"models/{name}.onnx", head=head, verify=False, **options).model, threads=1)
+
+
+def with_opencv(tensor_model, photo):
+    steps, network = tensor_model.record.head.preprocessing, tensor_model.record.input
+    source, full = np.array(photo.shape[1::-1]), np.array(network.size)
+    size = full if steps.fit == "stretch" else np.rint(source * (full / source).min()).astype(int)
+    left, top = (full - size) // 2 if steps.fit == "letterbox" else (0, 0)
+    canvas = np.full((*full[::-1], 3), steps.pad, np.uint8)
+    canvas[top : top + size[1], left : left + size[0]] = cv2.resize(photo, size)
+    tensor = (canvas[..., :: -1 if steps.channels == "bgr" else 1] - np.float32(steps.mean)) / np.float32(steps.std)
+    (found,) = tensor_model.run({network.name: tensor.transpose(2, 0, 1)[None]})
+    corners = ((found.boxes.reshape(-1, 2, 2) - (left, top)) * source / size).clip(0, source)
+    return Detections(corners.reshape(-1, 4), found.scores, found.classes)
+
+
+def test_image_input_keeps_the_ap_of_opencv_preprocessing(zoo, name, head):
+    labels = read_labels(zoo / "coco/instances.json")
+    tensor, image = (detector(zoo, name, head, input=kind, conf=0.01) for kind in ("tensor", "image"))
+    theirs, ours = [], []
+    for picture in labels.images:
+        photo = read_photo(zoo / "coco/images" / picture.file_name)
+        for boxes, found in ((theirs, with_opencv(tensor, photo)), (ours, image(photo))):
+            rows = zip(found.classes, coco_boxes(found).tolist(), found.scores.tolist(), strict=True)
+            boxes += [(str(picture.id), str(number), box, {"score": score}) for number, box, score in rows]
+    images = [str(picture.id) for picture in labels.images]
+    expected, actual = (box_ap(labelled_boxes(labels), boxes, images)[0] for boxes in (theirs, ours))
+    print(f"{name}: AP {expected:.2f} with OpenCV, {actual:.2f} with --input image")
+    assert expected > 15
+    assert actual == pytest.approx(expected, abs=0.3)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "image"])
+def test_boxes_are_right_at_any_size(zoo, name, head, kind):
+    detect, file = detector(zoo, name, head, input=kind), "000000000785.jpg"
+    photo, best = read_photo(zoo / "coco/images" / file), json.loads((zoo / "expected.json").read_text())[name][file][0]
+    for width, height in [(640, 425), (333, 221), (1001, 667), (7680, 4320)]:
+        found = detect(cv2.resize(photo, (width, height)))
+        expected = np.multiply(best[:4], [width / photo.shape[1], height / photo.shape[0]] * 2)
+        assert iou(expected, found.boxes[found.classes == best[5]]).max() > 0.85
+    dot = detect(photo[:1, :1]).boxes
+    assert ((dot >= 0) & (dot <= 1)).all()
