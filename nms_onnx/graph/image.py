@@ -28,8 +28,9 @@ def emit_image_input(g: Builder, settings: Settings, steps: Preprocessing, netwo
     (new_width, new_height), (left, top) = placement.resized, placement.margin
 
     unused = None if g.opset >= 13 else np.zeros(0, np.float32)
-    sizes = g.vector(batch, new_height, new_width, len(settings.frame_format))
-    planes = image.apply("Resize", unused, unused, sizes, mode="linear").transpose(0, 3, 1, 2)
+    sizes = g.vector(batch, len(settings.frame_format), new_height, new_width)
+    # OpenCV resizes only the last two axes. ONNX Runtime moves this Transpose after the Resize, where it is cheaper.
+    planes = image.transpose(0, 3, 1, 2).apply("Resize", unused, unused, sizes, mode="linear")
     order = [settings.frame_format.index(colour) for colour in (steps.channels if network.channels == 3 else "rgb")]
     if order != list(range(len(settings.frame_format))):
         planes = planes.take(order, 1)
