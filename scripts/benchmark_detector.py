@@ -115,7 +115,7 @@ def masks(zoo: Path, folder: Path, runs: int) -> None:
 
 
 def overlaps_with_full_frame(found: Detections) -> list[float]:
-    """Compare with the plain way: enlarge all the logits to the frame's scale with OpenCV, then cut to frame and box."""
+    """The plain way: enlarge all the logits to the frame's scale with OpenCV, then cut to frame and box."""
     assert found.masks
     size, network, prototypes = found.masks.size, found.masks.network, found.masks.prototypes
     placement = place(size, network, "letterbox")

@@ -69,6 +69,7 @@ def _entries(photo: Path, found: Detections, ids: Ids) -> Iterator[dict[str, Any
     rows = zip(
         found.classes.tolist(), found.labels, _rounded(coco_boxes(found)), _rounded(found.scores, 5), strict=True
     )
+    corners = found.corners
     for index, (number, name, box, score) in enumerate(rows):
         category = number if ids.categories is None else ids.categories.get(number)
         if category is None:
@@ -77,7 +78,7 @@ def _entries(photo: Path, found: Detections, ids: Ids) -> Iterator[dict[str, Any
         entry |= {"category_name": name, "bbox": box, "score": score}
         if found.rotated:
             entry["rotated_box"] = _rounded(found.boxes[index], 4)
-            entry["segmentation"] = [_rounded(found[index].corners.ravel())]
+            entry["segmentation"] = [_rounded(corners[index].ravel())]
         if found.keypoints is not None:
             points = found.keypoints[index]
             entry["keypoints"] = _rounded(np.pad(points, [(0, 0), (0, 3 - points.shape[1])], constant_values=1).ravel())

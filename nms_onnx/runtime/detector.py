@@ -11,10 +11,10 @@ import numpy as np
 
 from nms_onnx.errors import InputError
 from nms_onnx.files import PathLike
-from nms_onnx.metadata import read_record
+from nms_onnx.metadata import IMAGE_INPUT, read_record
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import FRAME_INPUT, Intake, Route, batch_size, intake_of
+from nms_onnx.runtime.intake import Intake, Route, batch_size, intake_of
 from nms_onnx.runtime.outputs import read_detections
 from nms_onnx.runtime.photos import Photo, as_pixels, is_photo
 from nms_onnx.runtime.thresholds import plan_thresholds
@@ -98,8 +98,8 @@ class Detector:
         if network is None:
             count = len(feeds["boxes"])
         elif self.record.settings.input == "image":
-            count = len(feeds[FRAME_INPUT])
-            route = Route(graphs=intake_of(self.record, self.label).placement_in_graph(feeds[FRAME_INPUT]))
+            count = len(feeds[IMAGE_INPUT])
+            route = Route(graphs=intake_of(self.record, self.label).placement_in_graph(feeds[IMAGE_INPUT]))
         else:
             sides = dict(zip(network.axes, np.shape(feeds[network.name]), strict=True))
             count = sides.get("n", 1)

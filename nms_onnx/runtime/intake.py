@@ -7,11 +7,9 @@ import numpy as np
 
 from nms_onnx.errors import InputError
 from nms_onnx.heads.description import Preprocessing
-from nms_onnx.metadata import NetworkInput, Record
+from nms_onnx.metadata import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.reference.preprocess import Placement, place, preprocess, resize
 from nms_onnx.settings import Settings, parse_settings
-
-FRAME_INPUT = "image"
 
 
 class Route(NamedTuple):
@@ -30,7 +28,7 @@ class Intake(NamedTuple):
 
     @property
     def name(self) -> str:
-        return FRAME_INPUT if self.settings.input == "image" else self.network.name
+        return IMAGE_INPUT if self.settings.input == "image" else self.network.name
 
     def prepare(self, photo: np.ndarray) -> tuple[np.ndarray, Route]:
         """An RGB uint8 photo [H,W,3] as the model's input, a batch of one."""

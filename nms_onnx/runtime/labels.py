@@ -37,7 +37,7 @@ class Annotation(Struct, frozen=True):
     category_id: Id
     bbox: tuple[Coordinate, Coordinate, Length, Length]
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
 
 
 class Labels(Struct, frozen=True):
