@@ -118,7 +118,7 @@ def build(
         raise InputError(f"--names gives {len(class_names)} names, but --shape has {sizes[2]} classes.")
     if output is not None:
         check_destination(None, output, _paths(names))
-    settings = number_classes(settings, class_names, sizes[2] if sizes else class_names and len(class_names) or None)
+    settings = number_classes(settings, class_names, sizes[2] if sizes else len(class_names or ()) or None)
     model, record = build_standalone(settings, class_names, sizes)
     host = Host(model, "the standalone model")
     return _saved(

@@ -35,6 +35,13 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
                 raise InputError(f"{output} would replace the input {source}. Choose another output path.")
 
 
+def make_folder(path: PathLike) -> None:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}. Choose another one.") from error
+
+
 @contextmanager
 def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` only if the block completes."""

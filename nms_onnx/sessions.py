@@ -42,7 +42,7 @@ def open_session(
 
     Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
     """
-    wanted = [_provider(name) for name in providers or [CPU]]
+    wanted = [provider_named(name) for name in providers or [CPU]]
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     if threads is not None:
@@ -85,7 +85,7 @@ def reason(error: Exception) -> str:
     return re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)? ", "", text).strip()[:600]
 
 
-def _provider(name: str) -> str:
+def provider_named(name: str) -> str:
     available: list[str] = ort.get_available_providers()
     for provider in available:
         if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):

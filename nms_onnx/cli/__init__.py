@@ -1,11 +1,13 @@
 """The command line: it parses, calls the API and prints. Commands import the API late, so that --help is quick."""
 
+import io
+import os
 import sys
 
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal
+from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton
 from nms_onnx.errors import InputError, VerificationError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,6 +19,7 @@ app.command("verify")(models.verify)
 app.command("detect")(detect.detect)
 app.command("eval")(evaluate.evaluate)
 app.command("bench")(bench.bench)
+app.command("triton")(triton.triton)
 
 
 @app.callback(invoke_without_command=True)
@@ -28,6 +31,9 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 a difference was found, 2 bad input, 130 interrupted."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime's own builds report usage unless told not to
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names that the terminal's encoding lacks
     try:
         app(arguments, prog_name="nms-onnx")
     except (InputError, VerificationError) as error:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nms_onnx.cli import terminal
-from nms_onnx.cli.detect import _print_boxes
+from nms_onnx.cli.detect import print_boxes
 from nms_onnx.cli.summary import print_result, result_as_data
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def demo(
     terminal.print_facts([("Model", f"{made.original}, a small detector of shapes that has no NMS")])
     print_result(made.result)
     terminal.say(f"\nIn {terminal.visible(made.scene)}, {made.raw_boxes} raw boxes become {len(made.detections)}:")
-    _print_boxes(made.detections)
+    print_boxes(made.detections)
     terminal.say()
     terminal.print_facts(
         ("One thread", f"{each.median_ms:.2f} ms  {each.ratio:.2f}x  {each.name}") for each in made.timings

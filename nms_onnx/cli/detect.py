@@ -60,7 +60,7 @@ def detect(
             inexact += found.inexact
     if rows and json != _STANDARD_OUTPUT:
         if len(files) == 1 and len(found):
-            _print_boxes(found)
+            print_boxes(found)
         else:
             terminal.print_table(("photo", "found", "count"), rows, text_columns=2)
         for written in filter(None, (json, draw)):
@@ -95,7 +95,7 @@ def _tally(found: "Detections") -> str:
     return ", ".join(counts[:_CLASSES_SHOWN]) + ", ..." * (len(counts) > _CLASSES_SHOWN) or "nothing"
 
 
-def _print_boxes(found: "Detections") -> None:
+def print_boxes(found: "Detections") -> None:
     columns = ("cx", "cy", "w", "h", "radians") if found.rotated else ("x1", "y1", "x2", "y2")
     terminal.print_table(
         ("class", "score", *columns),

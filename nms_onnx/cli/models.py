@@ -32,7 +32,7 @@ def append(
 ) -> None:
     """Add decoding and NMS to a detector, verify it and save it."""
     output = output or model.parent / f"{model.stem}_nms.onnx"
-    keywords = as_keywords(options) | {"pushdown": not no_pushdown, "verify": not no_verify}
+    keywords: dict[str, Any] = as_keywords(options) | {"pushdown": not no_pushdown, "verify": not no_verify}
     print_result(nms_onnx.append(model, output, images=images, int8=int8, **keywords), as_json)
 
 

@@ -7,12 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from nms_onnx.text import visible
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-
-
-def visible(text: object) -> str:
-    """`text` on one line, with control characters spelled out as escapes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def say(text: str = "") -> None:

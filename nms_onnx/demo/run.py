@@ -9,7 +9,7 @@ from nms_onnx.api import append
 from nms_onnx.demo.picture import before_and_after
 from nms_onnx.demo.scenes import make_scene
 from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike, atomic_writer, refuse_overwrite
+from nms_onnx.files import PathLike, atomic_writer, make_folder, refuse_overwrite
 from nms_onnx.measure.speed import bench
 from nms_onnx.measure.timing import Timing
 from nms_onnx.results import Result
@@ -51,10 +51,7 @@ def run_demo(folder: PathLike) -> Demo:
         Path(folder, name) for name in (model.name, f"{model.stem}_nms.onnx", "scene.png", "before-after.png")
     )
     refuse_overwrite(original, [model])
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}. Choose another one with -o.") from error
+    make_folder(folder)
     photo = make_scene(SCENE_SEED, zoom=SCENE_ZOOM).image
     with atomic_writer(original) as stream:
         stream.write(model.read_bytes())

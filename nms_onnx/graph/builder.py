@@ -5,12 +5,12 @@ same operation gives the same tensor.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 FLOAT, INT32, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
 END = 2**31 - 1
@@ -99,13 +99,17 @@ class Builder:
         inner._stage = self._stage
         return inner
 
-    def as_graph(self, inputs: dict[str, int], outputs: list[tuple["Tensor", int]]) -> GraphProto:
-        """This subgraph, given its inputs' and outputs' element types."""
+    def as_loop_body(self, inputs: Mapping[str, int], outputs: Sequence[tuple["Tensor", int]]) -> GraphProto:
+        """This subgraph, given element types. A loop's step number and condition are scalars; the rest are [B,n]."""
+
+        def declared(name: str, kind: int, scalar: bool) -> ValueInfoProto:
+            return helper.make_tensor_value_info(name, kind, [] if scalar else [None, None])
+
         return helper.make_graph(
             self.nodes,
             self.fresh_name("body"),
-            [helper.make_tensor_value_info(name, kind, None) for name, kind in inputs.items()],
-            [helper.make_tensor_value_info(tensor.name, kind, None) for tensor, kind in outputs],
+            [declared(name, kind, place < 2) for place, (name, kind) in enumerate(inputs.items())],
+            [declared(tensor.name, kind, place < 1) for place, (tensor, kind) in enumerate(outputs)],
         )
 
 
@@ -114,6 +118,7 @@ class Tensor:
 
     def __init__(self, builder: Builder, name: str) -> None:
         self.g, self.name = builder, name
+        self._reshaped_from: Tensor | None = None
 
     def _arithmetic(self, op_type: str, other: Any, neutral: int) -> "Tensor":
         unchanged = isinstance(other, int | float) and other == neutral
@@ -177,7 +182,13 @@ class Tensor:
 
     def reshape(self, *dims: Dim) -> "Tensor":
         """As in ONNX, 0 copies the input's length at that axis."""
-        return self.apply("Reshape", self.g.vector(*dims))
+        # Each node costs microseconds however small it is, so a run of reshapes becomes one.
+        source = self._reshaped_from if self._reshaped_from and 0 not in dims else self
+        return source._as_reshape(source.apply("Reshape", self.g.vector(*dims)))
+
+    def _as_reshape(self, result: "Tensor") -> "Tensor":
+        result._reshaped_from = self._reshaped_from or self
+        return result
 
     def transpose(self, *perm: int) -> "Tensor":
         return self if list(perm) == sorted(perm) else self.apply("Transpose", perm=list(perm))
@@ -203,10 +214,10 @@ class Tensor:
         return self.g.op_outputs("TopK", 2, self, [count], axis=1)
 
     def unsqueeze(self, axis: int) -> "Tensor":
-        return self._along("Unsqueeze", axis, 13)
+        return self._as_reshape(self._along("Unsqueeze", axis, 13))
 
     def squeeze(self, axis: int) -> "Tensor":
-        return self._along("Squeeze", axis, 13)
+        return self._as_reshape(self._along("Squeeze", axis, 13))
 
     def reduce(self, op_type: str, axis: int, keep: bool = True) -> "Tensor":
         return self._along(op_type, axis, 13 if op_type == "ReduceSum" else 18, keepdims=int(keep))

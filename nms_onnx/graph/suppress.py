@@ -10,6 +10,9 @@ from nms_onnx.graph.overlap import PROBIOU
 from nms_onnx.graph.reading import Rows
 from nms_onnx.settings import Settings
 
+# OpenVINO also suppresses at an IoU equal to the threshold, so at 0 it would drop boxes that do not touch.
+_ABOVE_ZERO = float(np.finfo(np.float32).tiny)
+
 
 class Selection(NamedTuple):
     """[B,K] each, best first and zero padded. Rows count from 1, as `with_blank_row` numbers them."""
@@ -38,10 +41,10 @@ def suppress(
         scores, position = _loop(slots, iou, settings, labels)
     else:
         kept = _operator(slots, iou, settings, batch, class_count, labels)
-        scores, position = kept.reshape(0, -1).pad([0, 0], [0, settings.max_det]).top(settings.max_det)
+        scores, position = kept.pad([0, 0], [0, settings.max_det]).top(settings.max_det)
     position = position * (scores > 0.0).cast(INT64)  # slot x L + label
     slot = position // labels
-    classes = slots.classes.reshape(0, -1).take_along(slot, 1) if slots.classes else position % labels
+    classes = slots.classes.reshape(batch, -1).take_along(slot, 1) if slots.classes else position % labels
     return Selection(slots.rows.take_along(slot, 1) if slots.rows else slot, scores, classes)
 
 
@@ -61,23 +64,26 @@ def _by_image(candidates: Candidates, rows: Rows, batch: Dim) -> _Slots:
 
 
 def _operator(slots: _Slots, iou: Tensor, settings: Settings, batch: Dim, class_count: Dim, labels: Dim) -> Tensor:
-    """The slots' scores where they are kept, and 0 elsewhere."""
+    """[B, M x L]: the slots' scores where they are kept, and 0 elsewhere."""
     g, boxes, scores = iou.g, slots.boxes, slots.scores
     axes = [0, 2]  # of the operator's (image, class, slot), those that index `scores`
     if settings.agnostic or class_count == 1:
         if labels != 1:  # each of a box's classes competes on its own
             boxes = boxes.apply("Tile", g.vector(1, 1, labels)).reshape(0, -1, 4)
-        by_class, scores = scores.reshape(0, 1, -1), scores.reshape(0, -1)
+        by_class, scores = scores.reshape(batch, 1, -1), scores.reshape(batch, -1)
     elif slots.classes:
         empty = g.zeros(batch, class_count, boxes.dim(1))
-        by_class = empty.apply("ScatterElements", slots.classes.reshape(0, 1, -1), scores.reshape(0, 1, -1), axis=1)
-        scores = scores.reshape(0, -1)
+        by_class = empty.apply(
+            "ScatterElements", slots.classes.reshape(batch, 1, -1), scores.reshape(batch, 1, -1), axis=1
+        )
+        scores = scores.reshape(batch, -1)
     else:
         by_class, axes = scores.transpose(0, 2, 1), [0, 2, 1]
-    # A cap of K for each class loses nothing. The filler row, which points at the blank slot, keeps this from being empty.
-    selected = g.op("NonMaxSuppression", boxes, by_class, [settings.max_det], iou, [0.0])
+    # A cap of K for each class loses nothing. The filler row points at the blank slot, so this is never empty.
+    selected = g.op("NonMaxSuppression", boxes, by_class, [settings.max_det], iou + _ABOVE_ZERO, [0.0])
     index = g.concat([selected, np.zeros((1, 3), np.int64)], 0).take(axes, 1)
-    return g.zeros(scores.apply("Shape")).apply("ScatterND", index, scores.apply("GatherND", index))
+    kept = scores.apply("Min", 0.0).apply("ScatterND", index, scores.apply("GatherND", index))
+    return kept if len(axes) == 2 else kept.reshape(batch, -1)
 
 
 def _loop(slots: _Slots, iou: Tensor, settings: Settings, labels: Dim) -> list[Tensor]:
@@ -104,6 +110,6 @@ def _loop(slots: _Slots, iou: Tensor, settings: Settings, labels: Dim) -> list[T
     go_on = left.reshape(-1).max(0, keep=False) > 0.0
     outputs = [(go_on, BOOL), (left, FLOAT), (remaining.take_along(best, 1), FLOAT), (best, INT64)]
 
-    _, *steps = g.op_outputs("Loop", 3, settings.max_det, True, waiting, body=body.as_graph(inputs, outputs))
+    _, *steps = g.op_outputs("Loop", 3, settings.max_det, True, waiting, body=body.as_loop_body(inputs, outputs))
     count = settings.max_det
     return [each.squeeze(2).transpose(1, 0).pad([0, 0], [0, count]).slice(0, count, 1) for each in steps]

@@ -42,8 +42,8 @@ def check_values(head: Head, probe: Probe) -> None:
         if not within_unit(values).all():
             raise Mismatch(
                 "scores.activation",
-                f"{field} in {_where(head, probe, field)} runs from {np.nanmin(values):.3g} to {np.nanmax(values):.3g}, "
-                "so these are not probabilities",
+                f"{field} in {_where(head, probe, field)} runs from {np.nanmin(values):.3g} to "
+                f"{np.nanmax(values):.3g}, so these are not probabilities",
                 3,
             )
     classes = field_values(head, outputs, "classes")

@@ -28,8 +28,8 @@ class _Extras(msgspec.Struct):
     """The keys of a head file that are not part of a Head."""
 
     recognise: bool = False
-    expect: dict[str, list[str]] = {}  # noqa: RUF012  (msgspec copies it)
-    alternatives: dict[str, list[Table]] = {}  # noqa: RUF012
+    expect: dict[str, list[str]] = {}
+    alternatives: dict[str, list[Table]] = {}
 
 
 @dataclass(frozen=True)

@@ -72,12 +72,12 @@ def _refuse_final_outputs(probe: Probe) -> None:
         "Attention" in node.op_type or (node.op_type in ("MatMul", "Einsum") and probe.live.issuperset(node.input))
         for node in nodes
     )
-    if all(len(probe.shape(name)) < 2 or sum(size > 1 for size in probe.shape(name)[1:]) < 2 for name in probe.outputs):
-        if all(probe.shape(name)[:1] == (probe.runs[0].batch,) for name in probe.outputs):
-            raise InputError(
-                f"{label} looks like a classifier, not a detector: it returns no boxes, only "
-                f"{describe_outputs(probe, probe.outputs)}. Give a detection model."
-            )
+    shapes = [probe.shape(name) for name in probe.outputs]
+    if all(len(shape) in (2, 4) and shape[0] == probe.runs[0].batch and set(shape[2:]) <= {1} for shape in shapes):
+        raise InputError(
+            f"{label} looks like a classifier, not a detector: it returns no boxes, only "
+            f"{describe_outputs(probe, probe.outputs)}. Give a detection model."
+        )
     if attends:
         why = "its outputs come from attention over queries, as in DETR, so each object appears once"
     elif any(node.op_type == "TopK" for node in nodes):
@@ -100,7 +100,9 @@ def _identify(probe: Probe, traced: Trace | None) -> Finding:
     elif traced is None:
         why = "its outputs do not come from plain convolutions, so only their shapes are known"
     elif findings[0].head.has_grid:
-        why = "its boxes come straight from convolutions, so they are offsets from a grid or priors that the file does not contain"
+        why = (
+            "its boxes come straight from convolutions, and the file does not contain the grid or priors they refer to"
+        )
     else:
         why = "its boxes are decoded, but the file does not show in which form"
     raise UnknownHead(

@@ -49,5 +49,6 @@ def _refuse_existing_nms(host: Host) -> None:
     for node in topology.all_nodes(host.proto):
         if node.op_type == "NonMaxSuppression" or "nms" in node.op_type.lower():
             raise InputError(
-                f"{host.label} already has NMS: it holds a {node.op_type} node. Use it as it is, or export it without NMS."
+                f"{host.label} already has NMS: it holds a {node.op_type} node. "
+                "Use it as it is, or export it without NMS."
             )

@@ -49,7 +49,7 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
 def all_names(graph: GraphProto) -> set[str]:
     names: set[str] = set()
     for each in all_graphs(graph):
-        names.update(value.name for value in (*each.input, *each.initializer))
+        names.update([value.name for value in each.input], [tensor.name for tensor in each.initializer])
         names.update(name for node in each.node for name in (node.name, *node.output))
     return names
 
@@ -114,7 +114,8 @@ def sort_nodes(graph: GraphProto) -> None:
 
 def rename(graph: GraphProto, new_names: Mapping[str, str]) -> None:
     for each in all_graphs(graph):
-        for value in (*each.input, *each.output, *each.value_info, *each.initializer):
+        values: list[Any] = [*each.input, *each.output, *each.value_info, *each.initializer]
+        for value in values:
             value.name = new_names.get(value.name, value.name)
         for node in each.node:
             for names in (node.input, node.output):

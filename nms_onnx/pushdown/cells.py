@@ -79,7 +79,7 @@ class StackCells:
                     if level.anchors_first
                     else mask.reshape(0, -1, level.anchors).max(2)
                 )
-            found.append(MapCells(mask.reshape(0, 1, size.height, size.width), size))
+            found.append(MapCells(mask.reshape(size.batch, 1, size.height, size.width), size))
         return found
 
     def join(self, parts: Sequence[Tensor], width: int) -> Tensor:
@@ -101,11 +101,10 @@ class StackCells:
             ends = cells.row_numbers.cast(INT64) * level.anchors  # just past each cell's last box
             anchors = g.constant(np.arange(-level.anchors, 0)) + before
             batch = cells.size.batch
-            place = (
-                ends.reshape(batch, 1, -1) + anchors.unsqueeze(1)
-                if level.anchors_first
-                else ends.unsqueeze(1) + anchors
-            )
+            if level.anchors_first or level.anchors == 1:
+                place = ends.reshape(batch, 1, -1) + anchors.unsqueeze(1)
+            else:
+                place = ends.unsqueeze(1) + anchors
             places.append(place.reshape(batch, -1))
             before = ends.take([-1]) + before
         return g.concat(places, 1).reshape(-1).take(self.index)

@@ -7,11 +7,11 @@ from onnx import NodeProto
 from nms_onnx.host.probe import Probe
 from nms_onnx.pushdown.steps import Kernel
 
-NODE = 2.0  # to run any small node
+NODE = 4.5  # to run any small node, once the network has emptied the caches
 _MULTIPLY_ADD = 1 / 50_000
 _DEPTHWISE_MULTIPLY_ADD = 1 / 10_000
 _VALUE = 1 / 2_500  # one pass over one value
-_NODES_FOR_NEIGHBOURS, _NODES_FOR_PRODUCT = 16, 4
+_NODES_FOR_NEIGHBOURS, _NODES_FOR_PRODUCT = 16, 2
 _FREE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Constant", "Shape")
 
 

@@ -22,6 +22,7 @@ class Lowering:
         self.host_reads: set[str] = set()
         self.read_steps: dict[Step, None] = {}  # where the pass stopped, for the passing cells
         self.moved: dict[Step, set[int]] = {}  # the columns computed for the passing cells alone
+        self.repeated: dict[Step, set[int]] = {}  # the columns computed again for every cell, for the gate
         self._tables: dict[tuple[Step, bytes, Cells | None], Tensor] = {}
         self._maps: dict[Map, Tensor] = {}  # a dense [B,H,W,C] tensor of each map, whose shape is cheap to ask for
 
@@ -68,8 +69,7 @@ class Lowering:
             self._tables[key] = self._read(step, wanted, cells)
         else:
             self._tables[key] = step.emit(self, wanted, cells)
-            if cells:
-                self.moved.setdefault(step, set()).update(wanted.tolist())
+            (self.moved if cells else self.repeated).setdefault(step, set()).update(wanted.tolist())
         return self._tables[key]
 
     def _read(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:

@@ -1,6 +1,5 @@
-"""Deciding where the pass stops: at what something dense needs too, at a node with no rule, or where it would not pay."""
+"""Where the pass stops: at what something dense needs too, at a node with no rule, or where it would not pay."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
 
@@ -66,10 +65,7 @@ def plan_pushdown(probe: Probe, head: Head, settings: Settings) -> Plan:
 
     lowering = reader.lowering
     stops = refusals | {str(step.tensor): stop.reason(step) for step in lowering.read_steps}
-    dropped = [node for node in probe.host.proto.graph.node if stop.dense.isdisjoint(node.output)]
-    saved = sum(costs.node_time(probe, node) for node in dropped if not probe.live.isdisjoint(node.output)) * stop.scale
-    added = len(reader.g.nodes) - len(_rehearse(probe, head, Reader).g.nodes) - len(dropped)
-    if saved * (1 - share) < added * costs.NODE:
+    if _time_saved(reader, stop) < 0:
         return Plan(Pushdown(False, f"nothing moved: {_NO_GAIN}", stops=stops))
     moved = {
         str(step.tensor): len(columns) / step.kernel.outputs for step, columns in lowering.moved.items() if step.kernel
@@ -88,14 +84,23 @@ def _rehearse(probe: Probe, head: Head, make_reader: MakeReader) -> Reader:
     return reader
 
 
+def _time_saved(reader: PushedReader, stop: "_Stop") -> float:
+    """Microseconds, estimated: the host's nodes that go, less the part of them that stays dense and the nodes added."""
+    probe, lowering = reader.probe, reader.lowering
+    dropped = [node for node in probe.host.proto.graph.node if probe.live.intersection(node.output) - stop.dense]
+    saved = sum(costs.node_time(probe, node) for node in dropped)
+    for step, columns in lowering.repeated.items():
+        if step.tensor:
+            saved -= costs.node_time(probe, probe.made_by[step.tensor]) * len(columns) / step.view.columns.size
+    added = len(reader.g.nodes) - len(_rehearse(probe, reader.head, Reader).g.nodes) - len(dropped)
+    return saved * stop.scale * (1 - stop.share) - added * costs.NODE
+
+
 def _summary(moved: dict[str, float], work_share: float, stops: dict[str, str]) -> str:
-    what = (
-        f"{len(moved)} convolutions ({work_share:.0%} of the model's arithmetic) and decoding run"
-        if moved
-        else "decoding runs"
-    )
-    reasons = ", ".join(f"{count} where {reason}" for reason, count in Counter(stops.values()).items())
-    return f"{what} only on passing cells" + (f"; stops: {reasons}" if reasons and not moved else "")
+    if not moved:
+        return f"decoding runs only on passing cells; stopped because {', and '.join(sorted({*stops.values()}))}"
+    convolutions = f"{len(moved)} convolution{'s' * (len(moved) > 1)} ({work_share:.0%} of the model's arithmetic)"
+    return f"{convolutions} and decoding run only on passing cells"
 
 
 class _Stop:

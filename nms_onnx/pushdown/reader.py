@@ -64,7 +64,9 @@ class PushedReader(Reader):
     def read(self, field: Field, rows: Rows | None) -> Tensor:
         if (view := self._view(field)) is None:
             return super().read(field, rows)
-        return self.lowering.rows(view.columns.ravel()[slice(*self.columns(field))], rows and self._cells[rows])
+        return self.lowering.rows(
+            view.columns.ravel()[slice(*self.columns(field))], self._cells[rows] if rows else None
+        )
 
     def best(self, field: Field) -> Tensor:
         if (view := self._view(field)) is None:

@@ -98,7 +98,7 @@ class View:
 
     def length(self, factors: Iterable[Factor]) -> np.ndarray:
         lengths = self.grid.lengths
-        each = (factor if isinstance(factor, int) else np.array(lengths[factor]) for factor in factors)
+        each = (np.array(factor if isinstance(factor, int) else lengths[factor]) for factor in factors)
         return prod(each, start=np.ones(len(lengths["b"]), np.int64))
 
     def with_columns(self, columns: np.ndarray) -> "View":
@@ -108,7 +108,7 @@ class View:
         """Regroup the factors. As in NumPy, one of `dims` may be -1."""
         waiting = list(_tidy(factor for axis in self.axes for factor in axis))
         known = prod((np.array(dim) for dim in dims if dim != -1), start=self.length(()))
-        axes = []
+        axes: list[list[Factor]] = []
         for dim in dims:
             left = self.length(waiting + [f for axis in axes for f in axis]) // known if dim == -1 else np.array(dim)
             axis: list[Factor] = []

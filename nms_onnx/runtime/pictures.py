@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nms_onnx.errors import InputError
-from nms_onnx.files import atomic_writer, refuse_overwrite
+from nms_onnx.files import atomic_writer, make_folder, refuse_overwrite
 from nms_onnx.runtime.detections import Detections
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
@@ -33,9 +32,6 @@ def picture_paths(photos: Sequence[Path], folder: Path, other_inputs: Sequence[P
 
 def save_picture(path: Path, photo: np.ndarray, found: Detections) -> None:
     picture = found.draw(photo, zoom=-(-_SMALLEST_SIDE // max(photo.shape[:2])))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {path.parent}: {error.strerror}. Choose another one.") from error
+    make_folder(path.parent)
     with atomic_writer(path) as stream:
         picture.save(stream, _FORMATS[path.suffix.lower()], quality=92, subsampling=0, compress_level=3)

@@ -99,8 +99,8 @@ def _compare_sets(got: Candidates, truth: Decoded, settings: Settings, tolerance
         if not excused.all():
             i = int(np.argmin(excused))
             raise VerificationError(
-                f"box {boxes[i]}, class {classes[i]} {'is' if is_extra else 'is not'} a candidate in the graph, but the "
-                f"original scores it {scores[i]:.6g} against a threshold of {thresholds[classes[i]]:.6g}."
+                f"box {boxes[i]}, class {classes[i]} {'is' if is_extra else 'is not'} a candidate in the graph, "
+                f"but the original scores it {scores[i]:.6g} against a threshold of {thresholds[classes[i]]:.6g}."
             )
 
 

@@ -14,6 +14,8 @@ from nms_onnx.metadata import Record
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import class_thresholds
+from nms_onnx.runtime.intake import Route
+from nms_onnx.runtime.outputs import read_detections
 from nms_onnx.settings import Settings
 from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates
 from nms_onnx.verification.cases import Case
@@ -21,6 +23,7 @@ from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Run, Runtime
 from nms_onnx.verification.selection import compare_output, compare_selection
 from nms_onnx.verification.tapping import stored_constant, with_taps
+from nms_onnx.verification.ties import in_order_found
 
 _LOWERED_CANDIDATES = 300
 
@@ -44,7 +47,7 @@ class Checker:
     ) -> None:
         self.record, self.tolerance, self.report = record, tolerance, report
         taps = record.taps
-        self._thresholds = [name for name in (taps.conf, taps.iou, taps.class_conf) if name]
+        thresholds = [name for name in (taps.conf, taps.iou, taps.class_conf) if name]
         inner = [
             *taps.candidates.values(),
             *([record.input.name] if record.input and record.settings.input == "image" else []),
@@ -52,18 +55,17 @@ class Checker:
         with located("verification failed on the file itself"):
             if not {"boxes", "scores"} <= taps.candidates.keys():
                 raise VerificationError("its metadata does not name the candidate tensors.")
-            self._stored = {name: numpy_helper.to_array(stored_constant(host.proto, name)) for name in self._thresholds}
+            self._stored = {name: numpy_helper.to_array(stored_constant(host.proto, name)) for name in thresholds}
             self._check_constants()
-            tapped = with_taps(host.proto, inner, self._thresholds)
+            tapped = with_taps(host.proto, inner, thresholds)
+        self._orders_ties = runtime.orders_ties
         self._as_saved: Run = runtime.open(host)
         self._tapped: Run = runtime.open(host.with_proto(tapped))
 
     def _check_constants(self) -> None:
         settings, taps = self.record.settings, self.record.taps
-        expected = {taps.conf: np.float32([settings.conf]), taps.iou: np.float32([settings.iou])}
-        if taps.class_conf:
-            expected[taps.class_conf] = self._class_table(settings)
-        elif settings.classes or settings.class_conf:
+        expected = self._threshold_values(settings)
+        if not taps.class_conf and (settings.classes or settings.class_conf):
             raise VerificationError("its settings have per-class thresholds, but its graph has none.")
         for name, values in expected.items():
             if not np.array_equal(self._stored[name], values):
@@ -74,14 +76,16 @@ class Checker:
                     f"the constant {name!r} holds {held}, but the recorded settings give {recorded}."
                 )
 
-    def _class_table(self, settings: Settings) -> np.ndarray:
-        return class_thresholds(replace(settings, conf=-1), len(self._stored[self.record.taps.class_conf or ""]))
+    def _threshold_values(self, settings: Settings) -> Feeds:
+        taps = self.record.taps
+        values = {taps.conf: np.array([settings.conf], np.float32), taps.iou: np.array([settings.iou], np.float32)}
+        if taps.class_conf:
+            values[taps.class_conf] = class_thresholds(replace(settings, conf=-1), len(self._stored[taps.class_conf]))
+        return values
 
     def run(self, case: Case, settings: Settings) -> Feeds:
         """The tapped copy's outputs under the thresholds of `settings`."""
-        values = [np.float32([settings.conf]), np.float32([settings.iou])]
-        values += [self._class_table(settings)] if self.record.taps.class_conf else []
-        return self._tapped(case.feeds | dict(zip(self._thresholds, values, strict=True)))
+        return self._tapped(case.feeds | self._threshold_values(settings))
 
     def check(self, case: Case, outputs: Feeds, truth: Sequence[Decoded] | None, placement: Placement | None) -> None:
         """Check one case, given the tapped `outputs` at the recorded settings. `truth` is the original's decoding."""
@@ -114,6 +118,9 @@ class Checker:
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             with located(f"in image {number}"):
                 compare_candidates(image, decoded, settings, self.tolerance, self.report)
+        if not self._orders_ties:
+            found = (read_detections(outputs, number, self.record, Route()) for number in range(case.batch))
+            images = [in_order_found(*each, placement) for each in zip(images, found, strict=True)]
         self.report.images += case.batch
         return compare_selection(outputs, images, settings, placement, self.report)
 

@@ -27,7 +27,9 @@ def capped(table: np.ndarray, conf: float) -> np.ndarray:
 def with_confidence(model: ModelProto, record: Record, conf: float) -> ModelProto:
     """A copy whose confidence threshold is `conf`, with no class's own threshold above it."""
     copy = topology.copy_of(model)
-    stored_constant(copy, record.taps.conf).CopyFrom(numpy_helper.from_array(np.float32([conf]), record.taps.conf))
+    stored_constant(copy, record.taps.conf).CopyFrom(
+        numpy_helper.from_array(np.array([conf], np.float32), record.taps.conf)
+    )
     if name := record.taps.class_conf:
         table = stored_constant(copy, name)
         table.CopyFrom(numpy_helper.from_array(capped(numpy_helper.to_array(table), conf), name))

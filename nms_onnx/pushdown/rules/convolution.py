@@ -57,9 +57,8 @@ class _Convolution:
     def _dense(self, lowering: "Lowering", weights: np.ndarray, bias: np.ndarray, wanted: np.ndarray) -> Tensor:
         source = lowering.host_tensor(self.node.input[0])
         values = source.apply("Conv", weights[wanted], bias[wanted], **attributes(self.node))
-        return lowering.table(
-            values if weights.dtype == np.float32 else values.cast(FLOAT), View.of_map(self.source.grid, wanted)
-        )  # type: ignore[arg-type]
+        values = values if weights.dtype == np.float32 else values.cast(FLOAT)
+        return lowering.table(values, self.source.with_axis(1, wanted[None]))
 
 
 def _float32(g: Builder, weights: np.ndarray) -> Tensor:

@@ -50,7 +50,7 @@ def softmax(steps: Steps, node: NodeProto) -> list[View]:
 
 
 def reduction(steps: Steps, node: NodeProto) -> list[View]:
-    axes = np.ravel(attributes(node).get("axes", steps.constant(node, 1)))
+    axes = np.asarray(attributes(node).get("axes", steps.constant(node, 1))).ravel()
     if len(axes) != 1 or axes[0] is None:
         raise NoRule("it reduces several axes")
     return [along_axis(steps, node, steps.view(node.input[0]), int(axes[0]), 1, lambda x: x.reduce(node.op_type, 1))]

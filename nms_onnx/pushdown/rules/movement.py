@@ -46,4 +46,4 @@ def split(steps: Steps, node: NodeProto) -> list[View]:
 
 def gather(steps: Steps, node: NodeProto) -> list[View]:
     view, axis, index = steps.view(node.input[0]), attributes(node).get("axis", 0), steps.constant(node, 1)
-    return [view.with_axis(axis, view.along(axis)[:, np.ravel(index)]).reshape(*steps.shape(node.output[0]))]
+    return [view.with_axis(axis, view.along(axis)[:, np.asarray(index).ravel()]).reshape(*steps.shape(node.output[0]))]

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 from nms_onnx.graph.builder import Tensor
 from nms_onnx.host.topology import attributes
 from nms_onnx.pushdown.cells import Cells
-from nms_onnx.pushdown.steps import Step, Steps
+from nms_onnx.pushdown.steps import Emit, Step, Steps
 from nms_onnx.pushdown.views import NoRule, View, tags_of
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ UNARY = (
 BROADCASTING = ("Add", "Div", "Max", "Min", "Mul", "PRelu", "Pow", "Sub", "Sum")
 
 
-def _add(steps: Steps, node: NodeProto, like: View, inputs: list[np.ndarray], emit: object) -> Step:
-    return steps.add(node.output[0], like.with_columns(np.arange(like.columns.size)), inputs, emit)  # type: ignore[arg-type]
+def _add(steps: Steps, node: NodeProto, like: View, inputs: list[np.ndarray], emit: Emit) -> Step:
+    return steps.add(node.output[0], like.with_columns(np.arange(like.columns.size)), inputs, emit)
 
 
 def unary(steps: Steps, node: NodeProto) -> list[View]:
