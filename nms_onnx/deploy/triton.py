@@ -1,0 +1,76 @@
+"""Adding a written model to a model repository of Triton Inference Server (docs/targets.md)."""
+
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from nms_onnx import limits
+from nms_onnx.deploy.triton_config import config_text, why_unbatched
+from nms_onnx.errors import InputError
+from nms_onnx.files import PathLike
+from nms_onnx.host.loading import Host, Model, load
+from nms_onnx.host.saving import save
+from nms_onnx.host.topology import metadata_of
+from nms_onnx.metadata import read_record
+from nms_onnx.text import visible
+
+_DEFAULT_BATCH = 8
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")  # it is both a folder and part of a URL
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    name: str
+    folder: Path
+    max_batch: int  # 0: Triton passes each request on as it is
+    why_unbatched: str | None
+
+
+def write_triton_repository(
+    model: Model, repository: PathLike, *, name: str | None = None, max_batch: int | None = None
+) -> TritonModel:
+    """Write the new folder `repository`/`name`, with the model, its config.pbtxt and its labels.
+
+    Triton joins requests into batches of up to `max_batch`: by default 8 where the model allows it, else 0 for none.
+    """
+    host = load(model)
+    record = read_record(metadata_of(host.proto), host.label)
+    name = _name_for(host) if name is None else name
+    if not _NAME.fullmatch(name):
+        raise InputError(f"--name cannot be {name!r}: expected letters, digits, '_', '.' and '-', such as detector.")
+    obstacle = why_unbatched(host.proto, record)
+    if max_batch is None:
+        max_batch = 0 if obstacle else _DEFAULT_BATCH
+    if type(max_batch) is not int or not 0 <= max_batch <= limits.MAX_BATCH:
+        raise InputError(f"--max-batch cannot be {max_batch!r}: expected 0 to the limit of {limits.MAX_BATCH:,}.")
+    if max_batch and obstacle:
+        raise InputError(f"Triton cannot batch {host.label}: {obstacle} Or leave out --max-batch.")
+    texts = {"config.pbtxt": config_text(host.proto, record, name, max_batch)}
+    if record.names:
+        texts["labels.txt"] = "".join(f"{visible(each)}\n" for each in record.names)
+    folder = Path(repository, name)
+    _write_folder(folder, host, texts)
+    return TritonModel(name, folder, max_batch, obstacle)
+
+
+def _name_for(host: Host) -> str:
+    stem = host.files[0].stem if host.files else ""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", stem).lstrip("_.-")[:128] or "detector"
+
+
+def _write_folder(folder: Path, host: Host, texts: dict[str, str]) -> None:
+    """The folder appears whole or not at all, since a running server may be watching the repository."""
+    try:
+        if folder.exists() or folder.is_symlink():
+            raise InputError(f"{folder} exists, and may hold your edits. Remove it, or choose another --name.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".", folder.parent) as scratch:
+            draft = Path(scratch, folder.name)  # `scratch` itself is private, and the server may be another user
+            (draft / "1").mkdir(parents=True)
+            save(host, draft / "1" / "model.onnx")
+            for file, text in texts.items():
+                (draft / file).write_bytes(text.encode())
+            draft.rename(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}. Give a writable folder with room.") from error
