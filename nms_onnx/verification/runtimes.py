@@ -1,7 +1,9 @@
 """The runtimes that verification can run a model on."""
 
+import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -9,15 +11,20 @@ import onnxruntime as ort
 from nms_onnx.errors import InputError
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, run
+from nms_onnx.sessions import CPU, provider_named
 
 Run = Callable[[Feeds], Feeds]
+
+_TELEMETRY = "openvino_telemetry"
 
 
 class OnnxRuntime:
     def __init__(self, providers: Sequence[str] = ()) -> None:
-        self._providers = list(providers)
-        self.name = f"ONNX Runtime {ort.__version__} ({', '.join(providers) or 'CPU'})"
-        self.full_precision = all(provider.lower().startswith("cpu") for provider in providers)
+        self._providers = [provider_named(name) for name in providers or [CPU]]
+        listed = ", ".join(name.removesuffix("ExecutionProvider") for name in self._providers)
+        self.name = f"ONNX Runtime {ort.__version__} ({listed})"
+        self.full_precision = set(self._providers) == {CPU}  # accelerators round to TF32 or float16 by default
+        self.orders_ties = self.full_precision  # by index, as the standard says
 
     def open(self, host: Host) -> Run:
         return partial(run, host, host.session(providers=self._providers))
@@ -25,33 +32,52 @@ class OnnxRuntime:
 
 class OpenVino:
     full_precision = True
+    orders_ties = False  # its TopK is a heap sort
 
-    def __init__(self) -> None:
-        try:
-            import openvino
-        except ImportError as error:
-            raise InputError("--runtime openvino needs OpenVINO. Run `pip install openvino`.") from error
+    def __init__(self, threads: int | None = None) -> None:
+        openvino = _import_openvino()
         self._core = openvino.Core()
+        # Left alone, it computes in bfloat16 or float16 on CPUs that have them.
+        self._options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
         self.name = f"OpenVINO {openvino.__version__.partition('-')[0]} (CPU)"
 
     def open(self, host: Host) -> Run:
         if host.data_folder:
             raise InputError(f"{host.label} is over 2 GB, which --runtime openvino does not take. Use the default.")
+        request_for = cache(partial(self._request, host))
 
-        def attempt(step: Callable[[], object]) -> object:
+        def run_request(feeds: Feeds) -> Feeds:
             try:
-                return step()
-            except RuntimeError as error:
-                raise InputError(f"OpenVINO cannot run {host.label}: {str(error).strip()[-400:]}") from error
+                results = request_for(frozenset(feeds)).infer(feeds, share_inputs=True)
+            except Exception as error:  # OpenVINO's errors share no base class
+                cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
+                raise InputError(
+                    f"OpenVINO cannot run {host.label}: {cause.strip()[-400:]}\nUpgrade it, or see docs/targets.md."
+                ) from error
+            return {output.name: np.asarray(results[output.name]) for output in host.proto.graph.output}
 
-        model = attempt(lambda: self._core.read_model(host.proto.SerializeToString()))
-        compiled = attempt(lambda: self._core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}))
+        return run_request
 
-        def run_compiled(feeds: Feeds) -> Feeds:
-            results = attempt(lambda: compiled(feeds))  # type: ignore[operator]
-            return {out.name: np.array(results[out.name]) for out in host.proto.graph.output}  # type: ignore[index]
+    def _request(self, host: Host, fed: frozenset[str]) -> Any:
+        """OpenVINO takes an input that has a default for a constant, so the inputs `fed` lose their defaults."""
+        model = host.copy().proto
+        for tensor in [tensor for tensor in model.graph.initializer if tensor.name in fed]:
+            model.graph.initializer.remove(tensor)
+        compiled = self._core.compile_model(self._core.read_model(model.SerializeToString()), "CPU", self._options)
+        return compiled.create_infer_request()
 
-        return run_compiled
+
+def _import_openvino() -> Any:
+    """The import alone reports usage to Intel, unless OpenVINO finds its telemetry package missing."""
+    hidden = sys.modules.setdefault(_TELEMETRY, None) is None  # type: ignore[arg-type]
+    try:
+        import openvino
+    except ImportError as error:
+        raise InputError("--runtime openvino needs OpenVINO. Run `pip install openvino`.") from error
+    finally:
+        if hidden:
+            del sys.modules[_TELEMETRY]
+    return openvino
 
 
 Runtime = OnnxRuntime | OpenVino
