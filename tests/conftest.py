@@ -2,8 +2,13 @@ import os
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+# ONNX Runtime and OpenVINO report usage unless these are set before they load.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 from nms_onnx.pushdown import costs
+from nms_onnx.verification.samples import generated_photos
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +24,12 @@ def always_push(monkeypatch):
     """Push down as far as the rules reach. On models as small as the tests', the cost model would decline."""
     monkeypatch.setattr(costs, "saving", lambda *_: 1.0)
     monkeypatch.setattr(costs, "NODE", 0.0)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A folder of three generated photos."""
+    folder = tmp_path_factory.mktemp("photos")
+    for number, photo in enumerate(generated_photos(3, (200, 150))):
+        Image.fromarray(photo).save(folder / f"{number}.png")
+    return folder

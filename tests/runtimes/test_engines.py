@@ -1,0 +1,122 @@
+"""Appended models on OpenVINO, OpenCV's dnn and onnxruntime-web, against ONNX Runtime's results."""
+
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nms_onnx
+from nms_onnx.demo.scenes import make_scene
+from nms_onnx.host.loading import load
+from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.photos import find_photos, read_photo
+from nms_onnx.verification.samples import generated_boxes, generated_photos
+from tests.builders import ultraface, yolov5, yolov8, yolox
+from tests.support import runner
+
+SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
+
+CASES = {
+    "pushed down": (yolov8, {}),
+    "plain": (yolov8, {"pushdown": False}),
+    "free batch": (partial(yolov8, batch=None), {}),
+    "free batch, plain": (partial(yolov8, batch=None), {"pushdown": False}),
+    "free size": (partial(yolov8, batch=None, size=None), {}),
+    "image": (yolov8, {"input": "image"}),
+    "image, free batch": (partial(yolov8, batch=None), {"input": "image", "frame_format": "rgba"}),
+    "image, opset 11": (partial(yolov8, opset=11), {"input": "image", "frame_format": "bgr"}),
+    "opset 20": (partial(yolov8, opset=20), {}),
+    "pose": (partial(yolov8, task="pose"), {}),
+    "segmentation": (partial(yolov8, task="segment"), {}),
+    "rotated": (partial(yolov8, task="obb"), {}),
+    "objectness": (yolox, {}),
+    "anchors first": (partial(yolov5, raw=True, batch=None), {"head": "yolov5-raw"}),
+    "anchors last": (partial(ultraface, decoded=False), {"head": "ultraface-priors"}),
+    "packed": (partial(yolov8, task="pose"), {"layout": "packed"}),
+    "flat": (partial(yolov8, batch=None), {"layout": "flat"}),
+    "multi-label": (yolov8, {"multi_label": True, "classes": [0, 2]}),
+    "agnostic, capped": (yolov8, {"multi_label": True, "agnostic": True, "max_det": 3}),
+    "iou 0": (yolov8, {"iou": 0}),
+    "default thresholds": (yolov8, {"runtime_thresholds": True}),
+    "gpu": (partial(yolov8, batch=None), {"target": "gpu"}),
+    "gpu, rotated": (partial(yolov8, task="obb"), {"target": "gpu"}),
+    "npu": (partial(yolov8, task="segment"), {"target": "npu", "input": "image", "frame": "192x114"}),
+}
+
+
+def assert_same(engine, result, inputs, tolerance=1e-3):
+    """Run each of `inputs` in turn on one session, and return the number of detections in each."""
+    ours, theirs, counts = runner(result.model), engine.open(load(result.model)), []
+    for feeds in inputs:
+        expected, got = ours(**feeds), theirs(feeds)
+        for name, values in expected.items():
+            if got[name] is None:  # OpenCV's form of an empty array
+                assert values.size == 0
+                continue
+            np.testing.assert_allclose(got[name], values, 1e-5, tolerance, err_msg=name, strict=True)
+        layout = result.record.settings.layout
+        scores = expected["det_scores"] if layout == "tensors" else expected["detections"][..., 4 + (layout == "flat")]
+        counts.append(np.count_nonzero(scores))
+    return counts
+
+
+def feeds_for(result, photos):
+    intake = intake_of(result.record, "the model")
+    return {intake.name: intake.stack([intake.prepare(photo)[0] for photo in photos])}
+
+
+@cache
+def prepared(case):
+    """A model whose threshold a blank frame just misses, and inputs: a picture, that frame, and other pictures."""
+    build, options = CASES[case]
+    append = partial(nms_onnx.append, build(), verify=False, **{"max_det": 40} | options)
+    # Doubled pixels halve again exactly, however a runtime rounds. A free size takes the photo as it is.
+    size, zoom = ((640, 640), 1) if case == "free size" else ((96, 57), 2)
+    first, second = (photo.repeat(zoom, 0).repeat(zoom, 1) for photo in generated_photos(2, size))
+    blank = np.full_like(first, 114)
+    result = append(conf=nms_onnx.Detector(append(conf=0.01).model, threads=1)(blank).scores.max() + 0.001)
+    assert result.pushdown.applied == (options.get("pushdown", True) and "target" not in options)
+    last = [second] if result.record.input.batch else [second, blank, first]
+    return result, [feeds_for(result, each) for each in ([first], [blank], last)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_some_detections_then_none_then_some(engine, always_push, case):
+    some, none, more = assert_same(engine, *prepared(case))
+    assert some and more and not none
+
+
+def test_nms_alone(engine):
+    feeds = {name: np.nan_to_num(values) for name, values in generated_boxes(2, 200, 3).items()}
+    random = np.random.default_rng(0)
+    feeds["boxes"][..., 2:] = feeds["boxes"][..., :2] + random.uniform(40, 90, (2, 200, 2))
+    feeds["scores"] *= random.uniform(0.9, 1, (2, 200, 3))  # no ties, which OpenVINO orders its own way
+    some, none = assert_same(engine, nms_onnx.build(verify=False), [feeds, feeds | {"scores": feeds["scores"] * 0}])
+    assert some and not none
+
+
+def test_a_trained_detector_on_a_frame_that_needs_interpolation(engine):
+    result = nms_onnx.append(SHAPES, input="image", conf=0.6, verify=False)
+    feeds = {"image": np.array(make_scene(3).image.resize((517, 451)))[None]}
+    expected, got = runner(result.model)(**feeds), engine.open(load(result.model))(feeds)
+    assert got["num_dets"] == expected["num_dets"] > 5
+    # Runtimes round the resized pixels differently, which can swap two close scores.
+    gaps = np.abs(got["det_boxes"][0, :, None] - expected["det_boxes"][0]).max(axis=2)
+    assert gaps.min(axis=0).max() < 2
+    assert (got["det_classes"][0, gaps.argmin(axis=0)] == expected["det_classes"][0]).all()
+
+
+def test_yolo11n(engine, zoo):
+    result = nms_onnx.append(zoo / "models" / "yolo11n_fp32_640.onnx", verify=False)
+    assert result.pushdown.applied
+    photo = read_photo(find_photos(zoo / "coco")[0])
+    some, none = assert_same(engine, result, [feeds_for(result, [each]) for each in (photo, photo * 0)], 0.01)
+    assert some and not none
+
+
+@pytest.mark.parametrize("engine", ["opencv", "wasm"], indirect=True)
+def test_a_threshold_fed_at_run_time_is_never_ignored(engine, always_push):
+    result, (feeds, *_) = prepared("default thresholds")
+    with pytest.raises(Exception, match="conf_threshold"):
+        engine.open(load(result.model))(feeds | {"conf_threshold": np.float32([0.9])})
