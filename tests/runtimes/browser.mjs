@@ -1,0 +1,31 @@
+// node browser.mjs CHROMIUM URL STEPS: picks each step's files on the page, and prints what the page then shows.
+import { chromium } from "playwright-core";
+
+const [executablePath, url, steps] = process.argv.slice(2);
+const args = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"];
+const browser = await chromium.launch({ executablePath, args });
+try {
+  const page = await browser.newPage({ viewport: { width: 1024, height: 820 } });
+  const [requests, errors, states] = [[], [], []];
+  page.on("request", (request) => requests.push(request.url()));
+  page.on("pageerror", (error) => errors.push(error.message));
+  await page.goto(url);
+  for (const { screenshot, ...files } of JSON.parse(steps)) {
+    for (const [id, path] of Object.entries(files)) {
+      await page.setInputFiles(`#${id}`, path);
+      await page.waitForSelector("#photo:enabled");
+    }
+    if (screenshot) await page.screenshot({ path: screenshot });
+    states.push(
+      await page.evaluate(() => ({
+        status: document.querySelector("#status").textContent,
+        items: Array.from(document.querySelectorAll("li"), (item) => [item.textContent, item.title]),
+        markup: document.querySelectorAll("li *").length,
+        canvas: document.querySelector("canvas").toDataURL().split(",")[1],
+      })),
+    );
+  }
+  console.log(JSON.stringify({ requests, errors, states }));
+} finally {
+  await browser.close();
+}
