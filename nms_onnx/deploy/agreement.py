@@ -17,7 +17,7 @@ from nms_onnx.runtime.photos import read_photo
 from nms_onnx.verification.tapping import with_confidence
 
 CONFIDENCE = 0.25
-LEAST_AGREEMENT = 0.75
+LEAST_AGREEMENT = 0.8
 _SAME_BOX = 0.5  # IoU
 _STRAYS = 2  # among a handful of detections, this many can cross the threshold by chance
 

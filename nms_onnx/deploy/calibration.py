@@ -17,6 +17,7 @@ from nms_onnx.runtime.intake import Intake
 from nms_onnx.runtime.photos import read_photo
 
 _SILU_FLOOR = -6.0  # below it x * sigmoid(x) is within 0.015 of 0, so steps spent there are wasted
+_COPIERS = ("Concat", "Split", "MaxPool", "Resize", "Transpose", "Gather")
 
 
 class Calibration(NamedTuple):
@@ -41,6 +42,7 @@ def calibrate(probe: Probe, nodes: Sequence[NodeProto], intake: Intake, photos: 
         ranges[probe.network.name] = (float(black.min()), float(white.max()))
     ranges |= {node.output[0]: (0.0, 1.0) for node in nodes if node.op_type == "Sigmoid"}
     ranges |= {name: (max(ranges[name][0], _SILU_FLOOR), ranges[name][1]) for name in _silu_inputs(probe) & set(ranges)}
+    _share_ranges(ranges, nodes)
     return Calibration(ranges, {name: means[name, "GlobalAveragePool"][0].ravel() for name in convolved})
 
 
@@ -61,6 +63,20 @@ def _mean_over_photos(
         results = run(host, session, {intake.name: intake.stack([intake.prepare(read_photo(photo))[0]]), **others})
         sums = {tap: sums[tap] + results[label].astype(np.float64) for tap, label in labels.items()}
     return {tap: total / len(photos) for tap, total in sums.items()}
+
+
+def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodeProto]) -> None:
+    """One range for tensors that are copied into each other, where it costs one bit at most. Concat is then a copy."""
+    groups = {name: frozenset([name]) for name in ranges}
+    for node in nodes:
+        if node.op_type in _COPIERS:
+            joined = frozenset().union(*(groups[name] for name in (*node.input, *node.output) if name in groups))
+            groups |= dict.fromkeys(joined, joined)
+    # The quantiser drops these nodes, and leaves it to their range to do the clipping.
+    clipped = {node.output[0] for node in nodes if node.op_type in ("Relu", "Clip")}
+    for group in set(groups.values()):
+        low, high = min(ranges[name][0] for name in group), max(ranges[name][1] for name in group)
+        ranges |= {name: (low, high) for name in group - clipped if 2 * np.ptp(ranges[name]) >= high - low}
 
 
 def _silu_inputs(probe: Probe) -> set[str]:

@@ -1,5 +1,6 @@
-"""Rewrites of a float host that keep its results, and give the quantiser whole convolutions to work on."""
+"""Rewrites of a float host that keep its results, and suit the quantiser and the integer kernels."""
 
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +13,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 from nms_onnx.errors import InputError
 from nms_onnx.host import topology
 from nms_onnx.host.loading import Host
+from nms_onnx.host.probe import Probe
 from nms_onnx.sessions import CPU, reason
 
 _CHANNEL_BLOCK = 4  # the integer dot-product instructions take four input channels at a time
@@ -91,3 +93,43 @@ def widen_stem(host: Host, image: str) -> str | None:
     stem.input[0] = widened = editor.new_name(f"{image}/widened")
     editor.graph.node.insert(0, helper.make_node("Gather", [image, channels], [widened], axis=1))
     return widened
+
+
+def upsample_by_gathering(probe: Probe, nodes: Sequence[NodeProto]) -> bool:
+    """Replace each Resize among `nodes` that repeats cells with Gathers, and say whether there was one.
+
+    Integer maps are held channels last. There Resize copies a byte at a time, and Gather a whole cell or row.
+    """
+    editor = Editor(probe.host.proto.graph)
+    resizes = [node for node in nodes if _repeats_cells(probe, node)]
+    for node in resizes:
+        before, after, result = probe.shape(node.input[0]), probe.shape(node.output[0]), node.output[0]
+        names = [editor.new_name(f"{result}/{step}") for step in ("channels_last", "columns", "rows")]
+        added = [helper.make_node("Transpose", node.input[:1], names[:1], perm=[0, 2, 3, 1])]
+        for source, target, axis in ((names[0], names[1], 2), (names[1], names[2], 1)):
+            index = np.arange(before[axis + 1], dtype=np.int64).repeat(after[axis + 1] // before[axis + 1])
+            added.append(
+                helper.make_node("Gather", [source, editor.constant(index, f"{target}_index")], [target], axis=axis)
+            )
+        node.CopyFrom(helper.make_node("Transpose", names[2:], [result], node.name, perm=[0, 3, 1, 2]))
+        editor.graph.node.extend(added)
+    if resizes:
+        topology.sort_nodes(editor.graph)
+        topology.prune(editor.graph)
+    return bool(resizes)
+
+
+def _repeats_cells(probe: Probe, node: NodeProto) -> bool:
+    """Whether `node` doubles a map of fixed size, or multiplies it by another whole number, as PyTorch exports that."""
+    if node.op_type != "Resize" or probe.network.free_size:
+        return False
+    options, before, after = topology.attributes(node), probe.shape(node.input[0]), probe.shape(node.output[0])
+    modes = [options.get(key) for key in ("coordinate_transformation_mode", "nearest_mode")]
+    scales = probe.constant(node.input[2]) if any(node.input[2:3]) else None
+    return (
+        options.get("mode", b"nearest") == b"nearest"
+        and modes == [b"asymmetric", b"floor"]
+        and (len(before), before[:2]) == (4, after[:2])
+        and not np.remainder(after, before).any()
+        and (scales is None or not (scales % 1).any())
+    )

@@ -1,17 +1,18 @@
 """`append --int8`: quantise the dense network, and compare the result with the float model (docs/int8.md)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from nms_onnx.deploy.agreement import CONFIDENCE, LEAST_AGREEMENT, Agreement, Judged, compare
 from nms_onnx.deploy.calibration import calibrate
-from nms_onnx.deploy.folding import fold_constants, widen_stem
-from nms_onnx.deploy.recipe import CONVOLUTIONS, choose_nodes, quantised
+from nms_onnx.deploy.folding import fold_constants, upsample_by_gathering, widen_stem
+from nms_onnx.deploy.recipe import CONVOLUTIONS, choose_nodes, convolutions, quantised
 from nms_onnx.errors import InputError, VerificationError
 from nms_onnx.graph.appended import append_nms
 from nms_onnx.heads.description import Head
@@ -22,7 +23,7 @@ from nms_onnx.host.normalise import raise_opset
 from nms_onnx.host.probe import Probe
 from nms_onnx.host.probe import probe as measure
 from nms_onnx.measure.timing import Timing, interleave
-from nms_onnx.metadata import Record
+from nms_onnx.metadata import NetworkInput, Record
 from nms_onnx.progress import track
 from nms_onnx.pushdown.plan import plan_pushdown
 from nms_onnx.runtime.detector import Detector
@@ -34,6 +35,8 @@ LEAST_PHOTOS = 16
 _HOLD_BACK_EVERY = 4
 _LEAST_CALIBRATED = 8
 _FEW_DETECTIONS = 20
+# Of the convolutions, to keep in float at each attempt. The first are narrow, with channels of very unequal range.
+_SPARED_SHARES = (0, 1 / 8, 1 / 4)
 _PER_CHANNEL_OPSET = 13
 _TIMED_RUNS = 12
 _INTEGER_OPERATORS = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "ConvInteger", "MatMulInteger")
@@ -79,15 +82,26 @@ def quantise(probe: Probe, head: Head, settings: Settings, photos: list[Path]) -
     float_judged = Judged(*float_model, probe.host)
     calibration, held_back = split_photos(photos, _count_detections(float_judged, head, photos))
     notes: list[str] = []
-    int8_probe, converted = _convert(probe, head, settings, calibration, notes)
-    int8_model = _written(int8_probe, head, settings)
-    agreement = compare(float_judged, Judged(*int8_model, probe.host), held_back)
-    if agreement.is_bad:
+    folded = fold_constants(raise_opset(probe.host, probe.network, _PER_CHANNEL_OPSET, notes))
+    total = len(convolutions(probe))
+    shares = []
+    for spared in dict.fromkeys(math.ceil(share * total) for share in _SPARED_SHARES):
+        int8_probe, converted = _convert(folded, probe.network, head, settings, calibration, spared)
+        int8_model = _written(int8_probe, head, settings)
+        agreement = compare(float_judged, Judged(*int8_model, probe.host), held_back)
+        if not agreement.is_bad:
+            break
+        shares.append(agreement.share)
+    else:
         raise VerificationError(
-            f"the int8 model agrees with the float one on only {agreement} in {len(held_back)} photos held back, "
-            f"and {LEAST_AGREEMENT:.0%} is the least that is saved. Try more photos, like those that it will see, and "
-            f"check the preprocessing ({head.preprocessing}). Light networks with depthwise convolutions often need "
-            "quantisation-aware training; for those, leave out --int8."
+            f"the int8 model agrees with the float one on only {agreement} in {len(held_back)} photos held back, even "
+            f"with its first {spared} convolutions in float. The least that is saved is {LEAST_AGREEMENT:.0%}.\n"
+            f"Try more photos, like those that it will see, and check the preprocessing ({head.preprocessing}). "
+            "A light depthwise network may need quantisation-aware training; for one of those, leave out --int8."
+        )
+    if shares:
+        notes.append(
+            f"kept the first {spared} convolutions in float: with them in int8, {int(100 * shares[0])}% agreed"
         )
     if agreement.float_detections < _FEW_DETECTIONS:
         notes.append("so few detections make the agreement a rough figure: give more photos with objects in them")
@@ -95,7 +109,7 @@ def quantise(probe: Probe, head: Head, settings: Settings, photos: list[Path]) -
         notes.append(f"that speed says nothing of the {settings.target.upper()}: time both models there")
     before, after = _time(float_model, int8_model, probe.host, held_back)
     return int8_probe, Int8Report(
-        convolutions=sum(node.op_type in CONVOLUTIONS for node in probe.host.proto.graph.node),
+        convolutions=total,
         int8_convolutions=converted,
         calibration_photos=len(calibration),
         agreement=agreement.share,
@@ -177,20 +191,25 @@ def _count_detections(float_model: Judged, head: Head, photos: Sequence[Path]) -
 
 
 def _convert(
-    original: Probe, head: Head, settings: Settings, photos: Sequence[Path], notes: list[str]
+    folded: Host, network: NetworkInput, head: Head, settings: Settings, photos: Sequence[Path], spared: int
 ) -> tuple[Probe, int]:
-    """The quantised host, and how many of its convolutions are int8."""
+    """The quantised host, with its first `spared` convolutions in float, and how many are int8."""
     assert head.preprocessing is not None
-    network = original.network
-    host = fold_constants(raise_opset(original.host, network, _PER_CHANNEL_OPSET, notes))
-    widened = widen_stem(host, network.name) if settings.target == "cpu" else None
-    probe = measure(host, network, notes)
-    # Pushdown stops at quantised tensors, so what it will move has to stay float.
-    nodes = choose_nodes(probe, plan_pushdown(probe, head, settings).dense, settings.target, widened)
+    host = folded.copy()
+    widened = widen_stem(host, network.name) if settings.target == "cpu" and not spared else None
+
+    def choose() -> tuple[Probe, list[NodeProto]]:
+        probe = measure(host, network, [])
+        # Pushdown stops at quantised tensors, so what it will move has to stay float.
+        return probe, choose_nodes(probe, plan_pushdown(probe, head, settings).dense, settings.target, widened, spared)
+
+    probe, nodes = choose()
+    if settings.target == "cpu" and upsample_by_gathering(probe, nodes):
+        probe, nodes = choose()
     if not (converted := sum(node.op_type in CONVOLUTIONS for node in nodes)):
-        raise InputError(f"{host.label} has no convolutions before its last ones to quantise. Leave out --int8.")
+        raise InputError(f"{host.label} has too few convolutions before its last ones to quantise. Leave out --int8.")
     calibration = calibrate(probe, nodes, Intake(network, head.preprocessing), photos)
-    return measure(quantised(probe, nodes, calibration, settings.target), network, notes), converted
+    return measure(quantised(probe, nodes, calibration, settings.target), network, []), converted
 
 
 def _time(float_model: _Written, int8_model: _Written, original: Host, photos: Sequence[Path]) -> list[Timing]:

@@ -18,18 +18,26 @@ from nms_onnx.host.probe import Probe
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 # These have integer kernels. Attention's MatMul and Softmax have too, but are faster in float.
 _FOLLOWERS = (
-    *("Add", "Mul", "Sigmoid", "Relu", "Clip", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool"),
+    *("Add", "Mul", "Sigmoid", "Relu", "Clip", "LeakyRelu", "MaxPool", "AveragePool"),
     *("Concat", "Split", "Slice", "Gather", "Reshape", "Transpose", "Resize", "Pad"),
 )
 _LARGEST_WEIGHT = 127
 
 
-def choose_nodes(probe: Probe, dense: Collection[str] | None, target: str, widened: str | None) -> list[NodeProto]:
-    """The `dense` convolutions but the last ones, and the nodes between them that can stay in integers."""
-    made_by = probe.made_by
-    convolved = {name for name, node in made_by.items() if node.op_type in CONVOLUTIONS}
-    last = convolved & topology.upstream(made_by, tail(probe)[0], stop=convolved)
-    body = (topology.upstream(made_by, last) - last) & probe.live
+def convolutions(probe: Probe) -> list[str]:
+    """Their outputs, from the image on."""
+    return [name for name, node in probe.made_by.items() if node.op_type in CONVOLUTIONS]
+
+
+def choose_nodes(
+    probe: Probe, dense: Collection[str] | None, target: str, widened: str | None, spared: int
+) -> list[NodeProto]:
+    """The `dense` convolutions but the first `spared` and the last ones, and what can stay in integers between them."""
+    made_by, convolved = probe.made_by, convolutions(probe)
+    last = topology.upstream(made_by, tail(probe)[0], stop=set(convolved)).intersection(convolved)
+    body = (topology.upstream(made_by, last) & probe.live) - last - set(convolved[:spared])
+    # A pooled map, as in squeeze-and-excitation, costs nothing in float, and its error would scale whole channels.
+    body -= {name for name in body if probe.shape(name)[2:] == (1, 1)}
     chosen: list[NodeProto] = []
     integers: set[str] = set()
     for node in probe.host.proto.graph.node:
@@ -61,7 +69,7 @@ def quantised(probe: Probe, chosen: Sequence[NodeProto], calibration: Calibratio
     model = topology.copy_of(probe.host.proto)
     editor, made_by = Editor(model.graph), topology.producers(model.graph.node)
     nodes = [made_by[node.output[0]] for node in chosen]
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for node in nodes:
         node.name = node.name or editor.new_name(f"{node.output[0]}/{node.op_type}")  # the quantiser goes by names
         if node.op_type in CONVOLUTIONS:
