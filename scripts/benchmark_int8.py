@@ -92,7 +92,7 @@ def rows(name: str, split: int, arguments: argparse.Namespace) -> Iterator[tuple
         yield name, split + 1, f"refused: {cause}", *[""] * (len(HEADER) - 3)
         return
     assert ours.int8 is not None
-    intake = intake_of(plain.record, name)
+    intake, held_back = intake_of(plain.record, name), ours.int8.held_back
     form = f"`--int8`, {ours.int8.int8_convolutions} of {ours.int8.convolutions} convolutions"
     peer = zoo / "peers" / PEERS[name] if name in PEERS else None
     timed = {"Ultralytics' float export with NMS" if peer else "float, without NMS": onnx.load(peer or path)}
@@ -107,7 +107,7 @@ def rows(name: str, split: int, arguments: argparse.Namespace) -> Iterator[tuple
     if plain.head.scores.classes == COCO_CLASSES and not arguments.no_ap:
         aps = {each.name: each.ap or 0.0 for each in evaluate(scored, unseen, zoo / "coco/instances.json", threads=1)}
     for label, model in timed.items():
-        agreement = f"{ours.int8.agreement:.0%} of {ours.int8.held_back.float_detections}" if label == form else ""
+        agreement = f"{held_back.percent}% of {held_back.float_detections}" if label == form else ""
         ap = f"{aps[label]:.1f}" if label in aps else ""
         change = f"{aps[label] - aps['`append`']:+.1f}" if label in aps and label != "`append`" else ""
         speed = (f"{speeds[label].median_ms:.1f}", f"{speeds[label].ratio:.2f}x") if speeds else ("", "")

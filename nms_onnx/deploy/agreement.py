@@ -1,5 +1,6 @@
 """How far an int8 model's detections agree with the float model's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,13 +36,18 @@ class Agreement:
         return 2 * self.matched / max(1, self.float_detections + self.int8_detections)
 
     @property
+    def percent(self) -> int:
+        """Rounded down, so that a refused model never shows the figure that it missed."""
+        return math.floor(round(100 * self.share, 6))
+
+    @property
     def is_bad(self) -> bool:
         alone = self.float_detections + self.int8_detections - 2 * self.matched
         return self.share < LEAST_AGREEMENT and alone > (_STRAYS if self.matched else 0)
 
     def __str__(self) -> str:
         return (
-            f"{int(100 * self.share)}% of detections at confidence {CONFIDENCE} "
+            f"{self.percent}% of detections at confidence {CONFIDENCE} "
             f"(float {self.float_detections}, int8 {self.int8_detections}, {self.matched} in both)"
         )
 

@@ -84,14 +84,14 @@ def quantise(probe: Probe, head: Head, settings: Settings, photos: list[Path]) -
     notes: list[str] = []
     folded = fold_constants(raise_opset(probe.host, probe.network, _PER_CHANNEL_OPSET, notes))
     total = len(convolutions(probe))
-    shares = []
+    refused = []
     for spared in dict.fromkeys(math.ceil(share * total) for share in _SPARED_SHARES):
         int8_probe, converted = _convert(folded, probe.network, head, settings, calibration, spared)
         int8_model = _written(int8_probe, head, settings)
         agreement = compare(float_judged, Judged(*int8_model, probe.host), held_back)
         if not agreement.is_bad:
             break
-        shares.append(agreement.share)
+        refused.append(agreement.percent)
     else:
         raise VerificationError(
             f"the int8 model agrees with the float one on only {agreement} in {len(held_back)} photos held back, even "
@@ -99,10 +99,8 @@ def quantise(probe: Probe, head: Head, settings: Settings, photos: list[Path]) -
             f"Try more photos, like those that it will see, and check the preprocessing ({head.preprocessing}). "
             "A light depthwise network may need quantisation-aware training; for one of those, leave out --int8."
         )
-    if shares:
-        notes.append(
-            f"kept the first {spared} convolutions in float: with them in int8, {int(100 * shares[0])}% agreed"
-        )
+    if refused:
+        notes.append(f"kept the first {spared} convolutions in float: with them in int8, {refused[0]}% agreed")
     if agreement.float_detections < _FEW_DETECTIONS:
         notes.append("so few detections make the agreement a rough figure: give more photos with objects in them")
     if settings.target != "cpu":
