@@ -51,9 +51,6 @@ def assert_same(engine, result, inputs, tolerance=1e-3):
     for feeds in inputs:
         expected, got = ours(**feeds), theirs(feeds)
         for name, values in expected.items():
-            if got[name] is None:  # OpenCV's form of an empty array
-                assert values.size == 0
-                continue
             np.testing.assert_allclose(got[name], values, 1e-5, tolerance, err_msg=name, strict=True)
         layout = result.record.settings.layout
         scores = expected["det_scores"] if layout == "tensors" else expected["detections"][..., 4 + (layout == "flat")]
