@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from nms_onnx import limits
 from nms_onnx.errors import InputError
-from nms_onnx.heads.description import Byte, Channels, Finite, Fit, Positive, Section
+from nms_onnx.heads.description import Byte, Channels, Finite, Fit, Positive, Section, allowed_values
 
 _Size = Annotated[int, Meta(ge=1)]
 Threshold = Annotated[float, Meta(ge=0, le=1)]
@@ -103,8 +103,8 @@ def _expected(key: str, message: str) -> str:
         return f"expected WIDTHxHEIGHT such as 1280x720, each from 1 to the limit of {side:,}"
     if key in ("conf", "iou", "class_conf"):
         return "a threshold is a number from 0 to 1, such as 0.25"
-    choices = re.findall(r"Literal\[(.*?)\]", str(Settings.__annotations__[key]))
-    return f"expected one of {choices[0]}" if choices else message.replace("`", "").replace("Expected", "expected")
+    choices = allowed_values(Settings, key)
+    return f"expected one of {choices}" if choices else message.replace("`", "").replace("Expected", "expected")
 
 
 def _plain(value: Any) -> Any:

@@ -1,9 +1,10 @@
 """Small convolutional detectors with random weights, in the output format of each family."""
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from nms_onnx.graph.builder import FLOAT, Builder
+from nms_onnx.host import topology
 
 FEATURES = 8
 YOLOV5_ANCHORS = [[[10, 13], [16, 30], [33, 23]], [[30, 61], [62, 45], [59, 119]], [[116, 90], [156, 198], [373, 326]]]
@@ -228,6 +229,21 @@ def pair(classes=3, coding="corners", order="xy", fractions=False, activation="s
     if activation:
         scores = scores.apply("Sigmoid") if activation == "sigmoid" else scores.apply("Softmax", axis=2)
     return net.model({"boxes": boxes.take([1, 0, 3, 2], 2) if order == "yx" else boxes, "scores": scores})
+
+
+def in_float16(model):
+    """A copy with every float32 tensor narrowed."""
+    model = topology.copy_of(model)
+    for tensor in topology.all_tensors(model):
+        if tensor.data_type == FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name))
+    for node in model.graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i == FLOAT:
+            node.attribute[0].i = TensorProto.FLOAT16
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.tensor_type.elem_type == FLOAT:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    return model
 
 
 # Each preset, with a builder of a model that it fits.

@@ -1,11 +1,14 @@
 """Helpers that several test modules share."""
 
+import contextlib
 from typing import NamedTuple
 
 import onnx
 
+from nms_onnx import InputError
 from nms_onnx.cli import main
 from nms_onnx.sessions import open_session
+from tests.builders import Net
 
 # The zoo's detectors whose files do not settle their head.
 ZOO_HEADS = {
@@ -43,3 +46,21 @@ def runner(model):
 def saved(model, path):
     onnx.save(model, path)
     return path
+
+
+def assert_proven(result, pushed=True):
+    """Verification saw detections and suppression, and did not fall back to the plain graph."""
+    assert result.verification.detections
+    assert result.verification.suppressed
+    assert "left out" not in result.pushdown.summary, result.pushdown.summary
+    assert result.pushdown.applied or not pushed, result.pushdown
+
+
+def newest_opset():
+    """The newest that the installed ONNX Runtime loads."""
+    for opset in range(onnx.defs.onnx_opset_version(), 11, -1):
+        with contextlib.suppress(InputError, ValueError):
+            net = Net(opset=opset)
+            runner(net.model(net.levels))
+            return opset
+    raise AssertionError("ONNX Runtime loads nothing")

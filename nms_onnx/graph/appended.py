@@ -18,6 +18,7 @@ from nms_onnx.graph.stages import Source, attach, emit_selection
 from nms_onnx.heads.description import Head
 from nms_onnx.heads.fitting import level_boxes
 from nms_onnx.host import topology
+from nms_onnx.host.folding import fold_static
 from nms_onnx.host.probe import Probe
 from nms_onnx.settings import Settings
 
@@ -33,6 +34,8 @@ def append_nms(
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
     model, network = topology.copy_of(probe.host.proto), probe.network
+    if settings.target == "npu":
+        fold_static(model, probe)
     g = builder_for(model)
     placement = None
     if settings.input == "image" and head.preprocessing:

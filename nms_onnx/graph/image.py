@@ -11,6 +11,8 @@ from nms_onnx.heads.description import LUMA, Fit, Preprocessing
 from nms_onnx.metadata import IMAGE_INPUT, NetworkInput
 from nms_onnx.settings import Settings
 
+_LAST_DEQUANTIZE_OPSET = 25  # ONNX Runtime loads later opsets before it implements their DequantizeLinear
+
 
 class Placement(NamedTuple):
     """Where the frame lies in the network's input, as (x, y) in whole pixels."""
@@ -64,7 +66,7 @@ def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput) -> T
         return planes
     if network.channels == 1:
         planes = (planes.cast(FLOAT) * np.array(LUMA, np.float32).reshape(3, 1, 1)).sum(1) / std
-    elif std.size == 1:
+    elif std.size == 1 and planes.g.opset <= _LAST_DEQUANTIZE_OPSET:
         planes = planes.apply("DequantizeLinear", 1 / std.reshape(()), np.uint8(0))  # a cast and a product in one pass
     else:
         planes = planes.cast(FLOAT) * (1 / std)

@@ -44,14 +44,14 @@ def check_values(head: Head, probe: Probe) -> None:
                 "scores.activation",
                 f"{field} in {_where(head, probe, field)} runs from {np.nanmin(values):.3g} to "
                 f"{np.nanmax(values):.3g}, so these are not probabilities",
-                3,
+                9,
             )
     classes = field_values(head, outputs, "classes")
     if head.scores.background != "none" and _sums_to_one(classes):
         means = classes.mean(axis=0)
         claimed, opposite = (means[0], means[-1]) if head.scores.background == "first" else (means[-1], means[0])
         if opposite > 0.8 > claimed:
-            raise Mismatch("scores.background", "on an empty image, the column at the other end wins", 4)
+            raise Mismatch("scores.background", "on an empty image, the column at the other end wins", 9)
 
 
 def check_structure(head: Head, probe: Probe, trace: Trace) -> Structure:
@@ -66,7 +66,7 @@ def check_structure(head: Head, probe: Probe, trace: Trace) -> Structure:
 
     first, last = source(raw["classes"][:, 0]), source(raw["classes"][:, -1])
     if "objectness" not in raw and scores != "softmax" and (first != last).any():
-        raise Mismatch("outputs.fields", "the first and last class columns are computed apart: one is not a class", 4)
+        raise Mismatch("outputs.fields", "the first and last class columns are computed apart: one is not a class", 8)
     anchors = branches = "unclear"
     if last.min() >= 0:
         _, channels, height, width = trace.shapes[last[0]]
@@ -155,15 +155,15 @@ def _check_scores(head: Head, probe: Probe, trace: Trace, raw: dict[Field, np.nd
         bounded, where = within_unit(raw[field]), _where(head, probe, field)
         if head.scores.activation == "none" and not bounded.all():
             column = head.place(field).start + int(np.argmin(bounded))
-            raise Mismatch("scores.activation", f"column {column} of {where} is not a probability", 3)
+            raise Mismatch("scores.activation", f"column {column} of {where} is not a probability", 5)
         if head.scores.activation != "none" and bounded.any():
-            raise Mismatch("scores.activation", f"{field} in {where} are probabilities already", 3)
+            raise Mismatch("scores.activation", f"{field} in {where} are probabilities already", 5)
     classes = raw["classes"]
     if trace.varies(classes[:, 0]):
-        raise Mismatch("outputs.fields", f"{_where(head, probe, 'classes')} holds coordinates, not classes", 3)
+        raise Mismatch("outputs.fields", f"{_where(head, probe, 'classes')} holds coordinates, not classes", 5)
     if _sums_to_one(classes):
         if head.scores.background == "none" and "objectness" not in raw:
-            raise Mismatch("scores.background", "the classes add up to 1, so one column is the background", 4)
+            raise Mismatch("scores.background", "the classes add up to 1, so one column is the background", 6)
         return "softmax"
     ends = classes[:, [0, -1]]
     return (
@@ -173,12 +173,12 @@ def _check_scores(head: Head, probe: Probe, trace: Trace, raw: dict[Field, np.nd
 
 def _check_extras(head: Head, probe: Probe, trace: Trace, raw: dict[Field, np.ndarray]) -> None:
     if "angle" in raw and (trace.varies(raw["angle"][:, 0]) or within_unit(raw["angle"]).all()):
-        raise Mismatch("outputs.fields", f"{_where(head, probe, 'angle')} holds no angle in radians", 3)
+        raise Mismatch("outputs.fields", f"{_where(head, probe, 'angle')} holds no angle in radians", 7)
     if "keypoints" in raw:
         points = raw["keypoints"].reshape(len(raw["keypoints"]), -1, head.keypoints.values)
         moving = Counter(trace.varies(points[:, point, axis]) for point in range(points.shape[1]) for axis in (0, 1))
         if moving[head.has_grid]:
             form = "offsets from the grid" if head.has_grid else "decoded points"
-            raise Mismatch("keypoints", f"{_where(head, probe, 'keypoints')} does not hold {form}", 3)
+            raise Mismatch("keypoints", f"{_where(head, probe, 'keypoints')} does not hold {form}", 7)
         if head.keypoints.values == 3 and not within_unit(points[..., 2]).all():
-            raise Mismatch("keypoints.values", "the third value of each point is not a probability", 3)
+            raise Mismatch("keypoints.values", "the third value of each point is not a probability", 7)

@@ -14,7 +14,7 @@ import tomli_w
 
 from nms_onnx.errors import InputError
 from nms_onnx.files import PathLike, read_text
-from nms_onnx.heads.description import Head
+from nms_onnx.heads.description import Head, allowed_values
 from nms_onnx.metadata import FORMAT, check_format
 
 PRESETS = Path(__file__).with_name("presets")
@@ -64,9 +64,9 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
         base = _read_table(str(name))
         del base["format"]
     try:
-        choices = msgspec.convert(_merged(base, table), _Extras).alternatives.values()
+        lists = msgspec.convert(_merged(base, table), _Extras).alternatives.values()
         forms: list[Form] = []
-        for count, changes in enumerate(product(*choices)):
+        for count, changes in enumerate(product(*lists)):
             if count == _MOST_FORMS:
                 raise InputError(f"{label}: alternatives gives more than {_MOST_FORMS} forms. List fewer.")
             # A file's own keys win over its base's alternatives.
@@ -75,7 +75,8 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
                 forms.append(form)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).replace("`", "").partition(" - at $.")
-        raise InputError(f"{label}: {key + ': ' if key else ''}{problem}. See docs/heads.md.") from error
+        choices = f"; expected one of {allowed_values(Head, key)}" if "enum" in problem else ""
+        raise InputError(f"{label}: {key + ': ' if key else ''}{problem}{choices}. See docs/heads.md.") from error
     if not forms:
         raise InputError(f"{label}: each list in alternatives needs at least one entry.")
     if anchors is not None and forms[0].head.boxes.coding not in ("yolov5", "exponential"):

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -52,7 +53,9 @@ def _parse(path: Path) -> Any:
         return json.loads(text)
     if path.suffix.lower() in (".yaml", ".yml"):
         return yaml.load(text, yaml.BaseLoader)  # every value stays text: `no` is a name, not False
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    numbered = [re.fullmatch(rf"{number}(?::\s*|\s+)(\S.*)", line) for number, line in enumerate(lines)]
+    return [match[1] for match in numbered if match] if all(numbered) else lines
 
 
 def _as_names(value: Any) -> Names:

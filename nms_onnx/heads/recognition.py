@@ -100,9 +100,7 @@ def _identify(probe: Probe, traced: Trace | None) -> Finding:
     elif traced is None:
         why = "its outputs do not come from plain convolutions, so only their shapes are known"
     elif findings[0].head.has_grid:
-        why = (
-            "its boxes come straight from convolutions, and the file does not contain the grid or priors they refer to"
-        )
+        why = "its boxes come straight from convolutions, and the file does not hold the grid or priors they refer to"
     else:
         why = "its boxes are decoded, but the file does not show in which form"
     raise UnknownHead(
@@ -166,7 +164,7 @@ def _checked(form: Form, head: Head, probe: Probe, traced: Trace | None) -> Find
         if trait not in Structure._fields:
             raise InputError(f"expect.{trait} is not one of {', '.join(Structure._fields)}. See docs/heads.md.")
         if (seen := getattr(structure, trait)) not in accepted:
-            raise Mismatch(f"expect.{trait}", f"in this model {_WORDS[trait].get(seen, f'it is {seen}')}", 5)
+            raise Mismatch(f"expect.{trait}", f"in this model {_WORDS[trait].get(seen, f'it is {seen}')}", 10)
     reasons = [_WORDS[trait][seen] for trait, seen in structure._asdict().items() if seen in _WORDS[trait]]
     return Finding(head, tuple(reasons), form.recognise and structure.boxes != "unclear")
 

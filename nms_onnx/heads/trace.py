@@ -103,7 +103,7 @@ def _ends_convolution(probe: Probe, name: str) -> bool:
     if node is None or len(probe.shape(name)) != 4:
         return False
     if node.op_type in _CONVOLUTIONS:
-        return not _follows_softmax(probe, node)
+        return probe.shape(name)[1] > 1 or not _follows_softmax(probe, node)
     if node.op_type in ("Add", "Mul"):
         maps = [each for each in node.input if each in probe.live and probe.shape(each) == probe.shape(name)]
         by_channel = all(set(probe.shape(each)[-2:]) <= {1} for each in node.input if each not in maps)

@@ -20,7 +20,7 @@ class Lowering:
     def __init__(self, g: Builder, steps: Steps, batch: Dim, stop: Stop) -> None:
         self.g, self.steps, self.batch, self._stop = g, steps, batch, stop
         self.host_reads: set[str] = set()
-        self.read_steps: dict[Step, None] = {}  # where the pass stopped, for the passing cells
+        self.stops: dict[Step, bool] = {}  # where passing cells are gathered, and whether the gate made that table
         self.moved: dict[Step, set[int]] = {}  # the columns computed for the passing cells alone
         self.repeated: dict[Step, set[int]] = {}  # the columns computed again for every cell, for the gate
         self._tables: dict[tuple[Step, bytes, Cells | None], Tensor] = {}
@@ -65,6 +65,7 @@ class Lowering:
             return self._tables[key]
         if cells and dense_key in self._tables and sorted(step.view.tags) == sorted(tags_of(step.view.grid)):
             self._tables[key] = self._tables[dense_key].take(cells.index)
+            self.stops[step] = True
         elif step.emit is None or self._stop(step, wanted, cells is None):
             self._tables[key] = self._read(step, wanted, cells)
         else:
@@ -83,7 +84,7 @@ class Lowering:
             index = cells.index if cells else self.g.arange(self.batch * each)
             table = table.take(index if not missing else index % each if missing == {"b"} else index // each)
         if cells and step.tensor in probe.live:
-            self.read_steps[step] = None
+            self.stops.setdefault(step, False)
         return self.pick(table, _positions(wanted + step.first, view.columns.ravel()), view.columns.size)
 
     def table(self, values: Tensor, view: View) -> Tensor:

@@ -64,7 +64,9 @@ def plan_pushdown(probe: Probe, head: Head, settings: Settings) -> Plan:
         stop.dense |= needed
 
     lowering = reader.lowering
-    stops = refusals | {str(step.tensor): stop.reason(step) for step in lowering.read_steps}
+    stops = refusals | {
+        str(step.tensor): stop.reason(step, shared) for step, shared in lowering.stops.items() if step.tensor
+    }
     if _time_saved(reader, stop) < 0:
         return Plan(Pushdown(False, f"nothing moved: {_NO_GAIN}", stops=stops))
     moved = {
@@ -125,8 +127,8 @@ class _Stop:
             self._too_small.add(step)
         return step in self._too_small
 
-    def reason(self, step: Step) -> str:
-        if step.emit is None:
+    def reason(self, step: Step, needed_densely: bool) -> str:
+        if step.emit is None and not needed_densely:
             return self.steps.refusals.get(str(step.tensor), "it is an input")
         return _NO_GAIN if step in self._too_small else _SHARED
 

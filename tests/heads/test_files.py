@@ -1,0 +1,97 @@
+import pytest
+
+import nms_onnx
+from nms_onnx import InputError
+from tests import builders
+from tests.support import assert_proven, cli, saved
+
+OWN = """\
+format = 1
+name = "Mine"
+
+[[outputs]]
+fields = ["box", "objectness", "classes"]
+
+[boxes]
+coding = "exponential"
+
+[grid]
+strides = [8, 16, 32]
+offset = 0
+"""
+
+
+def with_head(tmp_path, text, host=None):
+    (tmp_path / "head.toml").write_bytes(text.encode())
+    return nms_onnx.append(host or builders.yolox(), head=tmp_path / "head.toml")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        OWN,
+        "\ufeff" + OWN.replace("\n", "\r\n\r\n"),
+        OWN.replace("coding", "Coding").replace("exponential", "EXPONENTIAL"),
+    ],
+)
+def test_a_head_file_as_people_save_it(tmp_path, text):
+    result = with_head(tmp_path, text)
+    assert_proven(result, pushed=False)
+    assert (result.head.name, result.head.boxes.coding, result.head.scores.classes) == ("Mine", "exponential", 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[8, 16, 32]", "[8, 16]", r"grid\.strides: strides \[8, 16\] do not give the model's \[126\] boxes"),
+        ("[8, 16, 32]", '["8"]', r"grid\.strides\[0\]: Expected int"),
+        ("offset", "ofset", "grid: .*unknown field ofset"),
+        ("exponential", "polar", r"boxes\.coding: .*'polar'.*corners"),
+        ('"exponential"', '"centre"', r"boxes\.coding: .*come straight from convolutions"),
+        ("[boxes]", "[scores]\nclasses = 5\n[boxes]", r"outputs\.fields: .*has 8 values .*classes \(5\)"),
+        ("[boxes]", '[scores]\nactivation = "sigmoid"\n[boxes]', r"scores\.activation: .*probabilities already"),
+        ("[boxes]", 'names = ["out"]\n[boxes]', r"outputs\.names: the model has no output 'out', only 'output0'"),
+        ('"objectness", ', "", "one is not a class"),
+        ('"box", ', "", "must list 'box'"),
+        ("format = 1", "format = 2", "format 2.*Upgrade nms-onnx"),
+        ("format = 1", "format = ", "not valid TOML.*line 1"),
+        ("format = 1", 'base = "yolo"', "base is 'yolo'"),
+    ],
+)
+def test_errors_name_the_key_and_the_mismatch(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        with_head(tmp_path, OWN.replace(old, new))
+
+
+def test_an_unknown_name_lists_the_presets():
+    with pytest.raises(InputError, match=r"no head 'yolov99'.*yolov5-raw"):
+        nms_onnx.append(builders.yolov8(), head="yolov99")
+
+
+def test_a_new_family_takes_no_code(tmp_path):
+    """Channels-last maps of distances in another field order, with a column to ignore."""
+    net = builders.Net()
+    host = net.model([net.branch(x, 2 * 8, bias=1.0).transpose(0, 2, 3, 1) for x in net.levels])
+    text = """
+        outputs = [{ fields = ["classes", "unused", "box"], layout = "map-last", per_level = true }]
+        boxes = { coding = "distances", order = "yx" }
+        scores = { activation = "softmax", background = "last" }
+        grid = { per_cell = [2] }
+    """
+    result = with_head(tmp_path, text, host)
+    assert_proven(result, pushed=False)
+    assert (result.head.scores.classes, result.head.grid.strides) == (2, (8, 16, 32))
+
+
+@pytest.mark.parametrize("preset", builders.FAMILIES)
+def test_the_file_that_inspect_writes_gives_the_same_head(tmp_path, capsys, preset):
+    model, file = saved(builders.FAMILIES[preset](), tmp_path / "model.onnx"), tmp_path / "head.toml"
+    assert cli(capsys, "inspect", model, "--head", preset, "--write-head", file).status == 0
+    assert nms_onnx.inspect(model, head=file).head == nms_onnx.inspect(model, head=preset).head
+
+
+def test_a_starter_for_an_unsettled_model_says_so_and_replaces_nothing(tmp_path):
+    assert "guess" in nms_onnx.write_head(builders.retinaface(), tmp_path / "head.toml")
+    with pytest.raises(InputError, match="exists"):
+        nms_onnx.write_head(builders.yolov8(), tmp_path / "head.toml")
+    assert "retinaface" in (tmp_path / "head.toml").read_text()

@@ -1,0 +1,185 @@
+import itertools
+import random
+
+import pytest
+
+import nms_onnx
+from nms_onnx import InputError
+from nms_onnx.heads.files import preset_names
+from nms_onnx.host import topology
+from tests import builders
+from tests.builders import FAMILIES
+from tests.reference.test_decode import CASES
+from tests.support import assert_proven
+
+pytestmark = pytest.mark.usefixtures("always_push")
+SETTLED = ["yolov8", "yolov5", "yolox", "fastestdet", "ultraface", "yunet", "pair"]
+# Presets that decode the same outputs in the same way.
+ALIKE = [{"nanodet", "picodet"}, {"ultraface", "pair"}]
+FORMS = {
+    "plain": {},
+    "one class at opset 11, free batch": {"classes": 1, "opset": 11, "batch": None},
+    "odd size, batch 2": {"classes": 4, "size": (100, 75), "batch": 2},
+    "free size": {"size": None, "batch": None},
+}
+
+
+def stripped(model):
+    """The model with no metadata, and numbers for names."""
+    names = sorted(topology.all_names(model.graph))
+    random.Random(0).shuffle(names)
+    topology.rename(model.graph, {name: str(number) for number, name in enumerate(names)})
+    for node in model.graph.node:
+        node.name = ""
+    del model.metadata_props[:]
+    return model
+
+
+def test_every_preset_has_a_model_and_a_worked_formula():
+    assert sorted(FAMILIES) == sorted(CASES) == preset_names()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("preset", FAMILIES)
+def test_preset(preset, form):
+    options = FORMS[form] | ({"size": (64, 128)} if (preset, form) == ("ultraface", "free size") else {})
+    host = FAMILIES[preset](**options)
+    host.metadata_props.add(key="imgsz", value="[96, 128]")  # keeps the free-size runs small
+    result = nms_onnx.append(host, head=preset, conf=0.1)
+    assert_proven(result)
+    assert result.pushdown.convolutions
+    assert result.head.scores.classes == options.get("classes", result.head.scores.classes)
+
+
+@pytest.mark.parametrize("preset", FAMILIES)
+def test_recognised_only_where_the_file_settles_it(preset):
+    host = stripped(FAMILIES[preset]())
+    if preset in SETTLED:
+        assert nms_onnx.inspect(host).head.name == preset
+    else:
+        with pytest.raises(InputError, match=f"(?s)cannot tell how to decode.*--head {preset}[, ]"):
+            nms_onnx.inspect(host)
+
+
+@pytest.mark.parametrize("preset", FAMILIES)
+def test_every_other_head_is_refused(preset):
+    host = FAMILIES[preset]()
+    for other in FAMILIES:
+        if other != preset and {preset, other} not in ALIKE:
+            with pytest.raises(InputError, match=f"--head {other} does not fit"):
+                nms_onnx.inspect(host, head=other)
+
+
+@pytest.mark.parametrize("preset", ["yolov5-raw", "nanodet", "yunet", "scrfd", "retinaface", "blazeface", "pair"])
+def test_output_order_does_not_matter(preset):
+    host = FAMILIES[preset]()
+    expected = nms_onnx.inspect(host, head=preset).head
+    outputs = list(host.graph.output)
+    random.Random(1).shuffle(outputs)
+    host.graph.ClearField("output")
+    host.graph.output.extend(outputs)
+    found = nms_onnx.inspect(host, head=preset).head
+    first = 2 if preset == "yunet" else 0  # its lone class and its objectness may trade places
+    assert (found.outputs[first:], found.grid) == (expected.outputs[first:], expected.grid)
+
+
+@pytest.mark.parametrize("strides", [(16,), (16, 32), (4, 8, 16, 32), (8, 16, 32, 64)])
+@pytest.mark.parametrize("preset", ["yolox", "nanodet", "yolov8-raw", "scrfd", "yunet"])
+def test_levels_are_found(preset, strides):
+    assert nms_onnx.append(FAMILIES[preset](strides=strides, size=(192, 128)), head=preset).head.grid.strides == strides
+
+
+@pytest.mark.parametrize(
+    ("options", "task", "classes"),
+    [
+        ({"classes": 1}, "detect", 1),
+        ({"classes": 1203}, "detect", 1203),
+        ({"classes": 4, "transposed": True}, "detect", 4),
+        ({"task": "pose", "classes": 1}, "pose", 1),
+        ({"task": "pose", "classes": 2, "points": (6, 2)}, "pose", 2),
+        ({"task": "pose", "classes": 2, "points": (1, 3)}, "pose", 2),
+        ({"task": "segment", "classes": 1}, "segment", 1),
+        ({"task": "obb", "classes": 1}, "obb", 1),
+        ({"task": "obb", "classes": 15}, "obb", 15),
+    ],
+)
+def test_no_extra_column_is_read_as_a_class(options, task, classes):
+    head = nms_onnx.inspect(stripped(builders.yolov8(**options))).head
+    assert (head.name, head.task, head.scores.classes) == ("yolov8", task, classes)
+    assert task != "pose" or (head.keypoints.count, head.keypoints.values) == options.get("points", (4, 3))
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.parametrize("decoded", [False, True])
+def test_yolox_is_not_mistaken_for_yolov5(decoded, classes):
+    host = builders.yolox(classes, decoded)
+    head = nms_onnx.append(host).head
+    assert (head.name, head.boxes.coding) == ("yolox", "centre" if decoded else "exponential")
+    with pytest.raises(InputError, match="(?s)does not fit.*Try --head yolox"):
+        nms_onnx.append(host, head="yolov5")
+
+
+def test_other_forms():
+    assert_proven(nms_onnx.append(builders.yolov8_raw(split=True), head="yolov8-raw"))
+    assert nms_onnx.append(builders.scrfd(batch_axis=False), head="scrfd").head.keypoints.count == 5
+    assert nms_onnx.append(builders.scrfd(landmarks=False), head="scrfd").head.task == "detect"
+    assert nms_onnx.append(builders.nanodet(classes=32), head="nanodet").head.outputs[0].names[0] == "output0"
+
+
+def test_outputs_that_fit_in_two_ways_are_refused():
+    with pytest.raises(InputError, match="more than one way"):
+        nms_onnx.append(builders.yolov8_raw(classes=64, split=True), head="yolov8-raw")
+
+
+@pytest.mark.parametrize(
+    ("coding", "order", "fractions", "background"),
+    list(itertools.product(["corners", "centre"], ["xy", "yx"], [False, True], [False, True])),
+)
+def test_the_form_of_a_pair_is_read_from_the_model(coding, order, fractions, background):
+    activation = "softmax" if background else "sigmoid"
+    result = nms_onnx.append(stripped(builders.pair(4, coding, order, fractions, activation, background)), conf=0.05)
+    assert_proven(result)
+    boxes, scores = result.head.boxes, result.head.scores
+    assert (boxes.coding, boxes.order, boxes.units == "fractions") == (coding, order, fractions)
+    assert (scores.classes, scores.background) == (4, "first" if background else "none")
+
+
+@pytest.mark.parametrize(("activation", "background"), [("sigmoid", "none"), ("sigmoid", "last"), ("softmax", "first")])
+def test_a_pair_of_logits_needs_its_activation_stated(activation, background):
+    host = builders.pair(activation=None, background=background != "none")
+    with pytest.raises(InputError, match=r"scores\.activation"):
+        nms_onnx.append(host, head="pair")
+    result = nms_onnx.append(
+        host, head={"base": "pair", "scores": {"activation": activation, "background": background}}
+    )
+    assert_proven(result)
+    assert result.head.scores.classes == 3
+
+
+def test_anchors_can_be_replaced():
+    host = builders.yolov5(raw=True, strides=(16, 32))
+    with pytest.raises(InputError, match=r"grid\.anchors: it has 3 levels, the model 2"):
+        nms_onnx.append(host, head="yolov5-raw")
+    head = nms_onnx.append(host, head="yolov5-raw", anchors="10,14 23,27 37,58 / 81x82, 135x169, 344x319").head
+    assert (head.grid.strides, head.grid.anchors[1][2]) == ((16, 32), (344, 319))
+
+
+def test_models_that_need_no_nms_are_refused_with_the_reason():
+    net = builders.Net()
+    rows = net.rows(net.branch(net.levels[0], 6), 6)
+    picked = rows.take(rows.max(2, keep=False).top(10)[1].reshape(-1), 1)
+    attended = (rows @ rows.transpose(0, 2, 1)).apply("Softmax", axis=2) @ rows
+    pooled = net.levels[0].apply("GlobalAveragePool").reshape(1, -1)
+    for name, (output, message) in enumerate([(picked, "TopK"), (attended, "DETR"), (pooled, "classifier")]):
+        with pytest.raises(InputError, match=message):
+            nms_onnx.append(net.model({str(name): output}), head="yolov8")
+    with pytest.raises(InputError, match="already has NMS"):
+        nms_onnx.append(nms_onnx.append(builders.yolov8()).model)
+
+
+def test_shapes_alone_settle_nothing():
+    net = builders.Net()
+    host = net.model([net.image.reshape(1, -1).slice(0, 7 * 126, 1).reshape(1, 7, 126)])
+    with pytest.raises(InputError, match="(?s)only their shapes are known.*--head yolov8"):
+        nms_onnx.inspect(host)
+    assert nms_onnx.inspect(host, head="yolov8").head.scores.classes == 3

@@ -1,0 +1,147 @@
+"""Verification must fail on graphs that are wrong."""
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+
+import nms_onnx
+from nms_onnx import InputError, VerificationError, api
+from nms_onnx.host import topology
+from nms_onnx.pushdown.cells import MapCells
+from tests import builders
+from tests.support import cli, saved
+
+pytestmark = pytest.mark.usefixtures("always_push")
+
+
+def node(model, name):
+    return next(each for each in model.graph.node if each.name == name)
+
+
+def constant(model, value):
+    name = f"sabotage{len(model.graph.initializer)}"
+    model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return name
+
+
+def spoil(model, tensor, op_type, value):
+    """Apply an operator to `tensor`, for everything that reads it."""
+    topology.producers(model.graph.node)[tensor].output[0] = f"{tensor} unspoilt"
+    model.graph.node.append(helper.make_node(op_type, [f"{tensor} unspoilt", constant(model, value)], [tensor]))
+    topology.sort_nodes(model.graph)
+
+
+def change_constant(name, value):
+    def change(model, taps):
+        tensor = next(each for each in model.graph.initializer if each.name == getattr(taps, name))
+        tensor.CopyFrom(numpy_helper.from_array(np.float32([value]), tensor.name))
+
+    return change
+
+
+def rewire(name, index, value):
+    def change(model, _):
+        node(model, name).input[index] = constant(model, value)
+
+    return change
+
+
+def ignore_classes(model, _):
+    scatter = node(model, "nms/suppress/ScatterElements")
+    node(model, "nms/suppress/NonMaxSuppression").input[1] = scatter.input[2]
+
+
+def drop_last_image(model, taps):
+    """Scores count only in images 0 and 1."""
+    gate = node(model, "nms/gate/Cast").output[0]
+    topology.producers(model.graph.node)[gate].output[0] = "all images"
+    model.graph.node.extend(
+        [
+            helper.make_node("Slice", ["all images", *(constant(model, [i]) for i in (0, 2, 0))], ["first two"]),
+            helper.make_node("Slice", ["all images", *(constant(model, [i]) for i in (2, 99, 0))], ["rest"]),
+            helper.make_node("Sub", ["rest", "rest"], ["none"]),
+            helper.make_node("Concat", ["first two", "none"], [gate], axis=0),
+        ]
+    )
+    topology.sort_nodes(model.graph)
+
+
+SABOTAGE = {
+    "a wrong stored confidence": (change_constant("conf", 0.3), "constant .* holds"),
+    "a wrong stored IoU": (change_constant("iou", 0.5), "constant .* holds"),
+    "a filter with its own threshold": (rewire("nms/filter/Greater", 1, np.float32([0.3])), "is not a candidate"),
+    "an operator with its own IoU": (rewire("nms/suppress/NonMaxSuppression", 3, np.float32([0.45])), "should be"),
+    "a hidden cap": (rewire("nms/suppress/NonMaxSuppression", 2, np.int64([3])), "should be"),
+    "classes ignored": (ignore_classes, "should be"),
+    "a shifted candidate": (lambda m, taps: spoil(m, taps.candidates["boxes"], "Add", np.float32(0.1)), "the box of"),
+    "a shifted output": (lambda m, _: spoil(m, "det_boxes", "Mul", np.float32(1.000001)), r"det_boxes\["),
+    "scaled scores": (lambda m, taps: spoil(m, taps.candidates["scores"], "Mul", np.float32(0.99)), "the score of"),
+    "shifted keypoints": (lambda m, taps: spoil(m, taps.candidates["extras"], "Add", np.float32(0.1)), "keypoint"),
+    "classes off by one": (lambda m, _: spoil(m, "det_classes", "Add", np.int32(1)), r"det_classes\["),
+    "a dropped image": (drop_last_image, "in image 2: .* is not a candidate"),
+}
+
+
+@pytest.mark.parametrize("class_bias", [-2.5, -9], ids=["detects on noise", "silent on noise"])
+@pytest.mark.parametrize("name", SABOTAGE)
+def test_sabotage_is_caught(name, class_bias):
+    host = builders.yolov8(task="pose", batch=None, class_bias=class_bias)
+    result, (sabotage, message) = nms_onnx.append(host), SABOTAGE[name]
+    assert nms_onnx.verify(host, result.model).suppressed
+    sabotage(result.model, result.record.taps)
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.verify(host, result.model)
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "tensor", "op_type", "value", "message"),
+    [
+        ("segment", {}, "mask_prototypes", "Add", np.float32(0.1), "mask_prototypes"),
+        ("segment", {}, "det_mask_coefs", "Mul", np.float32(1.001), "det_mask_coefs"),
+        ("obb", {}, "det_boxes", "Mul", np.float32([1, 1, 1, 1, -1]), "det_boxes"),
+        ("detect", {"input": "image"}, "images", "Mul", np.float32(0.9), "grey levels"),
+        ("detect", {"input": "image"}, "det_boxes", "Mul", np.float32(1.001), "det_boxes"),
+        ("detect", {"layout": "packed"}, "detections", "Mul", np.float32([1, 1, 1, 1, 1, 0]), "detections"),
+        ("detect", {"layout": "flat"}, "detections", "Add", np.float32([1, 0, 0, 0, 0, 0, 0]), "detections"),
+        ("detect", {"target": "gpu"}, "inexact", "Add", np.int32(1), "proves nothing"),
+    ],
+)
+def test_each_task_and_stage_is_covered(task, options, tensor, op_type, value, message):
+    host = builders.yolov8(task=task)
+    model = nms_onnx.append(host, **options).model
+    spoil(model, tensor, op_type, value)
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.verify(host, model)
+
+
+def test_other_weights_are_a_difference_and_another_shape_is_bad_input(tmp_path, capsys):
+    appended = nms_onnx.append(builders.yolov8(), tmp_path / "out.onnx").path
+    assert cli(capsys, "verify", saved(builders.yolov8(seed=1), tmp_path / "a.onnx"), appended).status == 1
+    with pytest.raises(InputError, match="was not made from"):
+        nms_onnx.verify(builders.yolov8(classes=4), appended)
+    with pytest.raises(InputError, match="was not written by nms-onnx"):
+        nms_onnx.verify(appended, tmp_path / "a.onnx")
+
+
+def test_a_faulty_pushdown_falls_back_to_the_plain_graph(monkeypatch):
+    right = MapCells.neighbours
+    monkeypatch.setattr(MapCells, "neighbours", lambda cells, offsets: right(cells, -offsets))
+    result = nms_onnx.append(builders.yolov8())
+    assert not result.pushdown.applied
+    assert "only the plain graph verifies" in result.pushdown.summary
+    assert result.verification.suppressed
+
+
+def test_nothing_is_written_when_verification_fails(tmp_path, capsys, monkeypatch):
+    def faulty(*arguments):
+        model, record = right(*arguments)
+        spoil(model, "det_boxes", "Add", np.float32(1))
+        return model, record
+
+    right = api.append_nms
+    monkeypatch.setattr(api, "append_nms", faulty)
+    (tmp_path / "model_nms.onnx").write_text("earlier")
+    outcome = cli(capsys, "append", saved(builders.yolov8(), tmp_path / "model.onnx"))
+    assert (outcome.status, outcome.out) == (1, "")
+    assert "verification failed" in outcome.err
+    assert (tmp_path / "model_nms.onnx").read_text() == "earlier"
