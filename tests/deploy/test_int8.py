@@ -1,4 +1,7 @@
 import json
+import shutil
+import subprocess
+import sys
 import tempfile
 import tracemalloc
 from collections import Counter
@@ -124,6 +127,24 @@ def test_no_two_neighbouring_weights_can_saturate_16_bits(result):
     assert min(largest) > 64  # and yet they are finer than 7 bits
 
 
+def test_a_cpu_without_vnni_gives_the_same_scores(result, tmp_path):
+    """Valgrind's virtual CPU has AVX2 and no VNNI."""
+    if not (shutil.which("valgrind") and sys.platform == "linux" and "vnni" in Path("/proc/cpuinfo").read_text()):
+        pytest.skip("needs Valgrind, and a CPU with VNNI to compare with")
+    image = np.asarray(make_scene(0).image, np.float32).transpose(2, 0, 1)[None] / 255
+    np.save(tmp_path / "image.npy", image)
+    onnx.save(result.model, tmp_path / "model.onnx")
+    script = (
+        "import numpy as np, onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 1; "
+        "session = ort.InferenceSession('model.onnx', options); "
+        "np.save('scores.npy', session.run(['det_scores'], {'images': np.load('image.npy')})[0])"
+    )
+    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True)
+    expected = runner(result.model)(images=image)["det_scores"]
+    assert expected.any()
+    np.testing.assert_allclose(np.load(tmp_path / "scores.npy"), expected, atol=1e-5)
+
+
 def test_the_command_is_quiet_and_leaves_only_its_output(scenes, tmp_path, capfd, caplog, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -198,7 +219,7 @@ def test_first_layers_that_int8_ruins_stay_float(scenes):
 
 
 def test_a_model_that_disagrees_is_not_saved(scenes, tmp_path, capsys):
-    model = saved(with_outliers(slice(None)), tmp_path / "model.onnx")
+    model = saved(with_outliers(slice(14)), tmp_path / "model.onnx")
     status, _, err = cli(capsys, "append", model, "-o", tmp_path / "out.onnx", "--int8", scenes[0].parent)
     assert status == 1 and "agrees with the float one on only" in err and "Try more photos" in err
     assert list(tmp_path.iterdir()) == [model]
