@@ -3,6 +3,7 @@
 Each name is imported on first use, so `Detector` and `--help` do not pay for the builder.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from nms_onnx.runtime.detector import Detector
 
 __version__ = "0.1.0"
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usage unless told not to before it loads
 
 _HOMES = {
     "Detections": "runtime.detections",

@@ -4,7 +4,7 @@ from nms_onnx.errors import InputError
 
 MAX_DETECTIONS = 100_000
 MAX_CLASSES = 100_000
-MAX_BOXES = 4_000_000  # per image; YOLOv5 has 1 million at 4096 px
+MAX_BOXES = 5_000_000  # per image; YOLOv5 has 1 million at 4096 px
 MAX_SCORES = 2**31 - 1  # batch x boxes x classes
 MAX_CANDIDATES = 8192  # the gpu and npu targets hold a square matrix of this side
 MAX_ROUNDS = 256

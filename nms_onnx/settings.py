@@ -103,6 +103,8 @@ def _expected(key: str, message: str) -> str:
         return f"expected WIDTHxHEIGHT such as 1280x720, each from 1 to the limit of {side:,}"
     if key in ("conf", "iou", "class_conf"):
         return "a threshold is a number from 0 to 1, such as 0.25"
+    if limit := re.search(r"<= (\d+)$", message):
+        return f"the limit is {int(limit[1]):,}"
     choices = allowed_values(Settings, key)
     return f"expected one of {choices}" if choices else message.replace("`", "").replace("Expected", "expected")
 

@@ -1,7 +1,6 @@
 """The command line: it parses, calls the API and prints. Commands import the API late, so that --help is quick."""
 
 import io
-import os
 import sys
 
 import typer
@@ -9,6 +8,8 @@ import typer
 from nms_onnx import __version__
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton
 from nms_onnx.errors import InputError, VerificationError
+
+_INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
@@ -31,7 +32,6 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 a difference was found, 2 bad input, 130 interrupted."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime's own builds report usage unless told not to
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # class names that the terminal's encoding lacks
     try:
@@ -42,3 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
     except MemoryError:
         terminal.complain("error: out of memory. Use a smaller input size or batch.")
         sys.exit(2)
+    except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            terminal.complain("error: interrupted. A file that was being written is left as it was before.")
+        raise

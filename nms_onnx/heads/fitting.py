@@ -8,7 +8,6 @@ from math import prod
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx import limits
 from nms_onnx.heads.description import Field, Head, Output
 from nms_onnx.host.probe import Feeds, Probe, Run
 from nms_onnx.reference.decode import field_values
@@ -152,8 +151,8 @@ def _with_width(head: Head, field: Field, width: int) -> Head:
     if field == "keypoints":
         return replace(head, keypoints=replace(head.keypoints, count=width // head.keypoints.values or None))
     count = width - (head.scores.background != "none")
-    if not 0 < count <= limits.MAX_CLASSES:
-        raise Mismatch("scores.classes", f"the model would have {count:,}; the limit is 1 to {limits.MAX_CLASSES:,}", 1)
+    if count < 1:
+        raise Mismatch("scores.classes", "the outputs leave no column for a class", 1)
     return replace(head, scores=replace(head.scores, classes=count))
 
 

@@ -59,6 +59,7 @@ def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = Non
             raise InputError(f"{label} does not fit {probe.host.label}. {mismatch}.\n{advice}") from mismatch
         finding = Finding(finding.head, ("given with --head", *finding.reasons), True)
     boxes = sum(level_boxes(finding.head, finding.head.outputs[0], probe.runs[0]))
+    limits.enforce("the number of classes", finding.head.scores.classes or 0, limits.MAX_CLASSES)
     limits.enforce("the number of boxes", boxes, limits.MAX_BOXES)
     limits.enforce(
         "batch x boxes x classes", probe.runs[0].batch * boxes * finding.head.width("classes"), limits.MAX_SCORES

@@ -3,15 +3,17 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import numpy as np
 import onnxruntime as ort
 from msgspec.structs import replace
-from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
+from nms_onnx import limits
 from nms_onnx.errors import InputError
 from nms_onnx.host import topology
-from nms_onnx.host.inputs import input_shape, other_feeds
+from nms_onnx.host.inputs import declared_shape, input_shape, other_feeds
 from nms_onnx.host.loading import Host
 from nms_onnx.metadata import NetworkInput
 from nms_onnx.sessions import reason
@@ -112,6 +114,15 @@ def _live_tensors(host: Host) -> frozenset[str]:
     return frozenset(live)
 
 
+def _refuse_huge_outputs(graph: GraphProto) -> None:
+    """Apply the limits that inferred shapes already show to be passed, before running the model takes the memory."""
+    for output in graph.output:
+        shape = [size or 1 for size in declared_shape(output)]
+        limits.enforce(f"the number of values in the output {output.name!r}", prod(shape), limits.MAX_SCORES)
+        boxes = max(shape, default=1) if len(shape) < 4 else min(prod(shape[1:-1]), prod(shape[2:]))  # at least
+        limits.enforce(f"the number of boxes in the output {output.name!r}", boxes, limits.MAX_BOXES)
+
+
 class _Prober:
     """A session on a copy of the model that also returns every tensor's shape, and the static tensors."""
 
@@ -119,10 +130,11 @@ class _Prober:
         self.host, self.network = host, network
         self.done: dict[tuple[int, tuple[int, int]], Run] = {}
         try:
-            model = shape_inference.infer_shapes(host.proto)
+            model = shape_inference.infer_shapes(host.proto, data_prop=True)
         except (shape_inference.InferenceError, ValueError, RuntimeError):
             model = host.copy().proto  # ONNX Runtime will name the fault
         graph = model.graph
+        _refuse_huge_outputs(graph)
         typed = [*graph.input, *graph.value_info, *graph.output]
         self.types = {value.name: value.type.tensor_type.elem_type for value in typed}
         self.types |= {tensor.name: tensor.data_type for tensor in graph.initializer}

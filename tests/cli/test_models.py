@@ -65,7 +65,7 @@ def test_class_names_stay_text(capsys, model):
         ("--conf 0,5", "from 0 to 1"),
         ("--iou nan", "from 0 to 1"),
         ("--max-det 0", "--max-det cannot be"),
-        ("--max-det 100001", "100000"),
+        ("--max-det 100001", "the limit is 100,000"),
         ("--classes dog", "no class 'dog'"),
         ("--classes ,", "--classes cannot be"),
         ("--class-conf 0.5", "CLASS=THRESHOLD"),

@@ -1,0 +1,45 @@
+"""What users stored with format 1 opens whole in every later release. Never regenerate these fixtures."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from msgspec import to_builtins
+
+import nms_onnx
+from nms_onnx import metadata
+from nms_onnx.host.topology import metadata_of
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def test_a_stored_model_opens_whole():
+    stored = metadata_of(onnx.load(FIXTURES / "appended.onnx"))
+    assert json.loads(metadata.encode(metadata.read_record(stored, "it"))) == json.loads(stored[metadata.KEY])
+    assert nms_onnx.verify(FIXTURES / "original.onnx", FIXTURES / "appended.onnx").suppressed
+
+
+def test_a_stored_model_gives_its_detections():
+    found, expected = (
+        nms_onnx.Detector(FIXTURES / "appended.onnx")(FIXTURES / "photo.png"),
+        json.loads((FIXTURES / "detections.json").read_text()),
+    )
+    assert list(found.labels) == expected["labels"]
+    np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.01)
+    np.testing.assert_allclose(found.keypoints, expected["keypoints"], atol=0.01)
+
+
+def test_a_stored_head_file_gives_the_stored_head():
+    head = nms_onnx.inspect(FIXTURES / "original.onnx", head=FIXTURES / "head.toml").head
+    stored = json.loads(metadata_of(onnx.load(FIXTURES / "appended.onnx"))[metadata.KEY])["head"]
+    assert json.loads(json.dumps(to_builtins(head))) == stored
+
+
+def test_a_newer_format_gets_a_clear_message():
+    model = onnx.load(FIXTURES / "appended.onnx")
+    onnx.helper.set_model_props(model, {metadata.KEY: '{"format": 2, "anything": []}'})
+    for use in (nms_onnx.Detector, lambda newer: nms_onnx.verify(FIXTURES / "original.onnx", newer)):
+        with pytest.raises(nms_onnx.InputError, match="format 2.*Upgrade nms-onnx"):
+            use(model)

@@ -1,0 +1,84 @@
+"""The public names, and the direction of imports."""
+
+import ast
+import doctest
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nms_onnx
+from nms_onnx.reference import textbook
+
+PACKAGE = Path(nms_onnx.__file__).parent
+# A module may import only from its own layer and earlier ones.
+LAYERS = [
+    ["errors", "limits", "text", "progress", "files", "sessions", "heads.description", "settings", "metadata"],
+    ["reference"],
+    ["runtime"],
+    ["host"],
+    ["heads"],
+    ["graph"],
+    ["pushdown"],
+    ["verification"],
+    ["analysis", "measure.timing", "deploy", "results", "api"],
+    ["measure", "demo"],
+    ["cli", "__main__", "__init__"],
+]
+APART = {"verification": ("graph", "pushdown"), "graph": ("reference",), "pushdown": ("reference",)}
+
+
+def layer(module):
+    parts = [
+        (len(name), number)
+        for number, names in enumerate(LAYERS)
+        for name in names
+        if f"{module}.".startswith(f"{name}.")
+    ]
+    return max(parts)[1]
+
+
+def imports():
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("nms_onnx"):
+                for name in (each.name for each in node.names if each.name != "__version__"):
+                    yield module, f"{node.module}.{name}".removeprefix("nms_onnx.")
+
+
+def test_imports_run_one_way():
+    found = list(imports())
+    assert len(found) > 100
+    assert [(module, name) for module, name in found if layer(name) > layer(module)] == []
+    assert [(module, name) for module, name in found if name.startswith(APART.get(module.split(".")[0], ()))] == []
+    assert [(module, name) for module, name in found if name.split(".")[-1].startswith("_")] == []
+
+
+def test_public_names():
+    assert nms_onnx.__all__ == [
+        *("Detections", "Detector", "InputError", "VerificationError", "append", "batched_nms", "bench", "build"),
+        *("evaluate", "inspect", "nms", "verify", "write_head", "write_triton_repository"),
+    ]
+    assert all(
+        getattr(nms_onnx, name).__name__ == name and getattr(nms_onnx, name).__doc__ for name in nms_onnx.__all__
+    )
+
+
+@pytest.mark.parametrize(
+    ("statement", "unwanted"),
+    [
+        ("from nms_onnx import Detector", ["onnx", "nms_onnx.graph", "nms_onnx.host", "typer"]),
+        ("import nms_onnx.cli", ["onnx", "onnxruntime", "numpy"]),
+        ("from nms_onnx import append, bench, evaluate", ["torch", "cv2"]),
+    ],
+)
+def test_imports_stay_light(statement, unwanted):
+    code = f"import sys; {statement}; print([name for name in {unwanted} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=PACKAGE.parent).strip() == "[]"
+
+
+def test_docstring_examples():
+    failed, attempted = doctest.testmod(textbook)
+    assert attempted > failed == 0
