@@ -135,7 +135,7 @@ def check_agreement(float_probe: Probe, written: Host, record: Record, photos: S
         )
     if not agreement.matched:
         return "neither model detects anything in these photos, so the int8 network was not compared. Give others."
-    return f"the int8 network agrees with the original on {agreement}."
+    return f"on ONNX Runtime's CPU provider, the int8 network agrees with the original on {agreement}."
 
 
 def split_photos(photos: Sequence[Path], detections: Sequence[int]) -> tuple[list[Path], list[Path]]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
-from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, TensorsData
+from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
+from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from nms_onnx.deploy.calibration import Calibration
