@@ -163,11 +163,12 @@ def _appended(analysis: Analysis, plan: Plan, photos: list[Path] | None, int8: b
     report = None
     if photos is not None:
         report = verify_appended(probe, probe.host.with_proto(model), record, photos, OnnxRuntime())
-        _check_preprocessing(report, analysis, settings, len(photos))
+        _check_preprocessing(report, analysis, len(photos))
     return Result(model, record, None, analysis.reasons, plan.report, report, notes=tuple(analysis.notes))
 
 
-def _check_preprocessing(report: Verification, analysis: Analysis, settings: Settings, photo_count: int) -> None:
+def _check_preprocessing(report: Verification, analysis: Analysis, photo_count: int) -> None:
+    settings = analysis.settings
     if not photo_count or report.best_score > min(settings.conf, Settings().conf):
         return
     problem = (

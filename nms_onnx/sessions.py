@@ -37,10 +37,12 @@ def open_session(
     optimise: bool = True,
     data_folder: Path | None = None,
     idle_spin: bool = True,
+    keep_memory: bool = True,
 ) -> ort.InferenceSession:
     """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
 
     Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
+    Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
     """
     wanted = [provider_named(name) for name in providers or [CPU]]
     options = ort.SessionOptions()
@@ -51,6 +53,10 @@ def open_session(
         options.intra_op_num_threads = threads
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not keep_memory:
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        if not optimise:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # a Shape runs at once, and holds nothing up
     if not idle_spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     if data_folder is not None:

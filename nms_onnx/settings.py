@@ -46,6 +46,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
     fit: Fit | None = None
     pad: Byte | None = None
 
+    @property
+    def mentioned_classes(self) -> list[int]:
+        """Those that `classes` or `class_conf` name, once they are numbers."""
+        return [int(number) for number in (*(self.classes or ()), *self.class_conf)]
+
     def __post_init__(self) -> None:
         if self.input != "image" and (self.frame or self.frame_format != "rgb"):
             raise ValueError("--frame and --frame-format describe the image input. Add --input image")

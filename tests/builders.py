@@ -220,7 +220,8 @@ def pair(classes=3, coding="corners", order="xy", fractions=False, activation="s
     for x, stride in zip(net.levels, net.strides, strict=True):
         raw = net.branch(x, 4, gain=1)
         centre, size = raw.slice(0, 2, 1).apply("Tanh") + net.cells(x) + 0.5, raw.slice(2, 4, 1).apply("Exp") * 3.0
-        box = net.g.concat([centre - size / 2.0, centre + size / 2.0] if coding == "corners" else [centre, size], 1)
+        forms = {"corners": [centre - size / 2.0, centre + size / 2.0], "top-left": [centre - size / 2.0, size]}
+        box = net.g.concat(forms.get(coding, [centre, size]), 1)
         boxes.append(net.rows(box * float(stride), 4))
     boxes = net.g.concat(boxes, 1)
     boxes = boxes / np.float32(net.size * 2) if fractions else boxes

@@ -41,8 +41,8 @@ def opencv_input(photo, steps, size):
     """The preprocessing that the expected values were made with, and the way back."""
     cv2 = pytest.importorskip("cv2")
     source = np.array(photo.shape[1::-1])
-    scale = size / source if steps.fit == "stretch" else np.min(size / source)
-    resized = np.rint(source * scale).astype(int)
+    resized = np.array(size) if steps.fit == "stretch" else np.rint(source * np.min(size / source)).astype(int)
+    scale = resized / source
     left, top = (size - resized) // 2 if steps.fit == "letterbox" else (0, 0)
     canvas = np.full((size[1], size[0], 3), steps.pad, np.float32)
     canvas[top : top + resized[1], left : left + resized[0]] = cv2.resize(photo, resized.tolist())
@@ -50,7 +50,7 @@ def opencv_input(photo, steps, size):
     return canvas.transpose(2, 0, 1)[None], lambda boxes: ((boxes.reshape(-1, 2) - [left, top]) / scale).clip(0, source)
 
 
-@pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.parametrize("name", [name for name in DETECTORS if name != "yolov8n_qdq_320"])  # it has none as found
 def test_reproduces_the_expected_detections(zoo, name):
     expected = json.loads((zoo / "expected.json").read_text())[name]
     result = nms_onnx.inspect(path_of(zoo, name), head=ZOO_HEADS.get(name), conf=0.4)
@@ -67,6 +67,16 @@ def test_reproduces_the_expected_detections(zoo, name):
         for row in rows:
             close = (np.abs(ours - row[:5]) <= [pixels] * 4 + [score]).all(axis=1)
             assert row[5] in outputs["det_classes"][0, :count][close], (file, row, ours)
+
+
+def test_recovered_scores_agree_with_the_float_model(zoo):
+    expected = json.loads((zoo / "expected.json").read_text())["yolov8n_fp32_640"]["000000000785.jpg"][0]
+    found = nms_onnx.Detector(nms_onnx.inspect(path_of(zoo, "yolov8n_qdq_320")).model)(
+        zoo / "coco/images/000000000785.jpg"
+    )
+    assert found.classes[0] == expected[5]
+    assert found.scores[0] == pytest.approx(expected[4], abs=0.15)
+    assert found.boxes[0].tolist() == pytest.approx(expected[:4], abs=12)
 
 
 def assert_equals_reference(result, original, appended, images):

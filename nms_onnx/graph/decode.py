@@ -62,7 +62,11 @@ def _class_scores(head: Head, values: Tensor) -> Tensor:
 
 
 def _objectness(head: Head, values: Tensor) -> Tensor:
-    return (values if head.scores.activation == "none" else values.apply("Sigmoid")) ** head.scores.objectness_power
+    return _probability(head, values) ** head.scores.objectness_power
+
+
+def _probability(head: Head, values: Tensor) -> Tensor:
+    return values if head.scores.activation == "none" else values.apply("Sigmoid")
 
 
 def _frame(head: Head, prior: Priors | None, image: Tensor) -> tuple[Any, Any]:
@@ -86,6 +90,8 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
     match head.boxes.coding:
         case "corners":
             return values * (g.concat([unit, unit], 1) if isinstance(unit, Tensor) else unit)
+        case "top-left":
+            return g.concat([first * unit, first * unit + second * unit], 1)
         case "distances":
             return g.concat([origin - first * unit, origin + second * unit], 1)
         case "centre" | "shifted":
@@ -93,8 +99,8 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
         case "exponential":
             shift, size = first, (second * float(head.boxes.variances[1])).apply("Exp") * prior.size
         case "yolov5":
-            doubled = second.apply("Sigmoid") * 2.0
-            shift, size = first.apply("Sigmoid") * 2.0 - 1.0, doubled * doubled * prior.size
+            doubled = _probability(head, second) * 2.0
+            shift, size = _probability(head, first) * 2.0 - 1.0, doubled * doubled * prior.size
         case "fastestdet":
             shift, size = first.apply("Tanh"), second.apply("Sigmoid") * image
     centre = shift * unit + origin

@@ -28,7 +28,7 @@ class Candidates(NamedTuple):
 
 def class_table(settings: Settings, class_count: int | None) -> np.ndarray | None:
     """Each class's threshold: -1 for `conf`, infinity if left out. The last entry also serves any later class."""
-    mentioned = [int(number) for number in (*(settings.classes or ()), *settings.class_conf)]
+    mentioned = settings.mentioned_classes
     if not mentioned:
         return None
     numbers = map(str, range(class_count or max(mentioned) + 2))

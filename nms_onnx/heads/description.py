@@ -12,7 +12,7 @@ from nms_onnx import limits
 
 Field = Literal["box", "angle", "objectness", "classes", "keypoints", "masks", "unused"]
 Layout = Literal["rows", "columns", "map", "map-last"]
-Coding = Literal["corners", "centre", "distances", "exponential", "shifted", "yolov5", "fastestdet"]
+Coding = Literal["corners", "centre", "top-left", "distances", "exponential", "shifted", "yolov5", "fastestdet"]
 Task = Literal["detect", "pose", "segment", "obb"]
 Channels = Literal["rgb", "bgr"]
 Fit = Literal["letterbox", "top-left", "stretch"]
@@ -26,7 +26,7 @@ Anchors = tuple[Annotated[tuple[tuple[Positive, Positive], ...], Meta(min_length
 Length = TypeVar("Length", bound=Any)
 
 LUMA = (0.299, 0.587, 0.114)  # how red, green and blue make a one-channel input
-DECODED: tuple[Coding, ...] = ("corners", "centre")
+DECODED: tuple[Coding, ...] = ("corners", "centre", "top-left")
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

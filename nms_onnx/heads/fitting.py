@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from enum import IntEnum
 from itertools import permutations
 from math import prod
 
@@ -16,10 +17,16 @@ _STRIDES = (2, 4, 8, 16, 32, 64, 128, 256)
 _RANKS = {"rows": (2, 3, 4, 5), "columns": (2, 3), "map": (4,), "map-last": (4,)}
 
 
+class Stage(IntEnum):
+    """The checks that a head passes through, in order."""
+
+    OUTPUTS, COLUMNS, ROWS, BOXES, FORM, SCORES, EXTRAS, SOURCES, VALUES, EXPECTED = range(10)
+
+
 class Mismatch(Exception):
     """The head's `key` contradicts the model. Of several, the one with the highest `stage` came closest."""
 
-    def __init__(self, key: str, problem: str, stage: int = 0) -> None:
+    def __init__(self, key: str, problem: str, stage: Stage = Stage.OUTPUTS) -> None:
         super().__init__(f"{key}: {problem}")
         self.stage = stage
 
@@ -34,14 +41,18 @@ def describe_outputs(probe: Probe, names: tuple[str, ...] | list[str]) -> str:
     return ", ".join(shown) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
+def describe_field(head: Head, probe: Probe, field: Field) -> str:
+    return describe_outputs(probe, head.place(field).output.names[:1])
+
+
 def assignments(head: Head, probe: Probe, sample: Feeds) -> Iterator[Head]:
-    """`head` with output names, in each way that is worth checking. `sample` holds values of the outputs."""
+    """`head` with output names, in each way that is worth checking. `sample` has the outputs to account for."""
     named = [name for output in head.outputs for name in output.names]
     for name in (*named, *filter(None, [head.masks.prototypes])):
         if name not in probe.outputs:
             key = "outputs.names" if name in named else "masks.prototypes"
             raise Mismatch(key, f"the model has no output {name!r}, only {describe_outputs(probe, probe.outputs)}")
-    free = [name for name in probe.outputs if name not in named]
+    free = [name for name in sample if name not in named]
     if "masks" in head.fields:
         maps = [name for name in free if len(probe.shape(name)) == 4]
         prototypes = head.masks.prototypes or max(maps, key=lambda name: prod(probe.shape(name)[2:]), default=None)
@@ -107,20 +118,24 @@ def fill_in(head: Head, probe: Probe, sample: Feeds) -> Head:
         for name in output.names:
             _check_rank(output.layout, name, probe)
         if head.grid.anchors and output.per_level and len(output.names) != len(head.grid.anchors):
-            raise Mismatch("grid.anchors", f"it has {len(head.grid.anchors)} levels, the model {len(output.names)}", 1)
+            raise Mismatch(
+                "grid.anchors", f"it has {len(head.grid.anchors)} levels, the model {len(output.names)}", Stage.COLUMNS
+            )
         if output.layout.startswith("map"):
             head = replace(head, grid=replace(head.grid, anchor_order="first" if output.layout == "map" else "last"))
     if head.masks.prototypes and "masks" in head.fields:
         count = probe.shape(head.masks.prototypes)[1]
         if head.masks.count not in (None, count):
-            raise Mismatch("masks.count", f"it is {head.masks.count}, but the prototypes have {count} channels", 1)
+            raise Mismatch(
+                "masks.count", f"it is {head.masks.count}, but the prototypes have {count} channels", Stage.COLUMNS
+            )
         head = replace(head, masks=replace(head.masks, count=count))
     for output in head.outputs:
         head = _fill_counts(head, output, probe, sample)
     for run in probe.runs:
         counts = {sum(level_boxes(head, output, run)) for output in head.outputs}
         if len(counts) > 1:
-            raise Mismatch("outputs", f"they hold different numbers of boxes: {sorted(counts)}", 2)
+            raise Mismatch("outputs", f"they hold different numbers of boxes: {sorted(counts)}", Stage.ROWS)
     return _fill_grid(head, probe) if head.has_grid else head
 
 
@@ -132,7 +147,7 @@ def _fill_counts(head: Head, output: Output, probe: Probe, sample: Feeds) -> Hea
     }
     shown = describe_outputs(probe, output.names)
     if len(per_box) > 1 or min(per_box) % 1:
-        raise Mismatch("outputs.fields", f"{shown} cannot hold the same number of values for each box", 1)
+        raise Mismatch("outputs.fields", f"{shown} cannot hold the same number of values for each box", Stage.COLUMNS)
     width = int(per_box.pop())
     spare = width - sum(map(head.width, output.fields))
     unknown: list[Field] = [field for field in output.fields if not head.width(field)]
@@ -143,7 +158,9 @@ def _fill_counts(head: Head, output: Output, probe: Probe, sample: Feeds) -> Hea
         head = _with_width(head, unknown[0], spare)
     if sum(map(head.width, output.fields)) != width or not all(map(head.width, output.fields)):
         wanted = " + ".join(f"{field} ({head.width(field) or 'any'})" for field in output.fields)
-        raise Mismatch("outputs.fields", f"{shown} has {width} values for each box, which is not {wanted}", 1)
+        raise Mismatch(
+            "outputs.fields", f"{shown} has {width} values for each box, which is not {wanted}", Stage.COLUMNS
+        )
     return head
 
 
@@ -152,17 +169,17 @@ def _with_width(head: Head, field: Field, width: int) -> Head:
         return replace(head, keypoints=replace(head.keypoints, count=width // head.keypoints.values or None))
     count = width - (head.scores.background != "none")
     if count < 1:
-        raise Mismatch("scores.classes", "the outputs leave no column for a class", 1)
+        raise Mismatch("scores.classes", "the outputs leave no column for a class", Stage.COLUMNS)
     return replace(head, scores=replace(head.scores, classes=count))
 
 
 def _probability_run(head: Head, output: Output, sample: Feeds, width: int) -> int:
     """Where classes and keypoints share a tensor, the classes are the run of columns that stay within 0..1."""
     if head.scores.activation != "none" or output.fields.index("keypoints") < output.fields.index("classes"):
-        raise Mismatch("scores.classes", "give it, or keypoints.count: the two share one output", 1)
+        raise Mismatch("scores.classes", "give it, or keypoints.count: the two share one output", Stage.COLUMNS)
     spare = width - sum(map(head.width, output.fields))
     if spare < 3:
-        raise Mismatch("outputs.fields", f"{width} values for each box leave no room for keypoints", 1)
+        raise Mismatch("outputs.fields", f"{width} values for each box leave no room for keypoints", Stage.COLUMNS)
     widest = replace(head, scores=replace(head.scores, classes=spare, background="none"))
     return int(np.argmin(within_unit(field_values(widest, sample, "classes"))))
 
@@ -188,9 +205,11 @@ def _fill_grid(head: Head, probe: Probe) -> Head:
     found = f"{level_boxes(head, head.outputs[0], probe.runs[0])} boxes at {width}x{height}"
     if not fitting:
         tried = f"strides {list(grid.strides)} do" if grid.strides else "doubling strides do"
-        raise Mismatch("grid.strides", f"{tried} not give the model's {found} with this many boxes for each cell", 2)
+        raise Mismatch(
+            "grid.strides", f"{tried} not give the model's {found} with this many boxes for each cell", Stage.ROWS
+        )
     if len({tuple(grid_cells(each, probe.runs[0].size)) for each in fitting}) > 1:
-        raise Mismatch("grid.strides", f"several grids give {found}. Set it, and grid.rounding", 2)
+        raise Mismatch("grid.strides", f"several grids give {found}. Set it, and grid.rounding", Stage.ROWS)
     return fitting[0]
 
 

@@ -6,12 +6,13 @@ from typing import Any
 from nms_onnx import limits
 from nms_onnx.errors import InputError
 from nms_onnx.heads.description import Head
-from nms_onnx.heads.evidence import Structure, check_structure, check_values
+from nms_onnx.heads.evidence import UNCLEAR, Structure, check_structure, check_values
 from nms_onnx.heads.files import Form, HeadSource, preset_forms, preset_names, read_forms
-from nms_onnx.heads.fitting import Mismatch, assignments, describe_outputs, fill_in, level_boxes
+from nms_onnx.heads.fitting import Mismatch, Stage, assignments, describe_outputs, fill_in, level_boxes
 from nms_onnx.heads.names import stored_names
-from nms_onnx.heads.trace import Trace, tail, trace
-from nms_onnx.host.probe import Probe
+from nms_onnx.heads.refusals import refuse_final_outputs, refuse_rounded_scores
+from nms_onnx.heads.trace import Trace, trace
+from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.host.topology import metadata_of
 
 _WORDS = {
@@ -44,7 +45,8 @@ class Finding:
 
 def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = None) -> Finding:
     """The model's head: `source` (a preset, a file or a dict) once it is checked, or the one that the file settles."""
-    _refuse_final_outputs(probe)
+    if source is None or str(source).strip().lower() in preset_names():
+        refuse_final_outputs(probe)  # a user's own description knows better
     traced = trace(probe)
     if source is None:
         if anchors is not None:
@@ -58,6 +60,7 @@ def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = Non
             advice = _advice(_fitting_presets(probe, traced))
             raise InputError(f"{label} does not fit {probe.host.label}. {mismatch}.\n{advice}") from mismatch
         finding = Finding(finding.head, ("given with --head", *finding.reasons), True)
+    refuse_rounded_scores(probe, finding.head)
     boxes = sum(level_boxes(finding.head, finding.head.outputs[0], probe.runs[0]))
     limits.enforce("the number of classes", finding.head.scores.classes or 0, limits.MAX_CLASSES)
     limits.enforce("the number of boxes", boxes, limits.MAX_BOXES)
@@ -67,43 +70,23 @@ def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = Non
     return finding
 
 
-def _refuse_final_outputs(probe: Probe) -> None:
-    label, (_, nodes) = probe.host.label, tail(probe)
-    attends = any(
-        "Attention" in node.op_type or (node.op_type in ("MatMul", "Einsum") and probe.live.issuperset(node.input))
-        for node in nodes
-    )
-    shapes = [probe.shape(name) for name in probe.outputs]
-    if all(len(shape) in (2, 4) and shape[0] == probe.runs[0].batch and set(shape[2:]) <= {1} for shape in shapes):
-        raise InputError(
-            f"{label} looks like a classifier, not a detector: it returns no boxes, only "
-            f"{describe_outputs(probe, probe.outputs)}. Give a detection model."
-        )
-    if attends:
-        why = "its outputs come from attention over queries, as in DETR, so each object appears once"
-    elif any(node.op_type == "TopK" for node in nodes):
-        why = "it already picks its final detections with TopK, as YOLOv10 and end-to-end YOLO26 do"
-    elif metadata_of(probe.host.proto).get("end2end") == "True":
-        why = "its metadata says that it is end-to-end"
-    else:
-        return
-    raise InputError(f"{label} needs no NMS: {why}. Use it as it is, and filter its rows by score.")
-
-
 def _identify(probe: Probe, traced: Trace | None) -> Finding:
     findings = _fitting_presets(probe, traced)
     settled = [finding for finding in findings if finding.settled]
-    if len({_meaning(finding.head) for finding in settled}) == 1:
+    names = stored_names(metadata_of(probe.host.proto))
+    if settled and names and len(names) not in (settled[0].head.scores.classes, settled[0].head.width("classes")):
+        why = f"its metadata names {len(names)} classes, but as {settled[0].head.name} it has {settled[0].head.scores.classes}"
+    elif len({_meaning(finding.head) for finding in settled}) == 1:
         # Presets that decode alike differ only in what they assume of the input; the more specific one has some.
         return max(settled, key=lambda finding: finding.head.preprocessing is not None)
-    if not findings:
+    elif not findings:
         why = "no preset accounts for its outputs"
     elif traced is None:
         why = "its outputs do not come from plain convolutions, so only their shapes are known"
     elif findings[0].head.has_grid:
         why = "its boxes come straight from convolutions, and the file does not hold the grid or priors they refer to"
     else:
-        why = "its boxes are decoded, but the file does not show in which form"
+        why = "its boxes are decoded, but the file does not show in which form, or what its scores mean"
     raise UnknownHead(
         f"cannot tell how to decode {probe.host.label}: {why}. It returns {describe_outputs(probe, probe.outputs)}.\n"
         + _advice(findings),
@@ -127,7 +110,23 @@ def _fitting_presets(probe: Probe, traced: Trace | None) -> list[Finding]:
 
 
 def _first_fit(forms: list[Form], probe: Probe, traced: Trace | None) -> Finding:
-    sample = traced.outputs if traced else probe.runs[0].values
+    values = traced.outputs if traced else probe.runs[0].values
+    everything = {name: values[name] for name in probe.outputs}
+    try:
+        return _first_form(forms, probe, traced, everything)
+    except Mismatch as mismatch:
+        if not traced or not (repeats := traced.repeats):
+            raise
+        try:
+            finding = _first_form(forms, probe, traced, {k: v for k, v in everything.items() if k not in repeats})
+        except Mismatch:
+            raise mismatch from None
+    return Finding(
+        finding.head, (*finding.reasons, f"{len(repeats)} outputs only repeat its raw maps"), finding.settled
+    )
+
+
+def _first_form(forms: list[Form], probe: Probe, traced: Trace | None, sample: Feeds) -> Finding:
     mismatches = []
     for form in forms:
         findings = []
@@ -164,10 +163,13 @@ def _checked(form: Form, head: Head, probe: Probe, traced: Trace | None) -> Find
     for trait, accepted in form.expect.items():
         if trait not in Structure._fields:
             raise InputError(f"expect.{trait} is not one of {', '.join(Structure._fields)}. See docs/heads.md.")
-        if (seen := getattr(structure, trait)) not in accepted:
-            raise Mismatch(f"expect.{trait}", f"in this model {_WORDS[trait].get(seen, f'it is {seen}')}", 10)
+        if (seen := getattr(structure, trait)) not in (*accepted, UNCLEAR):
+            raise Mismatch(
+                f"expect.{trait}", f"in this model {_WORDS[trait].get(seen, 'there is none')}", Stage.EXPECTED
+            )
     reasons = [_WORDS[trait][seen] for trait, seen in structure._asdict().items() if seen in _WORDS[trait]]
-    return Finding(head, tuple(reasons), form.recognise and structure.boxes != "unclear")
+    confirmed = all(getattr(structure, trait) in accepted for trait, accepted in form.expect.items())
+    return Finding(head, tuple(reasons), form.recognise and confirmed and structure.boxes != UNCLEAR)
 
 
 def _by_metadata(form: Form, head: Head, probe: Probe) -> Finding:
@@ -175,7 +177,7 @@ def _by_metadata(form: Form, head: Head, probe: Probe) -> Finding:
     metadata = metadata_of(probe.host.proto)
     task, names = metadata.get("task"), stored_names(metadata)
     if task in ("detect", "pose", "segment", "obb") and task != head.task:
-        raise Mismatch("outputs.fields", f"the model's metadata gives the task as {task!r}", 3)
+        raise Mismatch("outputs.fields", f"the model's metadata gives the task as {task!r}", Stage.EXTRAS)
     if head.task == "obb" and task is None and form.recognise:
         raise Mismatch("outputs.fields", "nothing in the model shows that its last column is an angle")
     if names and task and len(names) == head.scores.classes and not head.has_grid and len(head.outputs) == 1:

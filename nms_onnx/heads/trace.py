@@ -5,7 +5,9 @@ the constants is raw, one that equals its sigmoid is a probability, and one that
 grid added to it. Weights play no part, so trained, untrained and quantised models answer alike.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
@@ -14,21 +16,39 @@ from nms_onnx.errors import InputError
 from nms_onnx.host import topology
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe, run
-from nms_onnx.host.repair import QUANTISERS
+from nms_onnx.host.quantised import QUANTISERS, Operand, dequantiser, is_fused, unfused
 from nms_onnx.reference.decode import sigmoid
 
 _CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")
 _TOLERANCE = 6e-4  # of a float16 sigmoid
+_MARKS = 23  # a prime, so that no grid's width hides a reordering
 
 
 @dataclass(frozen=True)
 class Trace:
-    outputs: Feeds
     shapes: tuple[tuple[int, ...], ...]  # of each convolution's output, [B,C,H,W]
+    respond: Callable[[list[np.ndarray]], Feeds]  # the outputs, given values that broadcast to those shapes
+    repeats: frozenset[str]  # outputs that hold one level of what another output holds for all levels
 
     @property
     def constants(self) -> np.ndarray:
-        return _constants(len(self.shapes))
+        # Above 1, so that none looks like a probability, and exact in float16.
+        return 1.125 + np.arange(len(self.shapes), dtype=np.float32) / (32 if len(self.shapes) <= 32 else 64)
+
+    @cached_property
+    def outputs(self) -> Feeds:
+        """With each convolution giving its constant."""
+        return self.respond(list(self.constants))
+
+    @cached_property
+    def at_rest(self) -> Feeds:
+        """With every convolution giving 0, which leaves decoded boxes on their cells."""
+        return self.respond(list(0 * self.constants))
+
+    @cached_property
+    def marked(self) -> Feeds:
+        """With every convolution giving `mark` of each cell, which shows the cell that a row comes from."""
+        return self.respond([mark(*np.indices(shape[2:])[::-1]) for shape in self.shapes])
 
     def raw_source(self, values: np.ndarray) -> np.ndarray:
         """For each value, the convolution that it comes from unchanged, or -1."""
@@ -38,9 +58,16 @@ class Trace:
         """For each value, the convolution whose sigmoid it is, or -1."""
         return _nearest(values, sigmoid(self.constants))
 
+    def source(self, values: np.ndarray) -> np.ndarray:
+        return np.maximum(self.raw_source(values), self.sigmoid_source(values))
+
     def varies(self, column: np.ndarray) -> bool:
         """Whether a column changes from cell to cell, not only from level to level."""
-        return len(np.unique(column)) > len({shape[2:] for shape in self.shapes}) and self.raw_source(column).min() < 0
+        return len(np.unique(column)) > len({shape[2:] for shape in self.shapes}) and self.source(column).min() < 0
+
+
+def mark(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return (x + 5 * y) % _MARKS / 16
 
 
 def tail(probe: Probe) -> tuple[list[str], list[NodeProto]]:
@@ -53,43 +80,59 @@ def tail(probe: Probe) -> tuple[list[str], list[NodeProto]]:
 
 
 def trace(probe: Probe) -> Trace | None:
-    """None where the outputs do not come from float convolutions."""
-    cuts, nodes = tail(probe)
+    """None where the outputs do not come from convolutions alone."""
+    (cuts, nodes), first, original = tail(probe), probe.runs[0], probe.host.proto
     read = {name for node in nodes for name in topology.reads(node)} | set(probe.outputs)
-    floats = all(probe.types.get(name) in (TensorProto.FLOAT, TensorProto.FLOAT16) for name in cuts)
-    if not cuts or not floats or probe.network.name in read:
+    if not cuts or probe.network.name in read:
         return None
-    first = probe.runs[0]
-    feeds = {name: value for name, value in other_feeds(probe.host.proto, first.batch).items() if name in read}
-    for name, constant in zip(cuts, _constants(len(cuts)), strict=True):
-        feeds[name] = np.full(first.shapes[name], constant, helper.tensor_dtype_to_np_dtype(probe.types[name]))
+    others = {name: value for name, value in other_feeds(original, first.batch).items() if name in read}
+    types = {name: np.float16 if probe.types.get(name) == TensorProto.FLOAT16 else np.float32 for name in cuts}
+    inputs = [value for value in original.graph.input if value.name in others]
+    inputs += [
+        helper.make_tensor_value_info(x, helper.np_dtype_to_tensor_dtype(np.dtype(types[x])), None) for x in cuts
+    ]
     weights = [probe.weights[name] for name in read & probe.weights.keys()]
     weights += [numpy_helper.from_array(first.values[name], name) for name in read & (first.values.keys() - probe.live)]
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-        for name, value in feeds.items()
-    ]
     outputs = [helper.make_empty_tensor_value_info(name) for name in probe.outputs]
-    original = probe.host.proto
+    graph = helper.make_graph(_unquantised(probe, nodes), "tail", inputs, outputs, weights)
     model = helper.make_model(
-        helper.make_graph(nodes, "tail", inputs, outputs, weights),
-        opset_imports=original.opset_import,
-        ir_version=original.ir_version,
-        functions=original.functions,
+        graph, opset_imports=original.opset_import, ir_version=original.ir_version, functions=original.functions
     )
-    for node in model.graph.node:
-        if node.op_type in QUANTISERS and node.input[0] in probe.live:
-            topology.bypass(node)  # rounding would blur the constants
+    host = probe.host.with_proto(model)
+
+    def respond(values: list[np.ndarray]) -> Feeds:
+        feeds = {
+            name: np.full(first.shapes[name], value, types[name]) for name, value in zip(cuts, values, strict=True)
+        }
+        return run(host, session, others | feeds)
+
+    sources = {
+        name: topology.upstream(probe.made_by, [name], stop=set(cuts)).intersection(cuts) for name in probe.outputs
+    }
+    repeats = frozenset(name for name, own in sources.items() if any(own < other for other in sources.values()))
     try:
-        host = probe.host.with_proto(model)
-        return Trace(run(host, host.session(optimise=False), feeds), tuple(first.shapes[name] for name in cuts))
+        session = host.session(optimise=False)
+        traced = Trace(tuple(first.shapes[name] for name in cuts), respond, repeats)
+        return traced if traced.outputs else None
     except InputError:
         return None
 
 
-def _constants(count: int) -> np.ndarray:
-    # Above 1, so that none looks like a probability, and exact in float16.
-    return 1.125 + np.arange(count, dtype=np.float32) / (32 if count <= 32 else 64)
+def _unquantised(probe: Probe, nodes: list[NodeProto]) -> list[NodeProto]:
+    """The nodes with every value that depends on the image left in float, since rounding would blur the constants."""
+    made: dict[str, NodeProto] = {}
+
+    def as_float(operand: Operand) -> str:
+        node = dequantiser(operand)
+        return operand[0] if operand[0] in probe.live else made.setdefault(node.output[0], node).output[0]
+
+    for node in nodes:
+        if is_fused(node):
+            node = unfused(node, as_float, node.output[0])
+        elif node.op_type in QUANTISERS and node.input[0] in probe.live:
+            node = helper.make_node("Identity", node.input[:1], node.output)
+        made[node.output[0]] = node
+    return list(made.values())
 
 
 def _nearest(values: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -62,6 +62,11 @@ def describe_input(model: ModelProto, size: tuple[int, int] | None = None, batch
     return network
 
 
+def has_free_side(model: ModelProto, network: NetworkInput) -> bool:
+    dims = dict(zip(network.axes, declared_shape(_image_input(model)[0]), strict=True))
+    return None in (dims["w"], dims["h"])
+
+
 def input_shape(network: NetworkInput, batch: Any, size: tuple[Any, Any]) -> list[Any]:
     dims = {"n": batch, "c": network.channels, "w": size[0], "h": size[1]}
     return [dims[axis] for axis in network.axes]

@@ -34,15 +34,23 @@ class Host:
         return self.with_proto(topology.copy_of(self.proto))
 
     def session(self, *, optimise: bool = True, providers: list[str] | None = None) -> ort.InferenceSession:
+        """A session that can stand beside others: it holds neither cores nor memory between runs."""
         try:
             model = self.proto.SerializeToString()
-            return open_session(model, optimise=optimise, providers=providers, data_folder=self.data_folder)
+            return open_session(
+                model,
+                optimise=optimise,
+                providers=providers,
+                data_folder=self.data_folder,
+                idle_spin=False,
+                keep_memory=False,
+            )
         except InputError as error:
             raise InputError(str(error).replace("the model", self.label, 1)) from error
 
 
 @dataclass(frozen=True)
-class Extent:
+class ByteRange:
     """Where an external tensor's bytes lie."""
 
     file: Path
@@ -73,16 +81,16 @@ def load(model: Model) -> Host:
         proto = ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
         raise InputError(f"{path} is not an ONNX model, or it is truncated. Export or download it again.") from error
-    outside = [(tensor, extent_of(tensor, path)) for tensor in external_tensors(proto)]
-    fits = path.stat().st_size + sum(extent.length for _, extent in outside) <= ONE_FILE_BYTES
+    outside = [(tensor, byte_range_of(tensor, path)) for tensor in external_tensors(proto)]
+    fits = path.stat().st_size + sum(stored.length for _, stored in outside) <= ONE_FILE_BYTES
     room = ONE_FILE_BYTES if fits else ONE_FILE_BYTES // 8
-    for tensor, extent in sorted(outside, key=lambda pair: pair[1].length):
-        room -= extent.length
-        if fits or (extent.length <= _SMALL_TENSOR_BYTES and room >= 0):
-            tensor.raw_data = extent.read()
+    for tensor, stored in sorted(outside, key=lambda pair: pair[1].length):
+        room -= stored.length
+        if fits or (stored.length <= _SMALL_TENSOR_BYTES and room >= 0):
+            tensor.raw_data = stored.read()
             tensor.ClearField("data_location")
             del tensor.external_data[:]
-    files = (path, *{extent.file for _, extent in outside})
+    files = (path, *{stored.file for _, stored in outside})
     return _checked(Host(proto, str(path), files, None if fits else path.absolute().parent))
 
 
@@ -90,7 +98,7 @@ def external_tensors(model: ModelProto) -> list[TensorProto]:
     return [tensor for tensor in topology.all_tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
 
 
-def extent_of(tensor: TensorProto, model_path: Path) -> Extent:
+def byte_range_of(tensor: TensorProto, model_path: Path) -> ByteRange:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = str(entries.get("location", ""))
     try:
@@ -111,7 +119,7 @@ def extent_of(tensor: TensorProto, model_path: Path) -> Extent:
         raise InputError(f"{model_path} describes its external data wrongly: {error}. Export it again.") from error
     if min(offset, length) < 0 or offset + length > size:
         raise InputError(f"the external data file {file} is truncated. Copy or download it again.")
-    return Extent(file, offset, length)
+    return ByteRange(file, offset, length)
 
 
 def _checked(host: Host) -> Host:

@@ -5,7 +5,7 @@ from itertools import count
 from nms_onnx import metadata
 from nms_onnx.errors import InputError
 from nms_onnx.host import topology
-from nms_onnx.host.inputs import declare_input, describe_input, required_inputs
+from nms_onnx.host.inputs import declare_input, describe_input, has_free_side, required_inputs
 from nms_onnx.host.loading import Host
 from nms_onnx.host.normalise import normalise
 from nms_onnx.host.probe import Probe, probe
@@ -21,10 +21,13 @@ def prepare(found: Host, settings: Settings, notes: list[str]) -> Probe:
     network = describe_input(host.proto, settings.size, settings.batch)
     if settings.input == "image":
         network = describe_input(host.proto, network.size, settings.batch)
+    if not network.free_size and not settings.size and has_free_side(host.proto, network):
+        notes.append(f"fixed the network's size at {network.size[0]}x{network.size[1]}; --size chooses another")
     host = normalise(host, network, notes)
     declare_input(host.proto, network)
     recover_scores(host, notes)
     topology.prune(host.proto.graph)
+    topology.sort_nodes(host.proto.graph)
     measured = probe(host, network, notes)
     declare_input(host.proto, measured.network)
     return measured

@@ -1,63 +1,103 @@
 """Reading scores upstream of a quantisation scale that they share with pixel coordinates, which rounds them to 0."""
 
-from onnx import NodeProto, numpy_helper
+from functools import cache
 
-from nms_onnx.errors import InputError
+from onnx import GraphProto, NodeProto, helper, numpy_helper
+
 from nms_onnx.host import topology
 from nms_onnx.host.loading import Host
+from nms_onnx.host.quantised import QUANTISERS, Operand, dequantiser, is_fused, operands, unfused
 
-QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
-_MOVERS = ("Concat", "Reshape", "Transpose", "Split", "Slice", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast")
-_PROBABILITIES = ("Sigmoid", "Softmax", "HardSigmoid")
-_COARSE = 1 / 64  # a step that leaves a probability fewer than 64 values
+COARSE = 1 / 64  # a step that leaves a probability fewer than 64 values
+_MOVERS = ("Reshape", "Transpose", "Split", "Slice", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast")
+_PROBABILITIES = ("Sigmoid", "Softmax", "HardSigmoid", "QLinearSigmoid", "QLinearSoftmax")
 
 
 def recover_scores(host: Host, notes: list[str]) -> None:
     """Edit `host` so that no coarse scale lies between a probability and an output, and no output is an integer."""
     graph = host.proto.graph
-    made_by = topology.producers(graph.node)
-    scales = {tensor.name: tensor for tensor in graph.initializer}
-    scales |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant" and n.attribute}
-
-    def step(node: NodeProto, index: int = 1) -> float:
-        scale = scales.get(node.input[index]) if len(node.input) > index else None
-        return float(numpy_helper.to_array(scale).max()) if scale is not None and scale.data_type else 0.0
-
-    coarsest = 0.0
+    paths, new_names = _Paths(graph), {}
     for output in graph.output:
-        region = _moved_into(output.name, made_by)
-        kinds = {node.op_type for node in region}
-        shared = [step(node, 0) for node in region if node.op_type == "QLinearConcat"]
-        if max(shared, default=0) > _COARSE and kinds & {f"QLinear{kind}" for kind in _PROBABILITIES}:
-            raise InputError(
-                f"the scores of {host.label} cannot be recovered: a fused QLinearConcat rounds them to steps of "
-                f"{max(shared):.3g}, a scale shared with the boxes. Run `append --int8 PHOTOS` on the float model."
-            )
-        coarse = [n for n in region if n.op_type in QUANTISERS and n.input[0] in made_by and step(n) > _COARSE]
-        if coarse and kinds & set(_PROBABILITIES):
-            coarsest = max(coarsest, *map(step, coarse))
-            for node in coarse:
-                topology.bypass(node)
-        last = made_by.get(output.name)
-        if last is not None and last.op_type == "QuantizeLinear":
-            topology.bypass(last)
+        last, step = paths.made_by.get(output.name), paths.coarsest_step(output.name)
+        if step > COARSE:
+            notes.append(f"quantisation had rounded the scores to steps of {step:.3g}; they are read upstream of it")
+            new_names[output.name] = paths.unrounded(output.name)
+        elif last is not None and last.op_type == "QuantizeLinear":
             notes.append(f"read the integer output {output.name!r} before its last QuantizeLinear")
-        if last is not None and last.op_type == "Identity":
-            output.ClearField("type")
-    if coarsest:
-        notes.append(f"quantisation had rounded the scores to steps of {coarsest:.3g}; they are read upstream of it")
+            new_names[output.name] = last.input[0]
+    if new_names:
+        outputs = [output.name for output in graph.output]
+        graph.node.extend(paths.added.values())
+        topology.rename(graph, {name: f"{name} (rounded)" for name in new_names})
+        graph.node.extend(helper.make_node("Identity", [source], [name]) for name, source in new_names.items())
+        for output, name in zip(graph.output, outputs, strict=True):
+            if name in new_names:
+                output.CopyFrom(helper.make_empty_tensor_value_info(name))
 
 
-def _moved_into(name: str, made_by: dict[str, NodeProto]) -> list[NodeProto]:
-    """The nodes that only move or quantise values on their way into `name`, and those that computed the values."""
-    found: dict[str, NodeProto] = {}
-    waiting = [name]
-    while waiting:
-        node = made_by.get(waiting.pop())
-        if node is not None and node.output[0] not in found:
-            found[node.output[0]] = node
-            if node.op_type in ("Concat", "QLinearConcat"):
-                waiting += node.input
-            elif node.op_type in _MOVERS + QUANTISERS:
-                waiting += node.input[:1]
-    return list(found.values())
+def shared_step(graph: GraphProto, output: str) -> float:
+    """The step to which all of an output's values are still rounded, or 0."""
+    paths = _Paths(graph)
+    node = paths.made_by.get(output)
+    while node is not None and node.op_type in _MOVERS:
+        node = paths.made_by.get(node.input[0])
+    return paths.step(node.input[1]) if node is not None and node.op_type == "DequantizeLinear" else 0.0
+
+
+class _Paths:
+    """The ways by which values reach an output while only being moved and quantised."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.made_by = topology.producers(graph.node)
+        self.added: dict[str, NodeProto] = {}
+        self._scales = {tensor.name: tensor for tensor in graph.initializer}
+        self._scales |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant" and n.attribute}
+        self.carries_probability = cache(self._carries_probability)
+
+    def step(self, scale: str) -> float:
+        tensor = self._scales.get(scale)
+        return float(numpy_helper.to_array(tensor).max()) if tensor is not None and tensor.data_type else 0.0
+
+    def _moved(self, node: NodeProto) -> list[str]:
+        if node.op_type == "QLinearConcat":
+            return [name for name, _, _ in operands(node)]
+        return list(node.input[: None if node.op_type == "Concat" else int(node.op_type in _MOVERS + QUANTISERS)])
+
+    def _carries_probability(self, name: str) -> bool:
+        node = self.made_by.get(name)
+        return node is not None and (
+            node.op_type in _PROBABILITIES or any(map(self.carries_probability, self._moved(node)))
+        )
+
+    def coarsest_step(self, name: str) -> float:
+        """Among those that a probability passes on its way into `name`."""
+        if not self.carries_probability(name):
+            return 0.0
+        node = self.made_by[name]
+        scales = node.input[1:2] if node.op_type in QUANTISERS else node.input[:1] * (node.op_type == "QLinearConcat")
+        return max([0.0, *map(self.step, scales), *map(self.coarsest_step, self._moved(node))])
+
+    def unrounded(self, name: str, scale: tuple[str, ...] = ()) -> str:
+        """A float copy of `name` that skips the rounding. `scale` says how to dequantise `name`, if it is an integer."""
+        node = self.made_by.get(name)
+        if node is not None and node.op_type == "QuantizeLinear":
+            return self.unrounded(node.input[0])
+        if node is not None and node.op_type == "DequantizeLinear" and node.input[0] in self.made_by:
+            return self.unrounded(node.input[0], (*node.input[1:], "")[:2])
+        if node is None or not self.carries_probability(name) or not (is_fused(node) or self._moved(node)):
+            return self._add(dequantiser((name, scale[0], scale[1]))) if scale else name
+        if is_fused(node):
+            return self._add(unfused(node, self._operand, f"{name} (unrounded)"))
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        copy.name, copy.output[:] = "", [f"{each} (unrounded)" for each in node.output]
+        copy.input[: len(self._moved(node))] = [self.unrounded(each, scale) for each in self._moved(node)]
+        self._add(copy)
+        return f"{name} (unrounded)"
+
+    def _operand(self, operand: Operand) -> str:
+        return self.unrounded(operand[0], operand[1:])
+
+    def _add(self, node: NodeProto) -> str:
+        self.added[node.output[0]] = node
+        return node.output[0]

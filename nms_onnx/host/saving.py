@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nms_onnx.errors import InputError
 from nms_onnx.files import PathLike, atomic_writer, refuse_overwrite
-from nms_onnx.host.loading import Host, extent_of, external_tensors
+from nms_onnx.host.loading import Host, byte_range_of, external_tensors
 
 _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
 
@@ -27,12 +27,12 @@ def save(host: Host, output: PathLike) -> None:
         model, data_path = host.copy().proto, _data_path(Path(output))
         with atomic_writer(data_path) as data:
             for tensor in external_tensors(model):
-                extent = extent_of(tensor, host.files[0])
+                stored = byte_range_of(tensor, host.files[0])
                 data.write(bytes(-data.tell() % _ALIGNMENT))
                 del tensor.external_data[:]
-                for key, value in (("location", data_path.name), ("offset", data.tell()), ("length", extent.length)):
+                for key, value in (("location", data_path.name), ("offset", data.tell()), ("length", stored.length)):
                     tensor.external_data.add(key=key, value=str(value))
-                data.write(extent.read())
+                data.write(stored.read())
             stream.write(model.SerializeToString())
             stream.flush()  # a full disk must show before the data file is replaced
 

@@ -80,9 +80,9 @@ def upstream(made_by: Mapping[str, NodeProto], names: Iterable[str], stop: Colle
     return found
 
 
-def prune(graph: GraphProto, keep: Iterable[str] = ()) -> None:
-    """Remove the nodes and weights that neither the outputs nor `keep` need."""
-    needed = upstream(producers(graph.node), [*(output.name for output in graph.output), *keep])
+def prune(graph: GraphProto) -> None:
+    """Remove the nodes and weights that the outputs do not need."""
+    needed = upstream(producers(graph.node), [output.name for output in graph.output])
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):
             del graph.node[index]
@@ -120,12 +120,6 @@ def rename(graph: GraphProto, new_names: Mapping[str, str]) -> None:
         for node in each.node:
             for names in (node.input, node.output):
                 names[:] = [new_names.get(name, name) for name in names]
-
-
-def bypass(node: NodeProto) -> None:
-    """Make `node` hand on its first input unchanged."""
-    node.op_type, node.domain = "Identity", ""
-    del node.input[1:], node.attribute[:]
 
 
 def copy_of(model: ModelProto) -> ModelProto:

@@ -103,6 +103,8 @@ def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -
     match head.boxes.coding:
         case "corners":
             return np.hstack([first * unit, second * unit])
+        case "top-left":
+            return np.hstack([first * unit, (first + second) * unit])
         case "distances":
             return np.hstack([origin - first * unit, origin + second * unit])
         case "centre" | "shifted":
@@ -110,10 +112,9 @@ def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -
         case "exponential":
             centre, extent = origin + first * unit, np.exp(head.boxes.variances[1] * second) * priors(head, size).size
         case "yolov5":
-            centre, extent = (
-                origin + (2 * sigmoid(first) - 1) * unit,
-                (2 * sigmoid(second)) ** 2 * priors(head, size).size,
-            )
+            if head.scores.activation != "none":
+                first, second = sigmoid(first), sigmoid(second)
+            centre, extent = origin + (2 * first - 1) * unit, (2 * second) ** 2 * priors(head, size).size
         case "fastestdet":
             centre, extent = origin + np.tanh(first) * unit, sigmoid(second) * np.array(size, np.float32)
     if "angle" in raw:

@@ -20,9 +20,10 @@ from nms_onnx.settings import Settings
 from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates
 from nms_onnx.verification.cases import Case
 from nms_onnx.verification.report import Verification
-from nms_onnx.verification.runtimes import Run, Runtime
+from nms_onnx.verification.runtimes import Runner, Runtime
+from nms_onnx.verification.samples import generated_candidates
 from nms_onnx.verification.selection import compare_output, compare_selection
-from nms_onnx.verification.tapping import stored_constant, with_taps
+from nms_onnx.verification.tapping import from_candidates, stored_constant, with_taps
 from nms_onnx.verification.ties import in_order_found
 
 _LOWERED_CANDIDATES = 300
@@ -58,9 +59,9 @@ class Checker:
             self._stored = {name: numpy_helper.to_array(stored_constant(host.proto, name)) for name in thresholds}
             self._check_constants()
             tapped = with_taps(host.proto, inner, thresholds)
-        self._orders_ties = runtime.orders_ties
-        self._as_saved: Run = runtime.open(host)
-        self._tapped: Run = runtime.open(host.with_proto(tapped))
+        self._host, self._runtime = host, runtime
+        self._as_saved: Runner = runtime.open(host)
+        self._tapped: Runner = runtime.open(host.with_proto(tapped))
 
     def _check_constants(self) -> None:
         settings, taps = self.record.settings, self.record.taps
@@ -106,6 +107,19 @@ class Checker:
             if report.suppressed > before and lowered.iou != settings.iou:
                 return
 
+    def check_crowd(self, case: Case, outputs: Feeds, placement: Placement | None) -> None:
+        """Check selection alone on what a network seldom gives: high scores, and more of one class than the cap."""
+        settings, roles = self.record.settings, self.record.taps.candidates
+        count = min(3 * settings.max_det, 3000) if settings.target == "cpu" else settings.candidates // 2
+        classes = (self.record.head and self.record.head.scores.classes) or 1
+        made = generated_candidates(
+            {role: outputs[name] for role, name in roles.items()}, case.batch, classes, max(count, 1)
+        )
+        feeds = {roles[role]: values for role, values in made.items()}
+        run = self._runtime.open(self._host.with_proto(from_candidates(self._host.proto, feeds)))
+        with located("with generated candidates"):
+            self._compare(case, run(case.feeds | feeds) | feeds, None, settings, placement)
+
     def _compare(
         self,
         case: Case,
@@ -118,7 +132,7 @@ class Checker:
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             with located(f"in image {number}"):
                 compare_candidates(image, decoded, settings, self.tolerance, self.report)
-        if not self._orders_ties:
+        if not self._runtime.orders_ties:
             found = (read_detections(outputs, number, self.record, Route()) for number in range(case.batch))
             images = [in_order_found(*each, placement) for each in zip(images, found, strict=True)]
         self.report.images += case.batch

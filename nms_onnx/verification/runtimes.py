@@ -13,7 +13,7 @@ from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, run
 from nms_onnx.sessions import CPU, provider_named
 
-Run = Callable[[Feeds], Feeds]
+Runner = Callable[[Feeds], Feeds]
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -26,7 +26,7 @@ class OnnxRuntime:
         self.full_precision = set(self._providers) == {CPU}  # accelerators round to TF32 or float16 by default
         self.orders_ties = self.full_precision  # by index, as the standard says
 
-    def open(self, host: Host) -> Run:
+    def open(self, host: Host) -> Runner:
         return partial(run, host, host.session(providers=self._providers))
 
 
@@ -41,7 +41,7 @@ class OpenVino:
         self._options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
         self.name = f"OpenVINO {openvino.__version__.partition('-')[0]} (CPU)"
 
-    def open(self, host: Host) -> Run:
+    def open(self, host: Host) -> Runner:
         if host.data_folder:
             raise InputError(f"{host.label} is over 2 GB, which --runtime openvino does not take. Use the default.")
         request_for = cache(partial(self._request, host))

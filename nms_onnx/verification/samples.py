@@ -22,7 +22,9 @@ def generated_photos(count: int, size: tuple[int, int], seed: int = 0) -> list[n
 def generated_boxes(batch: int, count: int, classes: int, seed: int = 0) -> dict[str, np.ndarray]:
     """Inputs for a standalone model: clustered boxes, with tied scores, NaN, and flipped and empty boxes among them."""
     random = np.random.default_rng(seed)
-    centres = random.integers(0, 6, (batch, count, 2)) * 100 + random.integers(-12, 13, (batch, count, 2))
+    centres = random.integers(0, int((count / 3) ** 0.5) + 1, (batch, count, 2)) * 100 + random.integers(
+        -12, 13, (batch, count, 2)
+    )
     halves = random.integers(-2, 8, (batch, count, 2)) * 8
     boxes = np.concatenate([centres - halves, centres + halves], axis=2).astype(np.float32)
     scores = (random.integers(0, 65, (batch, count, classes)) / 64).astype(np.float32)
@@ -30,3 +32,27 @@ def generated_boxes(batch: int, count: int, classes: int, seed: int = 0) -> dict
     boxes[random.random(boxes.shape) < 0.002] = np.nan
     scores[random.random(scores.shape, np.float32) < 0.002] = np.nan
     return {"boxes": boxes, "scores": scores}
+
+
+def generated_candidates(
+    like: dict[str, np.ndarray], batch: int, class_count: int, count: int
+) -> dict[str, np.ndarray]:
+    """Values for the candidate tensors `like`, by role: up to `count` in each image, scored high, most in one class."""
+    random = np.random.default_rng(0)
+    per_image = (like["mask"].size if "mask" in like else len(like["scores"])) // batch
+    count = min(count, per_image)
+    rows = count if "mask" in like else per_image
+    made = {role: np.zeros((batch, rows, *like[role].shape[1:]), like[role].dtype) for role in like.keys() - {"mask"}}
+    for values in made.values():
+        values[:, :count] = random.random(values[:, :count].shape)
+    made["boxes"][:, :count, :4] = np.nan_to_num(generated_boxes(batch, count, 1)["boxes"])
+    if made["boxes"].shape[2] == 5:  # corners to centre and size
+        made["boxes"][..., 2:4] = np.abs(made["boxes"][..., 2:4] - made["boxes"][..., :2])
+    classes = random.integers(0, class_count, (batch, count, 1)) * (random.random((batch, count, 1)) < 0.2)
+    if "classes" in made:
+        made["classes"][:, :count] = classes
+    else:
+        made["scores"][:, :count] *= np.arange(made["scores"].shape[2]) == classes
+    tensors = {role: values.reshape(-1, *values.shape[2:]) for role, values in made.items()}
+    mask = np.tile(np.arange(per_image) < count, (batch, 1)).astype(np.float32)
+    return tensors | ({"mask": mask} if "mask" in like else {})

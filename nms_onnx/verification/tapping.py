@@ -1,6 +1,6 @@
-"""Copies of a written model with its thresholds changed, or its inner tensors made outputs."""
+"""Copies of a written model with its thresholds changed, or its inner tensors made outputs or inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -52,3 +52,18 @@ def with_taps(model: ModelProto, outputs: Iterable[str], inputs: Iterable[str] =
         if all(value.name != name for value in graph.input):
             graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, stored_constant(copy, name).dims))
     return copy
+
+
+def from_candidates(model: ModelProto, candidates: Mapping[str, np.ndarray]) -> ModelProto:
+    """The part of a model after its candidate tensors, which become inputs like the arrays given for them."""
+    copy = topology.copy_of(model)
+    graph = copy.graph
+    for node in graph.node:
+        node.output[:] = [f"{name} (unused)" if name in candidates else name for name in node.output]
+    for name, like in candidates.items():
+        graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape))
+    outputs = [output for output in graph.output if output.name != "mask_prototypes"]
+    graph.ClearField("output")
+    graph.output.extend(outputs)
+    topology.prune(graph)
+    return topology.copy_of(copy)  # a copy holds no memory for what was removed

@@ -51,16 +51,18 @@ def verify_appended(
                     best = (np.fmax.reduce(each.scores, axis=None, initial=0) for each in truth)
                     report.best_score = max(report.best_score, *map(float, best))
             checker.check(case, outputs, truth, placement)
-    return _concluded(report)
+    _concluded(report)
+    with located("verification failed"):
+        checker.check_crowd(case, outputs, placement)
+    return report
 
 
 def verify_standalone(model: Host, record: Record, shape: tuple[int, int, int] | None) -> Verification:
     runtime = OnnxRuntime()
     report = Verification(runtime.name, "generated boxes", FLOAT32.name)
     checker = Checker(model, record, runtime, FLOAT32, report)
-    mentioned = [int(number) for number in (*(record.settings.classes or ()), *record.settings.class_conf)]
-    classes = max([len(record.names or ()), *(number + 2 for number in mentioned), 3])
-    for seed, sizes in enumerate([shape] if shape else [(3, 200, classes), (1, 40, 1), (2, 0, 2)]):
+    classes = max([len(record.names or ()), *(number + 2 for number in record.settings.mentioned_classes), 3])
+    for seed, sizes in enumerate([shape] if shape else [(3, 200, classes), (1, 1000, 1), (2, 0, 2)]):
         feeds = generated_boxes(*sizes, seed)
         case = Case(f"generated boxes of shape {list(sizes)}", feeds, sizes[0], blank=not sizes[1])
         truth = [Decoded(boxes, scores, None) for boxes, scores in zip(feeds["boxes"], feeds["scores"], strict=True)]

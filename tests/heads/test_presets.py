@@ -1,12 +1,15 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.heads.files import preset_names
 from nms_onnx.host import topology
+from nms_onnx.verification.samples import generated_photos
 from tests import builders
 from tests.builders import FAMILIES
 from tests.reference.test_decode import CASES
@@ -61,9 +64,10 @@ def test_recognised_only_where_the_file_settles_it(preset):
             nms_onnx.inspect(host)
 
 
+@pytest.mark.parametrize("options", [{}, {"classes": 80}], ids=str)
 @pytest.mark.parametrize("preset", FAMILIES)
-def test_every_other_head_is_refused(preset):
-    host = FAMILIES[preset]()
+def test_every_other_head_is_refused(preset, options):
+    host = FAMILIES[preset](**options)
     for other in FAMILIES:
         if other != preset and {preset, other} not in ALIKE:
             with pytest.raises(InputError, match=f"--head {other} does not fit"):
@@ -133,7 +137,7 @@ def test_outputs_that_fit_in_two_ways_are_refused():
 
 @pytest.mark.parametrize(
     ("coding", "order", "fractions", "background"),
-    list(itertools.product(["corners", "centre"], ["xy", "yx"], [False, True], [False, True])),
+    list(itertools.product(["corners", "centre", "top-left"], ["xy", "yx"], [False, True], [False, True])),
 )
 def test_the_form_of_a_pair_is_read_from_the_model(coding, order, fractions, background):
     activation = "softmax" if background else "sigmoid"
@@ -183,3 +187,76 @@ def test_shapes_alone_settle_nothing():
     with pytest.raises(InputError, match="(?s)only their shapes are known.*--head yolov8"):
         nms_onnx.inspect(host)
     assert nms_onnx.inspect(host, head="yolov8").head.scores.classes == 3
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x, h, w: x.transpose(0, 2, 3, 1),
+        lambda x, h, w: x.reshape(1, 3, 8, h, w).transpose(0, 1, 3, 4, 2),
+        lambda x, h, w: x.reshape(1, 3, 8, h, w).transpose(0, 3, 4, 1, 2),
+        lambda x, h, w: x.apply("Sigmoid"),
+    ],
+    ids=["BHWC", "BAHWF", "BHWAF", "after the sigmoid"],
+)
+def test_each_cut_of_yolov5_gives_the_same_detections(arrange):
+    def detections(arrange):
+        net = builders.Net()
+        maps = [net.conv(x, builders.FEATURES, 24, gain=2, bias=-0.7) for x in net.levels]
+        host = net.model([arrange(x, 64 // stride, 96 // stride) for x, stride in zip(maps, net.strides, strict=True)])
+        return nms_onnx.Detector(nms_onnx.append(host, head="yolov5-raw").model)(generated_photos(1, (96, 64))[0])
+
+    expected = detections(lambda x, h, w: x)
+    assert len(expected)
+    np.testing.assert_allclose(detections(arrange).boxes, expected.boxes, atol=1e-3)
+
+
+def test_rows_in_another_order_than_the_heads_are_refused():
+    with pytest.raises(InputError, match=r"grid\.anchor_order: .* do not run \(anchor, y, x\)"):
+        nms_onnx.append(builders.retinaface(), head={"base": "retinaface", "grid": {"anchor_order": "first"}})
+
+
+def test_raw_maps_beside_the_decoded_output_are_dropped():
+    host = builders.yolov5()
+    host.graph.output.extend(
+        helper.make_empty_tensor_value_info(node.input[0]) for node in host.graph.node if node.op_type == "Sigmoid"
+    )
+    result = nms_onnx.append(host)
+    assert_proven(result)
+    assert (result.head.name, result.head.outputs[0].names) == ("yolov5", ("output0",))
+
+
+def test_class_names_that_disagree_leave_the_head_unsettled():
+    host = builders.yolov8(classes=7, names=["a", "b"])
+    with pytest.raises(InputError, match="names 2 classes, but as yolov8 it has 7"):
+        nms_onnx.inspect(host)
+    assert nms_onnx.inspect(host, head="yolov8").record.names is None
+
+
+def test_keypoints_in_other_units_than_the_boxes_are_refused():
+    host = builders.yolov8(classes=1, task="pose")
+    topology.producers(host.graph.node)["output0"].CopyFrom(
+        helper.make_node("Mul", [topology.producers(host.graph.node)["output0"].input[0], "scale"], ["output0"])
+    )
+    host.graph.initializer.append(
+        numpy_helper.from_array(np.float32([1 / 96, 1 / 64] * 2 + [1] * 13)[:, None], "scale")
+    )
+    with pytest.raises(InputError, match="not in the boxes' units"):
+        nms_onnx.inspect(host, head="yolov8")
+
+
+def test_a_head_file_can_say_that_a_topk_only_shortens_the_list():
+    net = builders.Net()
+    rows = (
+        net.rows(net.branch(net.levels[0], 6), 6)
+        + net.rows(net.cells(net.levels[0]).unsqueeze(0).take([0, 1, 0, 1, 0, 0], 1), 6)
+        * np.float32([8, 8, 8, 8, 0, 0])
+        + np.float32([0, 0, 30, 30, 0, 0])
+    )
+    host = net.model([rows.take(rows.slice(4, 6, 2).max(2, keep=False).top(40)[1].reshape(-1), 1)])
+    head = {
+        "outputs": [{"fields": ["box", "classes"]}],
+        "boxes": {"coding": "corners"},
+        "scores": {"activation": "sigmoid"},
+    }
+    assert_proven(nms_onnx.append(host, head=head), pushed=False)

@@ -1,9 +1,13 @@
 """Models as they are found. Each must give the detections of the clean model."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 import nms_onnx
 from nms_onnx import InputError
@@ -171,15 +175,38 @@ def test_scores_rounded_away_are_read_upstream(family, dequantise):
 
 
 def test_scores_that_cannot_be_recovered_are_refused():
-    net = builders.Net()
-    fine, coarse = [np.float32(1 / 256), np.uint8(0)], [np.float32(2.5), np.uint8(0)]
-    boxes, logits = (net.branch(net.levels[0], n).reshape(1, n, -1).apply("QuantizeLinear", *coarse) for n in (4, 3))
-    scores = logits.apply("QLinearSigmoid", *coarse, *fine, domain="com.microsoft")
-    joined = net.g.op("QLinearConcat", *coarse, boxes, *coarse, scores, *fine, axis=1, domain="com.microsoft")
-    host = net.model([joined.apply("DequantizeLinear", *coarse)])
-    host.opset_import.add(domain="com.microsoft", version=1)
+    net, scale = builders.Net(), [np.float32(2.5), np.uint8(0)]
+    logits = net.branch(net.levels[0], 3, bias=-9.0).reshape(1, 3, -1)
+    grid = net.cells(net.levels[0]).reshape(1, 2, -1) * 8.0 + logits.slice(0, 2, 1) * 0.0
+    joined = net.g.concat([grid, grid * 0.0 + 30.0, logits.apply("Sigmoid") * 0.9], 1)
+    host = net.model([joined.apply("QuantizeLinear", *scale).apply("DequantizeLinear", *scale)])
     with pytest.raises(InputError, match="cannot be recovered"):
         nms_onnx.append(host, head="yolov8")
+
+
+@pytest.mark.parametrize(("form", "operators"), [("QOperator", ["Conv"]), ("QOperator", None), ("QDQ", None)], ids=str)
+@pytest.mark.parametrize("family", ["yolov8", "yolov5", "yolox"])
+def test_models_that_onnxruntime_quantised(family, form, operators, tmp_path):
+    images = IMAGES * (255 if family == "yolox" else 1)
+    reader = SimpleNamespace(get_next=partial(next, iter([{"images": images}]), None))
+    clean = nms_onnx.inspect(builders.FAMILIES[family]())
+    source = saved(onnx.shape_inference.infer_shapes(builders.FAMILIES[family]()), tmp_path / "float.onnx")
+    quantize_static(
+        source, tmp_path / "int8.onnx", reader, QuantFormat[form], operators, activation_type=QuantType.QUInt8
+    )
+    result = nms_onnx.append(tmp_path / "int8.onnx")
+    assert_proven(result, pushed=False)
+    assert result.head == clean.head
+    best = [runner(each.model)(images=images)["det_scores"][0, 0] for each in (result, clean)]
+    assert best[0] == pytest.approx(best[1], abs=0.08)
+    with pytest.raises(InputError, match="does not fit"):
+        nms_onnx.inspect(tmp_path / "int8.onnx", head="yolov5" if family == "yolov8" else "yolov8")
+
+
+def test_one_free_side_is_fixed_and_said_so():
+    host = builders.yolov8(size=None)
+    host.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 64
+    assert "fixed the network's size at 640x64" in str(nms_onnx.inspect(host).notes)
 
 
 @pytest.fixture
