@@ -64,7 +64,7 @@ def _preprocessing(head: Head, network: NetworkInput, settings: Settings) -> Pre
     try:
         result = msgspec.convert(steps, Preprocessing)
     except msgspec.ValidationError as error:
-        raise InputError("--mean and --std each take one number, or three separated by commas.") from error
+        raise InputError(f"cannot use --mean and --std: {error}.") from error
     if network.channels == 1 and max(len(result.mean), len(result.std)) > 1:
         raise InputError(f"{network.name!r} has one channel. Give --mean and --std as one number each.")
     if network.dtype == "uint8" and not (max(result.mean) <= 0 and (255 - min(result.mean)) / min(result.std) <= 255):
@@ -82,7 +82,7 @@ def _check_target(settings: Settings, network: NetworkInput) -> None:
 
 def _class_names(given: Names | None, metadata: Mapping[str, str], head: Head, notes: list[str]) -> Names | None:
     count, background = head.scores.classes, head.scores.background
-    names = given or stored_names(metadata)
+    names = given or stored_names(metadata) or (head.class_names if len(head.class_names) == count else None)
     if names and count and background != "none" and len(names) == count + 1:
         names = names[1:] if background == "first" else names[:-1]
     if names is None or len(names) == count:

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,9 +29,9 @@ def read_text(path: PathLike, what: str, limit: int = limits.MAX_TEXT_BYTES) -> 
 
 def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
     """Raise if `output` is one of `inputs`, under any name or link."""
-    if Path(output).exists():
-        for source in inputs:
-            if Path(source).exists() and Path(output).samefile(source):
+    for source in inputs:
+        with suppress(OSError):  # what cannot be reached cannot be replaced either
+            if Path(output).samefile(source):
                 raise InputError(f"{output} would replace the input {source}. Choose another output path.")
 
 
@@ -46,10 +46,10 @@ def make_folder(path: PathLike) -> None:
 def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` only if the block completes."""
     target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise InputError(f"cannot write {path}: it is not a regular file. Give a file name.")
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
+        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {path}: it is not a regular file. Give a file name.")
         with partial.open("xb") as stream:
             try:
                 if target.exists():

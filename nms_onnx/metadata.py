@@ -78,4 +78,4 @@ def check_format(number: object, label: object) -> None:
             f"{label} has format {number}, but this release reads up to format {FORMAT}. Upgrade nms-onnx."
         )
     if number != FORMAT:
-        raise InputError(f"{label} has format {number!r}, which does not exist. The first format is 1.")
+        raise InputError(f"{label} has format {number!r}, which does not exist. Write the number 1.")

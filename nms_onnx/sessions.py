@@ -12,6 +12,7 @@ from nms_onnx.files import PathLike
 
 CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4
+_OTHERS = "Others come with other builds, such as onnxruntime-gpu for CUDA."
 
 
 def check_model_file(path: PathLike) -> None:
@@ -96,4 +97,4 @@ def provider_named(name: str) -> str:
     for provider in available:
         if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
             return provider
-    raise InputError(f"this ONNX Runtime has no provider {name!r}. It has {', '.join(available)}.")
+    raise InputError(f"this ONNX Runtime has no provider {name!r}. It has {', '.join(available)}. {_OTHERS}")

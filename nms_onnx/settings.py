@@ -111,7 +111,19 @@ def _expected(key: str, message: str) -> str:
     if limit := re.search(r"<= (\d+)$", message):
         return f"the limit is {int(limit[1]):,}"
     choices = allowed_values(Settings, key)
-    return f"expected one of {choices}" if choices else message.replace("`", "").replace("Expected", "expected")
+    if choices:
+        return f"expected one of {choices}"
+    if key in ("mean", "std"):
+        return "expected one plain number or three, such as 255, for pixels of 0 to 255"
+    words = {
+        "`int | null`": "one whole number",
+        "`int`": "a whole number",
+        "`bool`": "True or False",
+        "`array`": "a list",
+    }
+    return re.sub("`.*?`", lambda match: words.get(match[0], match[0]), message.partition(", got")[0]).replace(
+        "Ex", "ex"
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -115,7 +115,8 @@ def chart(ratios: dict[str, float]) -> str:
     left, top, unit = 120, 44, 460 / max(ratio for _, ratio in bars)
     bottom = top + 26 * len(bars)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{bottom + 28}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{bottom + 28}"',
+        ' font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" rx="6" fill="white"/>',
         '<text x="12" y="24" font-size="15" font-weight="bold">Speed with NMS, over the same file without it</text>',
     ]

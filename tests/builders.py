@@ -75,9 +75,8 @@ def yolov8(classes=3, task="detect", points=(4, 3), bins=4, class_bias=-2.5, nam
         return g.concat([net.branch(x, width, **branch).reshape(net.batch, width, -1) for x in net.levels], 2)
 
     grid = g.concat([net.cells(x).reshape(1, 2, -1) for x in net.levels], 2)
-    strides = g.concat(
-        [net.cells(x).reshape(1, 2, -1).slice(0, 1, 1) * 0.0 + float(s) for x, s in zip(net.levels, net.strides, strict=True)], 2
-    )  # fmt: skip
+    blanks = [net.cells(x).reshape(1, 2, -1).slice(0, 1, 1) * 0.0 for x in net.levels]
+    strides = g.concat([blank + float(stride) for blank, stride in zip(blanks, net.strides, strict=True)], 2)
     logits = joined(4 * bins, depth=2).reshape(net.batch, 4, bins, -1)
     if g.opset >= 13:
         weights = logits.transpose(0, 2, 1, 3).apply("Softmax", axis=1)

@@ -41,5 +41,5 @@ def test_a_newer_format_gets_a_clear_message():
     model = onnx.load(FIXTURES / "appended.onnx")
     onnx.helper.set_model_props(model, {metadata.KEY: '{"format": 2, "anything": []}'})
     for use in (nms_onnx.Detector, lambda newer: nms_onnx.verify(FIXTURES / "original.onnx", newer)):
-        with pytest.raises(nms_onnx.InputError, match="format 2.*Upgrade nms-onnx"):
+        with pytest.raises(nms_onnx.InputError, match=r"format 2.*Upgrade nms-onnx"):
             use(model)

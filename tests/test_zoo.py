@@ -76,7 +76,7 @@ def test_recovered_scores_agree_with_the_float_model(zoo):
     )
     assert found.classes[0] == expected[5]
     assert found.scores[0] == pytest.approx(expected[4], abs=0.15)
-    assert found.boxes[0].tolist() == pytest.approx(expected[:4], abs=12)
+    assert found.boxes[0].tolist() == pytest.approx(expected[:4], abs=20)  # int8, at half the size
 
 
 def assert_equals_reference(result, original, appended, images):

@@ -1,7 +1,10 @@
 """The command line: it parses, calls the API and prints. Commands import the API late, so that --help is quick."""
 
 import io
+import re
 import sys
+from pathlib import Path
+from typing import NoReturn
 
 import typer
 
@@ -9,7 +12,7 @@ from nms_onnx import __version__
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton
 from nms_onnx.errors import InputError, VerificationError
 
-_INTERRUPTED = 130
+_INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
@@ -33,16 +36,33 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 done, 1 a difference was found, 2 bad input, 130 interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # class names that the terminal's encoding lacks
+        # Class names may lie outside the terminal's encoding. A failed write should show at once, not at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(arguments, prog_name="nms-onnx")
-    except (InputError, VerificationError) as error:
-        terminal.complain(f"error: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        app(list(map(_with_home, sys.argv[1:] if arguments is None else arguments)), prog_name="nms-onnx")
+    except VerificationError as error:
+        _fail(error, 1)
+    except InputError as error:
+        _fail(error, 2)
+    except OSError as error:
+        if error.filename is None:
+            sys.stdout = io.StringIO()  # or what it still holds would fail again at exit
+        _fail(f"cannot use {error.filename or 'the output'}: {error.strerror}. Choose another place.", 2)
     except MemoryError:
-        terminal.complain("error: out of memory. Use a smaller input size or batch.")
-        sys.exit(2)
+        _fail("out of memory. Use a smaller input size or batch.", 2)
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
-            terminal.complain("error: interrupted. A file that was being written is left as it was before.")
+            _fail("interrupted. A file that was being written is left as it was before.", _INTERRUPTED)
+        if isinstance(stop.__context__, BrokenPipeError):
+            sys.exit(_CLOSED_PIPE)
         raise
+
+
+def _with_home(argument: str) -> str:
+    """Shells leave the ~ in --output=~/out.onnx as it is."""
+    return re.sub(r"^(--[a-z-]+=)?~(?=[/\\])", lambda match: f"{match[1] or ''}{Path.home()}", argument)
+
+
+def _fail(problem: object, status: int) -> NoReturn:
+    terminal.complain(f"error: {problem}")
+    sys.exit(status)

@@ -10,7 +10,7 @@ from nms_onnx.cli.running import Providers
 
 
 def bench(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX detectors, with or without NMS.")],
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="ONNX detectors, with or without NMS.")],
     images: Annotated[
         Path | None, typer.Option(help="A folder of photos to run on, instead of generated ones.")
     ] = None,

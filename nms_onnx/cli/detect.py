@@ -22,8 +22,8 @@ _CLASSES_SHOWN = 5
 
 
 def detect(
-    model: Annotated[Path, typer.Argument(help="A model written by `nms-onnx append`.")],
-    photos: Annotated[list[Path], typer.Argument(help="Photos, and folders of them.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model written by `nms-onnx append`.")],
+    photos: Annotated[list[Path], typer.Argument(metavar="PHOTOS", help="Photos, and folders of them.")],
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write COCO results; - prints them.")] = None,
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Write pictures with the detections.")] = None,
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="COCO labels whose ids --json uses.")] = None,
@@ -37,7 +37,7 @@ def detect(
     from nms_onnx.runtime.coco import choose_ids
     from nms_onnx.runtime.detector import Detector
     from nms_onnx.runtime.photos import find_photos
-    from nms_onnx.runtime.pictures import picture_paths, save_picture
+    from nms_onnx.runtime.pictures import is_drawn, picture_paths, save_picture
     from nms_onnx.runtime.sweep import sweep
 
     if labels and not json:
@@ -45,6 +45,10 @@ def detect(
     allow_large_photos()
     detector = Detector(model, providers=provider, threads=threads, conf=conf, iou=iou, batch=batch)
     files = find_photos(photos)
+    if draw:  # an earlier run's pictures may lie among the photos
+        files = [
+            file for file in files if not (file.resolve().is_relative_to(draw.resolve()) and is_drawn(file))
+        ] or files
     others = [model, labels] if labels else [model]
     pictures = picture_paths(files, draw, others) if draw else {}
     rows: list[tuple[str, str, int]] = []
@@ -76,13 +80,15 @@ def detect(
 @contextmanager
 def _results(path: Path, ids: "Ids", inputs: Sequence[Path]) -> Iterator["ResultsWriter"]:
     from nms_onnx.files import atomic_writer, refuse_overwrite
-    from nms_onnx.runtime.coco import ResultsWriter
+    from nms_onnx.runtime.coco import ResultsWriter, holds_results
 
     if path != _STANDARD_OUTPUT:
         refuse_overwrite(path, inputs)
-        # `--json a.jpg b.jpg` is an easy slip, since --json takes no value in other commands.
-        if path.suffix.lower() != ".json" and path.is_file() and path.stat().st_size:
-            raise InputError(f"--json would replace {path}, which is no .json file. Give a name such as results.json.")
+        # `--json a.jpg` and `--json labels.json` are easy slips, since --json takes no value in other commands.
+        if path.name.startswith("--"):
+            raise InputError(f"--json needs a file name before {path}, such as results.json, or - to print.")
+        if path.is_file() and not holds_results(path):
+            raise InputError(f"--json would replace {path}, which holds something other than results. Give a new name.")
     with nullcontext(sys.stdout.buffer) if path == _STANDARD_OUTPUT else atomic_writer(path) as stream:
         writer = ResultsWriter(stream, ids)
         yield writer

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Models written by `nms-onnx append`.")],
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="Models written by `nms-onnx append`.")],
     images: Annotated[Path, typer.Option(metavar="DIR", help="The folder of photos.")],
     labels: Annotated[Path, typer.Option(metavar="FILE", help="Their labels, as COCO JSON.")],
     provider: Providers = None,

@@ -11,6 +11,8 @@ from nms_onnx.cli.options import HOST, SELECTION, as_keywords, with_options
 from nms_onnx.cli.summary import print_result, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
 
+_DEFAULT_OUTPUT = "Where to save the model. [default: MODEL_nms.onnx]"
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The exported detector.")]
 Images = Annotated[Path | None, typer.Option(metavar="DIR", help="Photos to verify on. [default: generated input]")]
 NoPushdown = Annotated[bool, typer.Option("--no-pushdown", help="Leave the model's own nodes as they are.")]
@@ -20,9 +22,7 @@ NoVerify = Annotated[bool, typer.Option("--no-verify", help="Skip verification."
 @with_options(SELECTION | HOST)
 def append(
     model: Model,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="OUT", help="[default: MODEL_nms.onnx]")
-    ] = None,
+    output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help=_DEFAULT_OUTPUT)] = None,
     images: Images = None,
     int8: Annotated[Path | None, typer.Option(metavar="DIR", help="Quantise, calibrating on these photos.")] = None,
     no_pushdown: NoPushdown = False,
@@ -31,7 +31,7 @@ def append(
     **options: Any,
 ) -> None:
     """Add decoding and NMS to a detector, verify it and save it."""
-    output = output or model.parent / f"{model.stem}_nms.onnx"
+    output = output or str(model.parent / f"{model.stem}_nms.onnx")
     keywords: dict[str, Any] = as_keywords(options) | {"pushdown": not no_pushdown, "verify": not no_verify}
     print_result(nms_onnx.append(model, output, images=images, int8=int8, **keywords), as_json)
 
@@ -56,7 +56,7 @@ def inspect(
 
 @with_options(SELECTION)
 def build(
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="Where to save the model.")],
+    output: Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="Where to save the model.")],
     shape: Annotated[str | None, typer.Option(metavar="B,N,C", help="Fix batch, boxes and classes.")] = None,
     no_verify: NoVerify = False,
     as_json: JsonFlag = False,

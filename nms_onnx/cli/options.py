@@ -31,7 +31,9 @@ SELECTION = {
     "rounds": Option("N", "gpu and npu: rounds of suppression. [default: 12]"),
 }
 HOST = {
-    "head": Option("NAME|FILE.toml", "What the raw outputs mean. [default: recognised]"),
+    "head": Option(
+        "NAME|FILE.toml", "What the raw outputs mean; `inspect` names those that fit. [default: recognised]"
+    ),
     "anchors": Option("'10x13 16x30 / ...'", "Anchor sizes in pixels, by level, in place of the head's."),
     "input": Option("tensor|image", "image: uint8 frames of any size in, boxes in their pixels out. [default: tensor]"),
     "frame": Option("WxH", "Fix the frame size of --input image."),

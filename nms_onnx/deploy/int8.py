@@ -11,8 +11,8 @@ from onnx import NodeProto, TensorProto
 
 from nms_onnx.deploy.agreement import CONFIDENCE, LEAST_AGREEMENT, Agreement, Judged, compare
 from nms_onnx.deploy.calibration import calibrate
-from nms_onnx.deploy.folding import fold_constants, upsample_by_gathering, widen_stem
 from nms_onnx.deploy.recipe import CONVOLUTIONS, choose_nodes, convolutions, quantised
+from nms_onnx.deploy.rewrites import fold_constants, upsample_by_gathering, widen_stem
 from nms_onnx.errors import InputError, VerificationError
 from nms_onnx.graph.appended import append_nms
 from nms_onnx.heads.description import Head

@@ -10,7 +10,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from nms_onnx.deploy.calibration import Calibration
-from nms_onnx.deploy.folding import Editor, with_nodes_of
+from nms_onnx.deploy.rewrites import Editor, with_nodes_of
 from nms_onnx.heads.trace import tail
 from nms_onnx.host import topology
 from nms_onnx.host.loading import Host

@@ -67,7 +67,9 @@ def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput) -> T
     if network.channels == 1:
         planes = (planes.cast(FLOAT) * np.array(LUMA, np.float32).reshape(3, 1, 1)).sum(1) / std
     elif std.size == 1 and planes.g.opset <= _LAST_DEQUANTIZE_OPSET:
-        planes = planes.apply("DequantizeLinear", 1 / std.reshape(()), np.uint8(0))  # a cast and a product in one pass
+        planes = planes.apply(
+            "DequantizeLinear", np.float32(1 / std.item()), np.uint8(0)
+        )  # a cast and a product in one pass
     else:
         planes = planes.cast(FLOAT) * (1 / std)
     planes = planes - mean / std if mean.any() else planes

@@ -97,7 +97,9 @@ class Preprocessing(Section, frozen=True):
 
     def __post_init__(self) -> None:
         if 2 in (len(self.mean), len(self.std)):
-            raise ValueError("mean and std take one number or three")
+            raise ValueError("mean and std each take one number, or three")
+        if max(self.std) < 1:
+            raise ValueError("mean and std apply to pixels of 0 to 255. Multiply values meant for 0 to 1 by 255")
 
     def __str__(self) -> str:
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
@@ -128,6 +130,7 @@ class Head(Section, frozen=True):
     keypoints: Keypoints = Keypoints()
     masks: Masks = Masks()
     preprocessing: Preprocessing | None = None
+    class_names: tuple[str, ...] = ()  # used where the model has none of its own, and this many classes
 
     def __post_init__(self) -> None:
         fields = [field for field in self.fields if field != "unused"]

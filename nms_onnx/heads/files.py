@@ -98,7 +98,10 @@ def _read_table(source: PathLike) -> Table:
     name = str(source).strip().lower()
     path = PRESETS / f"{name}.toml" if name in preset_names() else Path(source)
     if not path.suffix and not path.exists():
-        raise InputError(f"there is no head {str(source)!r}. Give a .toml file or one of {', '.join(preset_names())}.")
+        raise InputError(
+            f"there is no head {str(source)!r}. Give a .toml file or one of {', '.join(preset_names())}. "
+            "YOLOv9 and later use yolov8, and are recognised without --head."
+        )
     try:
         table = _lower_case(tomllib.loads(read_text(path, "head file")))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -112,7 +115,7 @@ def _lower_case(value: Any, key: str = "") -> Any:
         return {name.lower(): _lower_case(item, name.lower()) for name, item in value.items()}
     if isinstance(value, list):
         return [_lower_case(item, key) for item in value]
-    if isinstance(value, str) and key not in ("name", "names", "prototypes"):
+    if isinstance(value, str) and key not in ("name", "names", "class_names", "prototypes"):
         return value.strip().lower().replace("center", "centre")
     return value
 

@@ -75,7 +75,8 @@ def _identify(probe: Probe, traced: Trace | None) -> Finding:
     settled = [finding for finding in findings if finding.settled]
     names = stored_names(metadata_of(probe.host.proto))
     if settled and names and len(names) not in (settled[0].head.scores.classes, settled[0].head.width("classes")):
-        why = f"its metadata names {len(names)} classes, but as {settled[0].head.name} it has {settled[0].head.scores.classes}"
+        head = settled[0].head
+        why = f"its metadata names {len(names)} classes, but as {head.name} it has {head.scores.classes}"
     elif len({_meaning(finding.head) for finding in settled}) == 1:
         # Presets that decode alike differ only in what they assume of the input; the more specific one has some.
         return max(settled, key=lambda finding: finding.head.preprocessing is not None)

@@ -78,7 +78,7 @@ class _Paths:
         return max([0.0, *map(self.step, scales), *map(self.coarsest_step, self._moved(node))])
 
     def unrounded(self, name: str, scale: tuple[str, ...] = ()) -> str:
-        """A float copy of `name` that skips the rounding. `scale` says how to dequantise `name`, if it is an integer."""
+        """A float copy of `name` that skips the rounding. `scale` dequantises `name`, if it is an integer."""
         node = self.made_by.get(name)
         if node is not None and node.op_type == "QuantizeLinear":
             return self.unrounded(node.input[0])

@@ -1,5 +1,6 @@
 """Writing a model atomically: one file, or one with a data file beside it when it is over 2 GB."""
 
+import os
 from pathlib import Path
 
 from nms_onnx.errors import InputError
@@ -12,8 +13,9 @@ _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
 def check_destination(host: Host | None, output: PathLike, other_inputs: list[PathLike]) -> None:
     """Fail before the work starts, if `output` is sure to be refused."""
     path = Path(output)
-    if path.is_dir() or not path.resolve().parent.is_dir():
-        problem = "it is a folder" if path.is_dir() else "its folder does not exist"
+    is_folder = os.path.isdir(path) or str(output).endswith(("/", os.sep))  # noqa: PTH112  (this one never raises)
+    if is_folder or not os.path.isdir(path.resolve().parent):  # noqa: PTH112
+        problem = "it is a folder" if is_folder else "its folder does not exist"
         raise InputError(f"cannot write {output}: {problem}. Give a file name in an existing folder.")
     for target in (path, _data_path(path)) if host and host.data_folder else (path,):
         refuse_overwrite(target, [*(host.files if host else ()), *other_inputs])

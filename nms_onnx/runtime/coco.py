@@ -50,6 +50,13 @@ class ResultsWriter:
         self._stream.write(b"\n]\n")
 
 
+def holds_results(path: Path) -> bool:
+    """Whether a file is empty or begins as ResultsWriter's do."""
+    with path.open("rb") as stream:
+        start = stream.read(16)
+    return not start or start.startswith((b'[\n{"image_id"', b"[\n]"))
+
+
 def coco_boxes(found: Detections) -> np.ndarray:
     """[N,4] left, top, width, height."""
     boxes = found.xyxy.astype(np.float64)

@@ -87,7 +87,8 @@ def _photos_below(folder: Path) -> Iterator[Path]:
         if entry.name.startswith("."):
             continue
         if entry.is_dir() and not entry.is_symlink():  # links to folders can form a loop
-            yield from _photos_below(entry)
+            readable = os.access(entry, os.R_OK | os.X_OK)
+            yield from _photos_below(entry) if readable else [entry]  # which is then reported as unreadable
         elif entry.suffix.lower() in SUFFIXES and (entry.is_file() or not entry.exists()):
             yield entry  # a broken link too, so that it is reported
 

@@ -22,9 +22,7 @@ def generated_photos(count: int, size: tuple[int, int], seed: int = 0) -> list[n
 def generated_boxes(batch: int, count: int, classes: int, seed: int = 0) -> dict[str, np.ndarray]:
     """Inputs for a standalone model: clustered boxes, with tied scores, NaN, and flipped and empty boxes among them."""
     random = np.random.default_rng(seed)
-    centres = random.integers(0, int((count / 3) ** 0.5) + 1, (batch, count, 2)) * 100 + random.integers(
-        -12, 13, (batch, count, 2)
-    )
+    centres = _cluster_centres(random, batch, count) + random.integers(-12, 13, (batch, count, 2))
     halves = random.integers(-2, 8, (batch, count, 2)) * 8
     boxes = np.concatenate([centres - halves, centres + halves], axis=2).astype(np.float32)
     scores = (random.integers(0, 65, (batch, count, classes)) / 64).astype(np.float32)
@@ -45,9 +43,12 @@ def generated_candidates(
     made = {role: np.zeros((batch, rows, *like[role].shape[1:]), like[role].dtype) for role in like.keys() - {"mask"}}
     for values in made.values():
         values[:, :count] = random.random(values[:, :count].shape)
-    made["boxes"][:, :count, :4] = np.nan_to_num(generated_boxes(batch, count, 1)["boxes"])
-    if made["boxes"].shape[2] == 5:  # corners to centre and size
-        made["boxes"][..., 2:4] = np.abs(made["boxes"][..., 2:4] - made["boxes"][..., :2])
+    # Ordinary boxes in clusters: runtimes differ over empty ones, and over overlaps exactly at the threshold.
+    centres = _cluster_centres(random, batch, count) + random.uniform(0, 30, (batch, count, 2))
+    sizes, rotated = random.uniform(30, 70, (batch, count, 2)), made["boxes"].shape[2] == 5
+    made["boxes"][:, :count, :4] = np.dstack(
+        [centres, sizes] if rotated else [centres - sizes / 2, centres + sizes / 2]
+    )
     classes = random.integers(0, class_count, (batch, count, 1)) * (random.random((batch, count, 1)) < 0.2)
     if "classes" in made:
         made["classes"][:, :count] = classes
@@ -56,3 +57,8 @@ def generated_candidates(
     tensors = {role: values.reshape(-1, *values.shape[2:]) for role, values in made.items()}
     mask = np.tile(np.arange(per_image) < count, (batch, 1)).astype(np.float32)
     return tensors | ({"mask": mask} if "mask" in like else {})
+
+
+def _cluster_centres(random: np.random.Generator, batch: int, count: int) -> np.ndarray:
+    """[batch,count,2]: points of a coarse grid, each shared by about three boxes."""
+    return random.integers(0, int((count / 3) ** 0.5) + 1, (batch, count, 2)) * 100

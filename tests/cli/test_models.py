@@ -3,12 +3,17 @@
 import errno
 import json
 import os
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import onnx
 import pytest
 from onnx import helper
+from PIL import Image
 
+import nms_onnx
 from tests import builders
 from tests.support import cli, saved
 
@@ -72,6 +77,10 @@ def test_class_names_stay_text(capsys, model):
         ("--layout wide", "'tensors', 'packed', 'flat'"),
         ("--frame 640x480", "--input image"),
         ("--mean 1,2", "one number, or three"),
+        ("--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225", "Multiply values meant for 0 to 1 by 255"),
+        ("--pad 114,114,114", "expected one whole number."),
+        ("-o new/", "is a folder"),
+        (f"-o {'x' * 300}", "File name too long"),
         ("--std 0", "--std cannot be"),
         ("--anchors 1x2", "Name the head too"),
         ("--head yolov5", "Try --head yolov8"),
@@ -163,3 +172,43 @@ def test_a_failure_while_saving_leaves_earlier_files_whole(capsys, model, monkey
     assert message in outcome.err
     assert output.read_text() == "earlier"
     assert sorted(model.parent.iterdir()) == [model, output]
+
+
+def test_a_tilde_after_an_equals_sign_is_home(capsys, model, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: model.parent)
+    assert cli(capsys, "append", model, "--output=~/out.onnx").status == 0
+    assert model.with_name("out.onnx").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_standard_output_that_is_closed_or_full(model):
+    def inspect(stdout):
+        command = [sys.executable, "-m", "nms_onnx", "inspect", model]
+        return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
+
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as closed, Path("/dev/full").open("w") as full:
+        quiet, loud = inspect(closed), inspect(full)
+    assert (quiet.returncode, quiet.stderr) == (141, "")
+    assert (loud.returncode, loud.stderr.count("\n")) == (2, 1)
+    assert "No space left" in loud.stderr
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+def test_detect_replaces_only_what_it_wrote(capsys, model, photos, tmp_path, suffix):
+    appended, folder = nms_onnx.append(model, tmp_path / "out.onnx").path, tmp_path / "photos"
+    for name in ("photos", "others"):
+        (tmp_path / name).mkdir()
+        Image.open(photos / "0.png").save(tmp_path / name / f"a{suffix}")
+    for _ in range(2):
+        assert (
+            cli(capsys, "detect", appended, folder, "--draw", folder / "drawn", "--json", tmp_path / "a.json").status
+            == 0
+        )
+    assert [path.name for path in (folder / "drawn").iterdir()] == [f"a{suffix}"]
+    (tmp_path / "labels.json").write_text('{"images": []}')
+    assert_refused(cli(capsys, "detect", appended, folder, "--json", tmp_path / "labels.json"), "other than results")
+    assert_refused(
+        cli(capsys, "detect", appended, folder / f"a{suffix}", "--draw", tmp_path / "others"), "did not draw"
+    )

@@ -21,9 +21,9 @@ from nms_onnx.analysis import analyse
 from nms_onnx.demo.scenes import make_scene
 from nms_onnx.deploy.agreement import Agreement, count_matches
 from nms_onnx.deploy.calibration import calibrate
-from nms_onnx.deploy.folding import fold_constants, upsample_by_gathering, widen_stem
 from nms_onnx.deploy.int8 import quantise, split_photos
 from nms_onnx.deploy.recipe import choose_nodes
+from nms_onnx.deploy.rewrites import fold_constants, upsample_by_gathering, widen_stem
 from nms_onnx.host import topology
 from nms_onnx.host.loading import load
 from nms_onnx.host.probe import probe

@@ -67,4 +67,5 @@ def test_a_name_that_is_also_a_number_is_not_guessed():
 def test_the_count_must_match():
     with pytest.raises(InputError, match="2 names, but the model has 3"):
         nms_onnx.inspect(builders.yolov8(), names=["a", "b"])
-    assert nms_onnx.inspect(builders.ultraface(), names=["background", "face"]).record.names == ("face",)
+    assert nms_onnx.inspect(builders.ultraface(), names=["background", "cat"]).record.names == ("cat",)
+    assert nms_onnx.inspect(builders.ultraface()).record.names == ("face",)

@@ -119,7 +119,7 @@ def test_yolox_is_not_mistaken_for_yolov5(decoded, classes):
     host = builders.yolox(classes, decoded)
     head = nms_onnx.append(host).head
     assert (head.name, head.boxes.coding) == ("yolox", "centre" if decoded else "exponential")
-    with pytest.raises(InputError, match="(?s)does not fit.*Try --head yolox"):
+    with pytest.raises(InputError, match=r"(?s)does not fit.*Try --head yolox"):
         nms_onnx.append(host, head="yolov5")
 
 
@@ -184,7 +184,7 @@ def test_models_that_need_no_nms_are_refused_with_the_reason():
 def test_shapes_alone_settle_nothing():
     net = builders.Net()
     host = net.model([net.image.reshape(1, -1).slice(0, 7 * 126, 1).reshape(1, 7, 126)])
-    with pytest.raises(InputError, match="(?s)only their shapes are known.*--head yolov8"):
+    with pytest.raises(InputError, match=r"(?s)only their shapes are known.*--head yolov8"):
         nms_onnx.inspect(host)
     assert nms_onnx.inspect(host, head="yolov8").head.scores.classes == 3
 
