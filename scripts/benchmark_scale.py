@@ -63,6 +63,7 @@ def with_classes(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
         if tensor.data_type == onnx.TensorProto.INT64 and numpy_helper.to_array(tensor).tolist() == [1, 80, -1]:
             tensor.CopyFrom(numpy_helper.from_array(np.array([1, count, -1]), tensor.name))
     model.graph.ClearField("value_info")
+    model.ClearField("metadata_props")
     model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4 + count
     return model
 

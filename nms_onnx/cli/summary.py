@@ -81,7 +81,8 @@ def verification_facts(report: "Verification") -> Facts:
     )
     yield "Verified", f"{report.runtime} on {report.inputs}{lowered}"
     counts = f"{report.candidates:,} candidates, {report.suppressed:,} suppressed, {report.detections:,} detections"
-    yield "Verified", f"{counts}: selection equals the reference's"
+    crowd = f", also on {report.generated_candidates:,} generated ones" if report.generated_candidates else ""
+    yield "Verified", f"{counts}: selection equals the reference's{crowd}"
     if report.compared_with_original:
         gaps = [f"boxes {report.box_difference:.2g} px", f"scores {report.score_difference:.2g}"]
         gaps += [f"extras {report.extras_difference:.2g}"] if report.extras_difference else []

@@ -82,7 +82,7 @@ class Reader:
         return table if self.columns(field) == (0, width) else table.slice(*self.columns(field), 1)
 
     def best(self, field: Field) -> Tensor:
-        """[B,N]: the largest of a field's columns, or NaN."""
+        """[B,N]: at least the largest of a field's columns, or NaN."""
         (start, stop), output = self.columns(field), self.head.place(field).output
         if output.layout == "columns" and [len(self.probe.shape(name)) for name in output.names] == [3]:
             values = self.as_float(output.names[0]).slice(start, stop, 1)  # far cheaper than transposed

@@ -33,8 +33,9 @@ def interleave(
             for name in names * warmup:
                 calls[name](value)
         times = [0.0] * len(names)
+        direction = -1 if number // len(names) % 2 else 1  # so that no call always follows the same one
         for turn in range(len(names)):
-            index = (number + turn) % len(names)
+            index = (number + turn * direction) % len(names)
             start = perf_counter()
             calls[names[index]](value)
             times[index] = 1000 * (perf_counter() - start)

@@ -39,16 +39,16 @@ class MapCells:
 
     def neighbours(self, offsets: np.ndarray) -> tuple["MapCells", Tensor]:
         """The cells at `offsets` [taps,2] from these, and [n,taps] their rows from 1, or 0 beyond the border."""
-        g, (batch, height, width) = self.mask.g, self.size
         dy, dx = np.abs(offsets).max(axis=0).tolist()
         if (dy, dx) not in self._wider:
             dilated = self.mask.apply("MaxPool", kernel_shape=[2 * dy + 1, 2 * dx + 1], pads=[dy, dx, dy, dx])
             self._wider[dy, dx] = MapCells(dilated, self.size)
         wider, margin = self._wider[dy, dx], [0, 0, dy, dx]
         # On a map with a margin, a neighbour is a fixed distance away and the border needs no test.
-        numbers = wider.row_numbers.reshape(batch, 1, height, width).pad(margin, margin).reshape(-1)
+        members = wider.mask.pad(margin, margin).reshape(-1).cast(INT32)
+        numbers = members.apply("CumSum", 0) * members
         centres = self.mask.pad(margin, margin).reshape(-1).apply("NonZero").reshape(-1, 1)
-        distances = g.constant(offsets[:, 0]) * (width + 2 * dx) + offsets[:, 1]
+        distances = self.mask.g.constant(offsets[:, 0]) * (self.size.width + 2 * dx) + offsets[:, 1]
         return wider, numbers.take(centres + distances)
 
 

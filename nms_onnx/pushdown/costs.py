@@ -11,13 +11,13 @@ NODE = 4.5  # to run any small node, once the network has emptied the caches
 _MULTIPLY_ADD = 1 / 50_000
 _DEPTHWISE_MULTIPLY_ADD = 1 / 10_000
 _VALUE = 1 / 2_500  # one pass over one value
-_NODES_FOR_NEIGHBOURS, _NODES_FOR_PRODUCT = 16, 2
+_NODES_FOR_NEIGHBOURS, _NODES_FOR_PRODUCT, _NODES_FOR_LEVEL = 14, 2, 10
 _FREE = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Constant", "Shape")
 
 
-def passing_share(conf: float) -> float:
-    """The share of cells that pass on ordinary photos: about 0.5% at 0.25, and a fifth at 0.001."""
-    return min(1.0, 0.005 * (0.25 / max(conf, 1e-9)) ** 0.67)
+def passing_share(threshold: float, cells: float) -> float:
+    """The share of `cells` that pass on ordinary photos. At 0.25 it is some 40 cells, or 0.5% of a large input's."""
+    return min(1.0, max(0.005, 40 / cells) * (0.25 / max(threshold, 1e-9)) ** 0.67)
 
 
 def widened(share: float, kernel: Kernel) -> float:
@@ -35,6 +35,11 @@ def saving(kernel: Kernel, cells: float, share: float, deferred: int) -> float:
     laying_out = (kernel.inputs - deferred) * _VALUE
     overhead = NODE * (_NODES_FOR_PRODUCT + (_NODES_FOR_NEIGHBOURS + cells / 200) * (kernel.taps > 1))
     return cells * (dense - share * gathered - laying_out) - overhead
+
+
+def saving_by_level(levels: int, values: float) -> float:
+    """From gathering in each level, instead of joining the levels' `values` densely and gathering once."""
+    return 2 * values * _VALUE - levels * _NODES_FOR_LEVEL * NODE
 
 
 def multiply_adds(probe: Probe, node: NodeProto) -> int:

@@ -34,16 +34,19 @@ class Lowering:
         return self.pick(table, _positions(columns, held), len(held))
 
     def largest(self, columns: np.ndarray) -> Tensor:
-        """[cells, groups]: for every cell, the largest of each row of `columns` [groups, length], or NaN."""
+        """[cells, groups]: for every cell, at least the largest of each row of `columns` [groups, length], or NaN."""
         (step, wanted), *others = self.steps.owners(columns.ravel())
-        if len(columns) == 1 < columns.size and not others and step.largest and not self._stop(step, wanted, True):
-            return step.largest(self, wanted)
+        if (
+            len(columns) == 1
+            and not others
+            and not self._stop(step, wanted, True)
+            and (bound := step.largest(self, wanted))
+        ):
+            return bound
         table = self.rows(columns.ravel(), None)
-        return (
-            table
-            if columns.shape[1] == 1
-            else largest(table.reshape(-1, columns.shape[1]), 1).reshape(-1, len(columns))
-        )
+        if columns.shape[1] == 1:
+            return table
+        return largest(table.reshape(-1, columns.shape[1]), 1).reshape(-1, len(columns))
 
     def pick(self, table: Tensor, positions: np.ndarray, width: int) -> Tensor:
         """Some columns of `table` [n,width], by the cheapest means."""

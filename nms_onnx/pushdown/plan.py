@@ -15,6 +15,7 @@ from nms_onnx.host.probe import Probe
 from nms_onnx.pushdown import costs
 from nms_onnx.pushdown.reader import PushedReader, output_views
 from nms_onnx.pushdown.steps import Step, Steps
+from nms_onnx.pushdown.views import Grid
 from nms_onnx.pushdown.walk import walk
 from nms_onnx.settings import Settings
 
@@ -48,8 +49,9 @@ def plan_pushdown(probe: Probe, head: Head, settings: Settings) -> Plan:
     views, refusals = output_views(steps, head)
     if not views:
         return Plan(Pushdown(False, "nothing moved: the pass cannot see through the outputs", stops=refusals))
-    share = costs.passing_share(min([settings.conf, *settings.class_conf.values()]))
-    stop = _Stop(steps, share)
+    power = head.scores.objectness_power if "objectness" in head.fields else head.scores.class_power
+    threshold = min([settings.conf, *settings.class_conf.values()]) ** (1 / power)
+    stop = _Stop(steps, next(iter(views.values())).grid, threshold)
 
     def make_reader(g: Builder, probe: Probe, head: Head, extent: Extent) -> PushedReader:
         return PushedReader(g, probe, head, extent, steps, views, stop)
@@ -108,19 +110,20 @@ def _summary(moved: dict[str, float], work_share: float, stops: dict[str, str]) 
 class _Stop:
     """Says whether to read a step from the host instead of emitting it again."""
 
-    def __init__(self, steps: Steps, share: float) -> None:
-        self.steps, self.share = steps, share
+    def __init__(self, steps: Steps, grid: Grid, threshold: float) -> None:
+        self.steps = steps
         self.dense: set[str] = set()
         self._too_small: set[Step] = set()
         first, network = steps.probe.runs[0], steps.probe.network
         self.scale = prod(network.size) / prod(first.size)  # from the first probe run to the usual size
+        self.share = costs.passing_share(threshold, self._cells(grid) / first.batch)
 
     def __call__(self, step: Step, wanted: np.ndarray, everywhere: bool) -> bool:
         if step.tensor is None or step.tensor in self.dense:
             return step.tensor is not None
-        if step.kernel is None:
+        if step.kernel is None and not step.levels:
             return False
-        if everywhere:  # split the convolution, so that only the gate's channels stay dense?
+        if everywhere and step.kernel:  # split the convolution, so that only the gate's channels stay dense?
             deferred = step.kernel.outputs - len(wanted)
             return not deferred or step.kernel.groups > 1 or self._own_saving(step, self.share, deferred) <= 0
         if self._saving(step, self.share, depth=0) <= 0:
@@ -132,17 +135,21 @@ class _Stop:
             return self.steps.refusals.get(str(step.tensor), "it is an input")
         return _NO_GAIN if step in self._too_small else _SHARED
 
+    def _cells(self, grid: Grid) -> float:
+        return prod(length[0] for length in grid.lengths.values()) * self.scale
+
     def _own_saving(self, step: Step, share: float, deferred: int) -> float:
-        assert step.kernel is not None
-        cells = prod(length[0] for length in step.view.grid.lengths.values()) * self.scale
+        cells = self._cells(step.view.grid)
+        if step.kernel is None:
+            return costs.saving_by_level(step.levels, cells * deferred)
         return costs.saving(step.kernel, cells, share, deferred)
 
     def _saving(self, step: Step, share: float, depth: int) -> float:
-        """From moving a convolution, and those above it that are worth moving."""
-        assert step.kernel is not None
+        """From moving a convolution or a join of levels, and the convolutions above it that are worth moving."""
+        wider = costs.widened(share, step.kernel) if step.kernel else share
         above = self._convolutions_above(step) if depth < 6 else []
-        further = sum(max(0.0, self._saving(each, costs.widened(share, step.kernel), depth + 1)) for each in above)
-        return self._own_saving(step, share, step.kernel.outputs) + further
+        further = sum(max(0.0, self._saving(each, wider, depth + 1)) for each in above)
+        return self._own_saving(step, share, step.view.columns.size) + further
 
     def _convolutions_above(self, step: Step) -> list[Step]:
         seen: dict[Step, None] = {}

@@ -36,9 +36,10 @@ class Step:
     first: int  # its columns are numbered from here
     inputs: Sequence[np.ndarray] = ()  # the columns that it reads
     emit: Emit | None = None  # None: it can only be read from the host
-    kernel: Kernel | None = None
-    # Set where the largest of some columns is cheaper to find further up: it emits that as [cells, 1].
-    largest: Callable[["Lowering", np.ndarray], Tensor] | None = None
+    kernel: Kernel | None = None  # of a convolution
+    levels: int = 0  # that it joins
+    # Emits [cells,1], at least the largest of some columns, where that is cheaper to find further up; or declines.
+    largest: Callable[["Lowering", np.ndarray], Tensor | None] = lambda lowering, wanted: None
 
 
 @dataclass

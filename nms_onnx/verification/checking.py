@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
 from msgspec.structs import replace
@@ -118,7 +119,9 @@ class Checker:
         feeds = {roles[role]: values for role, values in made.items()}
         run = self._runtime.open(self._host.with_proto(from_candidates(self._host.proto, feeds)))
         with located("with generated candidates"):
-            self._compare(case, run(case.feeds | feeds) | feeds, None, settings, placement)
+            outputs, apart = run(case.feeds | feeds) | feeds, copy(self.report)
+            self._compare_selection(case, outputs, settings, placement, apart)
+        self.report.generated_candidates = apart.candidates - self.report.candidates
 
     def _compare(
         self,
@@ -128,15 +131,21 @@ class Checker:
         settings: Settings,
         placement: Placement | None,
     ) -> int:
-        images = tapped_candidates(outputs, self.record.taps, case.batch)
+        images = tapped_candidates(outputs, self.record.taps, case.batch) if truth else []
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             with located(f"in image {number}"):
                 compare_candidates(image, decoded, settings, self.tolerance, self.report)
+        self.report.images += case.batch
+        return self._compare_selection(case, outputs, settings, placement, self.report)
+
+    def _compare_selection(
+        self, case: Case, outputs: Feeds, settings: Settings, placement: Placement | None, report: Verification
+    ) -> int:
+        images = tapped_candidates(outputs, self.record.taps, case.batch)
         if not self._runtime.orders_ties:
             found = (read_detections(outputs, number, self.record, Route()) for number in range(case.batch))
             images = [in_order_found(*each, placement) for each in zip(images, found, strict=True)]
-        self.report.images += case.batch
-        return compare_selection(outputs, images, settings, placement, self.report)
+        return compare_selection(outputs, images, settings, placement, report)
 
     def _lowered(self, case: Case, truth: Sequence[Decoded] | None) -> Iterator[Settings]:
         """Ever more lenient settings. Another IoU also shows that the graph really reads that constant."""

@@ -13,6 +13,7 @@ class Verification:
     candidates: int = 0
     detections: int = 0
     suppressed: int = 0
+    generated_candidates: int = 0  # fed straight to the selection, and not counted above
     detections_as_saved: int = 0  # at the model's own thresholds
     inexact: int = 0  # images that the model flagged, at its own thresholds
     best_score: float = 0.0

@@ -10,6 +10,7 @@ from tests import builders
 from tests.builders import FEATURES as C
 from tests.builders import Net
 from tests.pushdown.comparing import WIDTH, assert_same_before_and_after, host_with
+from tests.support import runner
 
 pytestmark = pytest.mark.usefixtures("always_push")
 
@@ -122,3 +123,15 @@ def test_a_convolution_is_split_so_that_only_objectness_stays_dense():
             weights[n.input[1]][0] for n in graph.node if n.op_type == "Conv" and weights[n.input[1]][2] == 1
         ]
         assert pointwise_outputs == [3, 3, 3]
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_a_softmax_with_a_background_is_bounded_instead_of_computed(classes):
+    host = builders.ultraface(classes)
+    pushed, plain = (nms_onnx.inspect(host, conf=0.05, pushdown=each).model for each in (True, False))
+    assert [node.name for node in pushed.graph.node if node.op_type == "Softmax"] == ["nms/decode/Softmax"]
+    images = np.random.default_rng(0).random((1, 3, 64, 96), np.float32)
+    after, before = runner(pushed)(images=images), runner(plain)(images=images)
+    assert before["num_dets"].all()
+    for name, values in before.items():
+        np.testing.assert_allclose(after[name], values, atol=1e-3, err_msg=name)

@@ -94,7 +94,7 @@ def convolution(steps: Steps, node: NodeProto) -> list[View]:
         if groups != 1 or kernel.max() != 1:
             raise NoRule("its input is not a plain map")
         matrix, shift = weights[:, :, 0, 0].T.astype(np.float32), 0 if bias is None else bias.astype(np.float32)
-        return [along_axis(steps, node, view, 1, len(weights), lambda values: values @ matrix + shift)]
+        return [along_axis(steps, node, view, 1, len(weights), lambda values: values @ matrix + shift).view]
 
     dilations = np.array(options.get("dilations", [1, 1]))
     reach = (kernel - 1) * dilations

@@ -13,7 +13,7 @@ from onnx import NodeProto
 from nms_onnx.graph.builder import Tensor
 from nms_onnx.host.topology import attributes, opset_of
 from nms_onnx.pushdown.cells import Cells
-from nms_onnx.pushdown.steps import Steps
+from nms_onnx.pushdown.steps import Step, Steps
 from nms_onnx.pushdown.views import NoRule, View
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 def along_axis(
     steps: Steps, node: NodeProto, view: View, axis: int, width: int, apply: Callable[[Tensor], Tensor]
-) -> View:
-    """The view of a node that turns each run of values along `axis` into `width` values."""
+) -> Step:
+    """The step for a node that turns each run of values along `axis` into `width` values."""
     groups = view.along(axis)
 
     def emit(lowering: "Lowering", wanted: np.ndarray, cells: Cells | None) -> Tensor:
@@ -37,7 +37,7 @@ def along_axis(
         return lowering.pick(values, place * width + wanted % width, len(used) * width)
 
     numbered = view.with_axis(axis, np.arange(len(groups) * width).reshape(-1, width))
-    return steps.add(node.output[0], numbered.reshape(*steps.shape(node.output[0])), [groups.ravel()], emit).view
+    return steps.add(node.output[0], numbered.reshape(*steps.shape(node.output[0])), [groups.ravel()], emit)
 
 
 def softmax(steps: Steps, node: NodeProto) -> list[View]:
@@ -45,15 +45,28 @@ def softmax(steps: Steps, node: NodeProto) -> list[View]:
     axis = attributes(node).get("axis", 1 if flattens else -1) % len(view.axes)
     if flattens:
         view = view.reshape(*steps.shape(node.input[0])[:axis], -1)
-    width = view.along(axis).shape[1]
-    return [along_axis(steps, node, view, axis, width, lambda values: values.apply(node.op_type, axis=1))]
+    groups = view.along(axis)
+
+    def largest(lowering: "Lowering", wanted: np.ndarray) -> Tensor | None:
+        """A class is at most as likely as it would be against the background alone."""
+        background = np.delete(groups, wanted, axis=1)
+        if not background.size:
+            return None
+        return (lowering.largest(groups[:, wanted]) - lowering.rows(background[0, :1], None)).apply("Sigmoid")
+
+    step = along_axis(steps, node, view, axis, groups.shape[1], lambda values: values.apply(node.op_type, axis=1))
+    if node.op_type == "Softmax" and len(groups) == 1:
+        step.largest = largest
+    return [step.view]
 
 
 def reduction(steps: Steps, node: NodeProto) -> list[View]:
     axes = np.asarray(attributes(node).get("axes", steps.constant(node, 1))).ravel()
     if len(axes) != 1 or axes[0] is None:
         raise NoRule("it reduces several axes")
-    return [along_axis(steps, node, steps.view(node.input[0]), int(axes[0]), 1, lambda x: x.reduce(node.op_type, 1))]
+    return [
+        along_axis(steps, node, steps.view(node.input[0]), int(axes[0]), 1, lambda x: x.reduce(node.op_type, 1)).view
+    ]
 
 
 def matmul(steps: Steps, node: NodeProto) -> list[View]:
@@ -61,4 +74,4 @@ def matmul(steps: Steps, node: NodeProto) -> list[View]:
     if matrix is None or matrix.ndim > 2 or matrix.dtype.kind != "f":
         raise NoRule("it is not a product with one float matrix")
     weights = matrix.reshape(len(matrix), -1).astype(np.float32)
-    return [along_axis(steps, node, view, -1, weights.shape[1], lambda values: values @ weights)]
+    return [along_axis(steps, node, view, -1, weights.shape[1], lambda values: values @ weights).view]

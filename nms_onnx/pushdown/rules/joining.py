@@ -58,13 +58,15 @@ def join_levels(steps: Steps, views: Sequence[View], axis: int, tensor: str | No
         ]
         return cells.join(parts, len(wanted))
 
-    def largest(lowering: "Lowering", wanted: np.ndarray) -> Tensor:
+    def largest(lowering: "Lowering", wanted: np.ndarray) -> Tensor | None:
+        if len(wanted) == 1:
+            return None  # the column itself is no dearer, and its rows can then be gathered
         return lowering.join_dense(stack, [lowering.largest(table[:, wanted]) for table in tables], 1)
 
     boxes = [tag for tag in tags_of(stack) if tag == "n"]
     view = View.make(stack, [*rest[0], boxes, *rest[1]], np.arange(tables[0].shape[1]))
     step = steps.add(tensor, view, [table.ravel() for table in tables], emit)
-    step.largest = largest
+    step.largest, step.levels = largest, len(levels)
     return step.view
 
 

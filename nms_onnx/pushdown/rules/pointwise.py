@@ -42,8 +42,12 @@ def unary(steps: Steps, node: NodeProto) -> list[View]:
     step = _add(
         steps, node, view, [columns], lambda lowering, wanted, cells: apply(lowering.rows(columns[wanted], cells))
     )
+
+    def largest(lowering: "Lowering", wanted: np.ndarray) -> Tensor | None:
+        return apply(lowering.largest(columns[wanted][None])) if len(wanted) > 1 else None
+
     if node.op_type == "Sigmoid":  # it rises, so the largest logit gives the largest score
-        step.largest = lambda lowering, wanted: apply(lowering.largest(columns[wanted][None]))
+        step.largest = largest
     return [step.view]
 
 
