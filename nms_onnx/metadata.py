@@ -1,13 +1,13 @@
 """What a written model records about itself, as JSON under the metadata key `nms_onnx` (docs/outputs.md)."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from nms_onnx.errors import InputError
 from nms_onnx.heads.description import Head, Section
-from nms_onnx.settings import NetworkSide, Settings
+from nms_onnx.settings import Batch, NetworkSide, Settings
 
 KEY = "nms_onnx"
 FORMAT = 1
@@ -18,6 +18,8 @@ OUTPUT_NAMES = (
     *("detections", "mask_prototypes", "inexact"),
 )
 
+_Name = Annotated[str, msgspec.Meta(min_length=1)]
+
 
 class NetworkInput(Section, frozen=True, omit_defaults=False):
     """The tensor that the detector itself takes. With `--input image` it lies inside the graph."""
@@ -26,7 +28,7 @@ class NetworkInput(Section, frozen=True, omit_defaults=False):
     axes: Literal["nchw", "nhwc", "chw", "hwc"]
     dtype: Literal["float32", "float16", "uint8"]
     channels: Literal[1, 3]
-    batch: int | None  # None: free
+    batch: Batch | None  # None: free
     size: tuple[NetworkSide, NetworkSide]  # (width, height): the fixed size, or the one to use where it is free
     free_size: bool
 
@@ -34,10 +36,10 @@ class NetworkInput(Section, frozen=True, omit_defaults=False):
 class Taps(Section, frozen=True, omit_defaults=False):
     """Names of the tensors that verification reads, and of the constants that hold the thresholds."""
 
-    conf: str
-    iou: str
-    class_conf: str | None  # per class: negative for `conf`, infinite for a class left out
-    candidates: dict[str, str]
+    conf: _Name
+    iou: _Name
+    class_conf: _Name | None  # per class: negative for `conf`, infinite for a class left out
+    candidates: dict[str, _Name]
 
 
 class Record(Section, frozen=True, omit_defaults=False):
@@ -49,6 +51,17 @@ class Record(Section, frozen=True, omit_defaults=False):
     head: Head | None = None  # None for a model from `build`, as is `input`
     input: NetworkInput | None = None
     int8: bool = False
+
+    def __post_init__(self) -> None:
+        if self.head and not (
+            all(map(self.head.width, self.head.fields)) and all(out.names for out in self.head.outputs)
+        ):
+            raise ValueError("its head is not filled in")
+        if not all(
+            number.isascii() and number.isdecimal()
+            for number in (*(self.settings.classes or ()), *self.settings.class_conf)
+        ):
+            raise ValueError("its settings do not give classes by number")
 
 
 class _Versioned(msgspec.Struct):

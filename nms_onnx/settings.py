@@ -13,6 +13,7 @@ from nms_onnx.heads.description import Byte, Channels, Finite, Fit, Positive, Se
 
 _Size = Annotated[int, Meta(ge=1)]
 Threshold = Annotated[float, Meta(ge=0, le=1)]
+Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
 
@@ -35,7 +36,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
     candidates: Annotated[int, Meta(ge=1, le=limits.MAX_CANDIDATES)] = 1024
     rounds: Annotated[int, Meta(ge=1, le=limits.MAX_ROUNDS)] = 12
     pushdown: bool = True
-    batch: Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)] | None = None
+    batch: Batch | None = None
     size: tuple[NetworkSide, NetworkSide] | None = None
     input: Literal["tensor", "image"] = "tensor"
     frame: tuple[PhotoSide, PhotoSide] | None = None

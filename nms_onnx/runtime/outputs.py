@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nms_onnx.errors import InputError
 from nms_onnx.metadata import Record
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route
@@ -29,6 +30,8 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
     keypoints = masks = None
     if extras is not None and record.head and record.input:
         if record.head.task == "pose":
+            if extras.size != len(scores) * record.head.width("keypoints"):
+                raise InputError("the model's keypoints do not match its metadata. Run `nms-onnx append` again.")
             keypoints = extras.reshape(len(scores), record.head.keypoints.count or 0, record.head.keypoints.values)
             keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
         elif record.head.task == "segment":
