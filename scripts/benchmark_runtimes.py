@@ -23,7 +23,7 @@ from nms_onnx.host.probe import Feeds
 from nms_onnx.measure.timing import interleave
 from nms_onnx.runtime.intake import Intake, intake_of
 from nms_onnx.runtime.photos import find_photos, read_photo
-from nms_onnx.verification.runtimes import Run
+from nms_onnx.verification.runtimes import Runner
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.runtimes.engines import ENGINES, Wasm, missing
@@ -39,7 +39,7 @@ def inputs(engine: Any, intake: Intake, photos: list[Path]) -> Iterator[Feeds]:
         yield feeds
 
 
-def recording(run: Run, results: list[np.ndarray]) -> Any:
+def recording(run: Runner, results: list[np.ndarray]) -> Any:
     """`run`, keeping its one output, so that what was timed can be compared."""
     return lambda feeds: results.extend(run(feeds).values())
 

@@ -82,3 +82,10 @@ def test_imports_stay_light(statement, unwanted):
 def test_docstring_examples():
     failed, attempted = doctest.testmod(textbook)
     assert attempted > failed == 0
+
+
+def test_scripts_import_only_what_exists():
+    for path in (PACKAGE.parent / "scripts").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("nms_onnx"):
+                exec(ast.unparse(node), {})
