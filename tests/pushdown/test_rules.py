@@ -10,7 +10,7 @@ from tests import builders
 from tests.builders import FEATURES as C
 from tests.builders import Net
 from tests.pushdown.comparing import WIDTH, assert_same_before_and_after, host_with
-from tests.support import runner
+from tests.support import newest_opset, runner
 
 pytestmark = pytest.mark.usefixtures("always_push")
 
@@ -86,6 +86,8 @@ def test_every_rule_has_a_case():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_rule(layer, free):
     opset = {"Gelu": 20, "Mish": 18, "Swish": 24}.get(layer, 17)
+    if opset > 17 and opset > newest_opset():
+        pytest.skip(f"this ONNX Runtime does not load opset {opset}")
     net = Net(None if free else (96, 64), None if free else 1, opset, strides=(8, 16))
     host = host_with(net, lambda x: net.conv(LAYERS[layer](net, net.conv(x, C, C, 3)), C, WIDTH))
     report = assert_same_before_and_after(host, free)

@@ -51,7 +51,8 @@ def assert_same(engine, result, inputs, tolerance=1e-3):
     for feeds in inputs:
         expected, got = ours(**feeds), theirs(feeds)
         for name, values in expected.items():
-            np.testing.assert_allclose(got[name], values, 1e-5, tolerance, err_msg=name, strict=True)
+            assert (got[name].shape, got[name].dtype) == (values.shape, values.dtype), name
+            np.testing.assert_allclose(got[name], values, 1e-5, tolerance, err_msg=name)
         layout = result.record.settings.layout
         scores = expected["det_scores"] if layout == "tensors" else expected["detections"][..., 4 + (layout == "flat")]
         counts.append(np.count_nonzero(scores))
