@@ -52,6 +52,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
         """Those that `classes` or `class_conf` name, once they are numbers."""
         return [int(number) for number in (*(self.classes or ()), *self.class_conf)]
 
+    def at_confidence(self, conf: float) -> "Settings":
+        """These settings with `conf`, and no class's own threshold above it."""
+        class_conf = {number: min(own, conf) for number, own in self.class_conf.items()}
+        return msgspec.structs.replace(self, conf=conf, class_conf=class_conf)
+
     def __post_init__(self) -> None:
         if self.input != "image" and (self.frame or self.frame_format != "rgb"):
             raise ValueError("--frame and --frame-format describe the image input. Add --input image")

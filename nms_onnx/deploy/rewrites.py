@@ -1,7 +1,6 @@
 """Rewrites of a float host that keep its results, and suit the quantiser and the integer kernels."""
 
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -56,7 +55,7 @@ class Editor:
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
 
     def new_name(self, stem: str) -> str:
-        name = next(name for number in count() if (name := f"{stem}{number or ''}") not in self._taken)
+        name = topology.unused_name(stem, self._taken)
         self._taken.add(name)
         return name
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 from onnx import ModelProto, TensorProto, helper
 
@@ -76,8 +75,7 @@ def append_nms(
 def builder_for(model: ModelProto) -> Builder:
     """A builder whose names cannot collide with the model's."""
     taken = {name.partition("/")[0] for name in topology.all_names(model.graph)}
-    prefix = next(name for number in count() if (name := f"nms{number or ''}") not in taken)
-    return Builder(topology.opset_of(model), prefix)
+    return Builder(topology.opset_of(model), topology.unused_name("nms", taken))
 
 
 def measure_extent(g: Builder, probe: Probe, head: Head) -> Extent:

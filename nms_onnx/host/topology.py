@@ -1,6 +1,7 @@
 """Walking and editing an ONNX graph by tensor name, subgraphs included."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
@@ -52,6 +53,11 @@ def all_names(graph: GraphProto) -> set[str]:
         names.update([value.name for value in each.input], [tensor.name for tensor in each.initializer])
         names.update(name for node in each.node for name in (node.name, *node.output))
     return names
+
+
+def unused_name(stem: str, taken: Collection[str]) -> str:
+    """`stem`, or else the first of stem1, stem2 and so on that is not taken."""
+    return next(name for number in count() if (name := f"{stem}{number or ''}") not in taken)
 
 
 def reads(node: NodeProto) -> list[str]:

@@ -14,7 +14,7 @@ from nms_onnx import metadata
 from nms_onnx.api import inspect
 from nms_onnx.errors import InputError
 from nms_onnx.files import PathLike
-from nms_onnx.heads.description import Preprocessing
+from nms_onnx.heads.description import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.host.inputs import describe_input, other_feeds
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.host.topology import metadata_of
@@ -30,7 +30,6 @@ from nms_onnx.verification.samples import generated_photos
 
 Feeds = dict[str, np.ndarray]
 
-_PLAIN = Preprocessing(channels="rgb", mean=(0,), std=(255,), fit="letterbox", pad=114)
 _GENERATED_COUNT, _GENERATED_SIZE = 4, (1280, 720)
 
 
@@ -89,14 +88,15 @@ def _intakes(models: Mapping[str, Model], hosts: Mapping[str, Host], size: tuple
     ours = {}
     for name, record in records.items():
         if record.input and record.head and not record.head.preprocessing:
-            ours[name] = Intake(record.input, _PLAIN)
+            ours[name] = Intake(record.input, COMMON_PREPROCESSING)
         else:
             ours[name] = intake_of(record, name)
     example = next(iter(ours.values()), None)
     intakes = {}
     for name, host in hosts.items():
         intake = ours.get(name) or Intake(
-            describe_input(host.proto), _recognised_steps(models[name]) or (example.steps if example else _PLAIN)
+            describe_input(host.proto),
+            _recognised_steps(models[name]) or (example.steps if example else COMMON_PREPROCESSING),
         )
         if intake.network.free_size and intake.settings.input == "tensor" and (size or example):
             intake = intake._replace(network=replace(intake.network, size=size or (example or intake).network.size))

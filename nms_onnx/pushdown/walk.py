@@ -1,5 +1,7 @@
 """One pass over the host that gives each tensor a view, wherever a rule applies. It matches structure, never names."""
 
+from contextlib import suppress
+
 from nms_onnx.host import topology
 from nms_onnx.host.probe import Probe
 from nms_onnx.pushdown.rules import RULES
@@ -22,14 +24,7 @@ def walk(probe: Probe) -> Steps:
             follows = earlier and node.op_type in RULES and node.op_type != "Conv"
             own = str(refusal) if node.op_type not in RULES else f"{node.op_type}: {refusal}"
             steps.refusals.update(dict.fromkeys(node.output, earlier[0] if follows else own))
-            if node.op_type == "Conv":
-                _start_at(steps, node.output[0])
+            if node.op_type == "Conv":  # its output is a map even where it has no rule
+                with suppress(NoRule):
+                    steps.as_map(node.output[0])
     return steps
-
-
-def _start_at(steps: Steps, name: str) -> None:
-    """A convolution's output is a map even where the convolution has no rule."""
-    try:
-        steps.as_map(name)
-    except NoRule:
-        return

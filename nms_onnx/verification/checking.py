@@ -161,8 +161,7 @@ class Checker:
         count = _LOWERED_CANDIDATES if settings.target == "cpu" else min(_LOWERED_CANDIDATES, settings.candidates // 2)
         pick = min if settings.target == "cpu" else max  # every image has candidates, or none overflows
         conf = min(settings.conf, pick(_threshold_passing(each, count) for each in scores))
-        class_conf = {number: min(own, conf) for number, own in settings.class_conf.items()}
-        yield replace(settings, conf=conf, class_conf=class_conf)
+        yield settings.at_confidence(conf)
         yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)
         yield replace(everything, conf=conf, iou=0.01)
         yield replace(everything, conf=min(_threshold_passing(each, 20 * count) for each in scores), iou=0.0)

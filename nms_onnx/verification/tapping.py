@@ -33,8 +33,7 @@ def with_confidence(model: ModelProto, record: Record, conf: float) -> ModelProt
     if name := record.taps.class_conf:
         table = stored_constant(copy, name)
         table.CopyFrom(numpy_helper.from_array(capped(numpy_helper.to_array(table), conf), name))
-    class_conf = {number: min(own, conf) for number, own in record.settings.class_conf.items()}
-    changed = replace(record, settings=replace(record.settings, conf=conf, class_conf=class_conf))
+    changed = replace(record, settings=record.settings.at_confidence(conf))
     helper.set_model_props(copy, topology.metadata_of(copy) | {metadata.KEY: metadata.encode(changed)})
     return copy
 
