@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nms_onnx.api import append, build, inspect, verify, write_head
+    from nms_onnx.arrays.batched import batched_nms
+    from nms_onnx.arrays.textbook import nms
+    from nms_onnx.base.errors import InputError, VerificationError
     from nms_onnx.deploy.triton import write_triton_repository
-    from nms_onnx.errors import InputError, VerificationError
     from nms_onnx.measure.accuracy import evaluate
     from nms_onnx.measure.speed import bench
-    from nms_onnx.reference.textbook import nms
-    from nms_onnx.runtime.batched import batched_nms
+    from nms_onnx.pipeline.api import append, build, inspect, verify, write_head
     from nms_onnx.runtime.detections import Detections
     from nms_onnx.runtime.detector import Detector
 
@@ -25,17 +25,17 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usag
 _HOMES = {
     "Detections": "runtime.detections",
     "Detector": "runtime.detector",
-    "InputError": "errors",
-    "VerificationError": "errors",
-    "append": "api",
-    "batched_nms": "runtime.batched",
+    "InputError": "base.errors",
+    "VerificationError": "base.errors",
+    "append": "pipeline.api",
+    "batched_nms": "arrays.batched",
     "bench": "measure.speed",
-    "build": "api",
+    "build": "pipeline.api",
     "evaluate": "measure.accuracy",
-    "inspect": "api",
-    "nms": "reference.textbook",
-    "verify": "api",
-    "write_head": "api",
+    "inspect": "pipeline.api",
+    "nms": "arrays.textbook",
+    "verify": "pipeline.api",
+    "write_head": "pipeline.api",
     "write_triton_repository": "deploy.triton",
 }
 __all__ = [

@@ -17,9 +17,9 @@ import numpy as np
 import onnx
 
 import nms_onnx
-from nms_onnx.host import topology
-from nms_onnx.results import Result
-from nms_onnx.sessions import open_session
+from nms_onnx.base.sessions import open_session
+from nms_onnx.ir import topology
+from nms_onnx.pipeline.results import Result
 from nms_onnx.verification.tapping import with_confidence
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -31,9 +31,9 @@ import psutil
 
 import nms_onnx
 from nms_onnx import Detections, Detector
-from nms_onnx.measure.timing import interleave
+from nms_onnx.base.timing import interleave
+from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.reference.preprocess import place
-from nms_onnx.runtime.photos import find_photos, read_photo
 
 MASKS = 20
 SMALL_MODEL = "fastestdet_352"  # the memory runs are long, so they use the quickest detector of 80 classes

@@ -22,12 +22,12 @@ import onnx
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
 import nms_onnx
+from nms_onnx.base.sessions import open_session
+from nms_onnx.base.timing import Timing, interleave
 from nms_onnx.measure.accuracy import evaluate
-from nms_onnx.measure.timing import Timing, interleave
-from nms_onnx.results import Result
+from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.intake import Intake, intake_of
-from nms_onnx.runtime.photos import find_photos, read_photo
-from nms_onnx.sessions import open_session
 
 GIVEN = 32
 PEERS = {"yolo11n_fp32_640": "yolo11n_ultralytics_nms.onnx"}

@@ -18,11 +18,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 
 import nms_onnx
+from nms_onnx.base.timing import interleave
 from nms_onnx.host.loading import load
 from nms_onnx.host.probe import Feeds
-from nms_onnx.measure.timing import interleave
+from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import Intake, intake_of
-from nms_onnx.runtime.photos import find_photos, read_photo
 from nms_onnx.verification.runtimes import Runner
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

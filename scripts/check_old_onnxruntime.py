@@ -19,8 +19,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy as np
 
 import nms_onnx
+from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import intake_of
-from nms_onnx.runtime.photos import find_photos, read_photo
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support import ZOO_HEADS, runner

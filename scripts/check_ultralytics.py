@@ -19,7 +19,7 @@ import numpy as np
 import ultralytics
 
 import nms_onnx
-from nms_onnx.runtime.photos import find_photos
+from nms_onnx.media.photos import find_photos
 
 MODELS = {"detect": "yolo11n_fp32_640", "pose": "yolo11n-pose_fp32_640", "segment": "yolov8n-seg_fp32_640"}
 THRESHOLDS: dict[str, Any] = {"conf": 0.25, "iou": 0.45}

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from nms_onnx.graph.builder import FLOAT, Builder
-from nms_onnx.host import topology
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT, Builder
 
 FEATURES = 8
 YOLOV5_ANCHORS = [[[10, 13], [16, 30], [33, 23]], [[30, 61], [62, 45], [59, 119]], [[116, 90], [156, 198], [373, 326]]]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx
 
 from nms_onnx import InputError
+from nms_onnx.base.sessions import open_session
 from nms_onnx.cli import main
-from nms_onnx.sessions import open_session
 from tests.builders import Net
 
 # The zoo's detectors whose files do not settle their head.

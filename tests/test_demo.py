@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from nms_onnx import Detector, verify
+from nms_onnx.base.sessions import open_session
 from nms_onnx.cli import main
 from nms_onnx.demo import run
 from nms_onnx.demo.scenes import NAMES, SIDE, make_scene
+from nms_onnx.draw.drawing import class_colour
 from nms_onnx.reference import iou
-from nms_onnx.runtime.drawing import class_colour
-from nms_onnx.sessions import open_session
 
 
 def demo(*arguments):

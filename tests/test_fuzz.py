@@ -10,11 +10,12 @@ from msgspec import to_builtins
 from onnx import helper
 
 import nms_onnx
-from nms_onnx import InputError, VerificationError, metadata
+from nms_onnx import InputError, VerificationError
 from nms_onnx.heads.files import PRESETS, preset_forms, preset_names, read_forms
-from nms_onnx.heads.names import read_names, stored_names
-from nms_onnx.host import topology
-from nms_onnx.settings import Settings, parse_settings
+from nms_onnx.ir import topology
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.names import read_names, stored_names
+from nms_onnx.spec.settings import Settings, parse_settings
 from nms_onnx.verification.samples import generated_photos
 from tests import builders
 

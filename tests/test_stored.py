@@ -9,15 +9,26 @@ import pytest
 from msgspec import to_builtins
 
 import nms_onnx
-from nms_onnx import metadata
-from nms_onnx.host.topology import metadata_of
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.spec import record as metadata
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 
 
+def assert_holds(read, written):
+    """Every value that was written is there. Later formats may add keys."""
+    if not isinstance(written, dict):
+        assert read == written
+        return
+    for key, value in written.items():
+        assert_holds(read[key], value)
+
+
 def test_a_stored_model_opens_whole():
     stored = metadata_of(onnx.load(FIXTURES / "appended.onnx"))
-    assert json.loads(metadata.encode(metadata.read_record(stored, "it"))) == json.loads(stored[metadata.KEY])
+    record, written = metadata.read_record(stored, "it"), json.loads(stored[metadata.KEY])
+    assert_holds(json.loads(metadata.encode(record)), written | {"format": metadata.FORMAT})
+    assert not any((record.settings.trim_padding, record.settings.antialias, record.settings.dequantise))
     assert nms_onnx.verify(FIXTURES / "original.onnx", FIXTURES / "appended.onnx").suppressed
 
 
@@ -39,7 +50,7 @@ def test_a_stored_head_file_gives_the_stored_head():
 
 def test_a_newer_format_gets_a_clear_message():
     model = onnx.load(FIXTURES / "appended.onnx")
-    onnx.helper.set_model_props(model, {metadata.KEY: '{"format": 2, "anything": []}'})
+    onnx.helper.set_model_props(model, {metadata.KEY: '{"format": 3, "anything": []}'})
     for use in (nms_onnx.Detector, lambda newer: nms_onnx.verify(FIXTURES / "original.onnx", newer)):
-        with pytest.raises(nms_onnx.InputError, match=r"format 2.*Upgrade nms-onnx"):
+        with pytest.raises(nms_onnx.InputError, match=r"format 3.*Upgrade nms-onnx"):
             use(model)

@@ -9,34 +9,20 @@ from pathlib import Path
 import pytest
 
 import nms_onnx
-from nms_onnx.reference import textbook
+from nms_onnx.arrays import textbook
 
 PACKAGE = Path(nms_onnx.__file__).parent
-# A module may import only from its own layer and earlier ones.
+# A folder may import only from itself and earlier ones.
 LAYERS = [
-    ["errors", "limits", "text", "progress", "files", "sessions", "heads.description", "settings", "metadata"],
-    ["reference"],
-    ["runtime"],
-    ["host"],
-    ["heads"],
-    ["graph"],
-    ["pushdown"],
-    ["verification"],
-    ["analysis", "measure.timing", "deploy", "results", "api"],
-    ["measure", "demo"],
-    ["cli", "__main__", "__init__"],
+    *("base", "ir", "spec", "media", "reference", "arrays", "draw", "runtime", "datasets", "host", "passes", "heads"),
+    *("finished", "preprocessing", "graph", "pushdown", "verification", "int8", "pipeline", "measure", "deploy"),
+    *("demo", "cli", "__main__", "__init__"),
 ]
 APART = {"verification": ("graph", "pushdown"), "graph": ("reference",), "pushdown": ("reference",)}
 
 
 def layer(module):
-    parts = [
-        (len(name), number)
-        for number, names in enumerate(LAYERS)
-        for name in names
-        if f"{module}.".startswith(f"{name}.")
-    ]
-    return max(parts)[1]
+    return LAYERS.index(module.split(".")[0])
 
 
 def imports():

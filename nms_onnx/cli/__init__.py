@@ -9,8 +9,8 @@ from typing import NoReturn
 import typer
 
 from nms_onnx import __version__
+from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton
-from nms_onnx.errors import InputError, VerificationError
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 

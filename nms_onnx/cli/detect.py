@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nms_onnx.base.errors import InputError
 from nms_onnx.cli import terminal
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
-from nms_onnx.errors import InputError
 
 if TYPE_CHECKING:
-    from nms_onnx.runtime.coco import Ids, ResultsWriter
+    from nms_onnx.datasets.results import Ids, ResultsWriter
     from nms_onnx.runtime.detections import Detections
 
 _STANDARD_OUTPUT = Path("-")
@@ -34,10 +34,10 @@ def detect(
     threads: Threads = None,
 ) -> None:
     """Find objects in photos."""
-    from nms_onnx.runtime.coco import choose_ids
+    from nms_onnx.datasets.results import choose_ids
+    from nms_onnx.draw.pictures import is_drawn, picture_paths, save_picture
+    from nms_onnx.media.photos import find_photos
     from nms_onnx.runtime.detector import Detector
-    from nms_onnx.runtime.photos import find_photos
-    from nms_onnx.runtime.pictures import is_drawn, picture_paths, save_picture
     from nms_onnx.runtime.sweep import sweep
 
     if labels and not json:
@@ -79,8 +79,8 @@ def detect(
 
 @contextmanager
 def _results(path: Path, ids: "Ids", inputs: Sequence[Path]) -> Iterator["ResultsWriter"]:
-    from nms_onnx.files import atomic_writer, refuse_overwrite
-    from nms_onnx.runtime.coco import ResultsWriter, holds_results
+    from nms_onnx.base.files import atomic_writer, refuse_overwrite
+    from nms_onnx.datasets.results import ResultsWriter, holds_results
 
     if path != _STANDARD_OUTPUT:
         refuse_overwrite(path, inputs)

@@ -18,7 +18,7 @@ def allow_large_photos() -> None:
     """Leave photo sizes to our own limits. Pillow's is lower and process-wide, so only a command may lift it."""
     from PIL import Image
 
-    from nms_onnx import limits
+    from nms_onnx.base import limits
 
     Image.MAX_IMAGE_PIXELS = limits.MAX_PHOTO_PIXELS
 

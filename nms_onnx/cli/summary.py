@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from nms_onnx.cli import terminal
 
 if TYPE_CHECKING:
-    from nms_onnx.metadata import Record
-    from nms_onnx.results import Result
+    from nms_onnx.pipeline.results import Result
+    from nms_onnx.spec.record import Record
     from nms_onnx.verification.report import Verification
 
 Facts = Iterator[tuple[str, object]]
@@ -28,11 +28,9 @@ def result_as_data(result: "Result") -> dict[str, Any]:
 def _result_facts(result: "Result", detail: bool) -> Facts:
     record = result.record
     if head := record.head:
-        extras = {"pose": f", {head.keypoints.count} keypoints", "segment": ", masks", "obb": ", rotated boxes"}
-        yield (
-            "Head",
-            f"{head.name}, {head.scores.classes} class{'es' * (head.scores.classes != 1)}{extras.get(head.task, '')}",
-        )
+        classes = "1 class" if head.scores.classes == 1 else f"{head.scores.classes} classes"
+        points = f"{head.keypoints.count} " if head.task.has_keypoints else ""
+        yield "Head", f"{head.name}, {classes}" + (f", {points}{head.task.extra}" if head.task.extra else "")
         yield "Why", "; ".join(result.reasons)
         if head.grid.anchors:
             levels = (" ".join(f"{w:g}x{h:g}" for w, h in level) for level in head.grid.anchors)
@@ -70,7 +68,7 @@ def _selection(record: "Record") -> str:
     ]
     parts += [f"only {', '.join(map(name, settings.classes))}"] if settings.classes else []
     parts += [f"{name(number)} > {conf:g}" for number, conf in settings.class_conf.items()]
-    if settings.target != "cpu":
+    if settings.device.caps_candidates:
         parts.append(f"{settings.target}: {settings.candidates} candidates, {settings.rounds} rounds")
     return "; ".join(parts)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nms_onnx.text import visible
+from nms_onnx.base.text import visible
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 

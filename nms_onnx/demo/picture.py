@@ -4,9 +4,9 @@ from collections import Counter
 
 from PIL import Image, ImageDraw, ImageFont
 
+from nms_onnx.draw.drawing import class_colour
 from nms_onnx.reference import iou
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.drawing import class_colour
 
 _MARGIN, _HEADER = 20, 60
 _PAPER, _INK, _FAINT_INK = (255, 255, 255), (28, 32, 44), (104, 110, 126)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from PIL import Image
 
-from nms_onnx.api import append
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike, atomic_writer, make_folder, refuse_overwrite
+from nms_onnx.base.timing import Timing
 from nms_onnx.demo.picture import before_and_after
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike, atomic_writer, make_folder, refuse_overwrite
 from nms_onnx.measure.speed import bench
-from nms_onnx.measure.timing import Timing
-from nms_onnx.results import Result
+from nms_onnx.pipeline.api import append
+from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
 

@@ -5,15 +5,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from nms_onnx import limits
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.base.text import visible
 from nms_onnx.deploy.triton_config import config_text, why_unbatched
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.host.saving import save
-from nms_onnx.host.topology import metadata_of
-from nms_onnx.metadata import read_record
-from nms_onnx.text import visible
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.spec.record import read_record
 
 _DEFAULT_BATCH = 8
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")  # it is both a folder and part of a URL

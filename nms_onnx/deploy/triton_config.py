@@ -5,9 +5,9 @@ import json
 from google.protobuf.text_encoding import CEscape
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from nms_onnx.errors import InputError
+from nms_onnx.base.errors import InputError
 from nms_onnx.host.inputs import declared_shape, required_inputs
-from nms_onnx.metadata import Record
+from nms_onnx.spec.record import Record
 
 _TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF16", "BOOL": "BOOL"} | {
     f"{sign}INT{bits}": f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)

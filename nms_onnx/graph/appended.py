@@ -5,21 +5,22 @@ from functools import partial
 
 from onnx import ModelProto, TensorProto, helper
 
-from nms_onnx import __version__, metadata
-from nms_onnx.graph.builder import FLOAT, Builder
+from nms_onnx import __version__
 from nms_onnx.graph.decode import decode, score_bound
 from nms_onnx.graph.filter import emit_thresholds
 from nms_onnx.graph.image import boxes_to_source, emit_image_input, points_to_source
-from nms_onnx.graph.layouts import Output, Shape, emit_outputs, packed_metadata
+from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs, packed_metadata
 from nms_onnx.graph.priors import level_shapes
 from nms_onnx.graph.reading import Extent, Reader
 from nms_onnx.graph.stages import Source, attach, emit_selection
-from nms_onnx.heads.description import Head
 from nms_onnx.heads.fitting import level_boxes
-from nms_onnx.host import topology
-from nms_onnx.host.folding import fold_static
 from nms_onnx.host.probe import Probe
-from nms_onnx.settings import Settings
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT, Builder
+from nms_onnx.passes.folding import fold_static
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.settings import Settings
 
 MakeReader = Callable[[Builder, Probe, Head, Extent], Reader]
 
@@ -33,7 +34,7 @@ def append_nms(
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
     model, network = topology.copy_of(probe.host.proto), probe.network
-    if settings.target == "npu":
+    if settings.device.needs_constant_shapes:
         fold_static(model, probe)
     g = builder_for(model)
     placement = None
@@ -41,7 +42,7 @@ def append_nms(
         with g.stage("image"):
             placement = emit_image_input(g, settings, head.preprocessing, network)
     reader = make_reader(g, probe, head, measure_extent(g, probe, head))
-    rotated, classes = head.task == "obb", head.scores.classes or 1
+    rotated, classes = head.task.rotated, head.scores.classes or 1
     source = Source(
         *reader.extent[:2], classes, rotated, partial(score_bound, reader), reader.select, partial(decode, reader)
     )
@@ -54,7 +55,9 @@ def append_nms(
         if placement:
             boxes = boxes_to_source(boxes, rotated, placement)
             extras = (
-                points_to_source(extras, head.keypoints.values, placement) if extras and head.task == "pose" else extras
+                points_to_source(extras, head.keypoints.values, placement)
+                if extras is not None and head.task.has_keypoints
+                else extras
             )
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)
     if placement:
@@ -90,9 +93,9 @@ def measure_extent(g: Builder, probe: Probe, head: Head) -> Extent:
         return Extent(batch, boxes if head.has_grid else -1, width, height)
 
 
-def _prototypes(reader: Reader, probe: Probe) -> Output | None:
+def _prototypes(reader: Reader, probe: Probe) -> Emitted | None:
     name = reader.head.masks.prototypes
-    if reader.head.task != "segment" or name is None:
+    if not reader.head.task.has_masks or name is None:
         return None
     sides: Shape = ["mask_height", "mask_width"] if probe.network.free_size else list(probe.shape(name)[2:])
-    return Output(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])
+    return Emitted(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])

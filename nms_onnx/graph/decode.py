@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nms_onnx.graph.builder import END, FLOAT, Tensor
 from nms_onnx.graph.priors import Priors, emit_priors
 from nms_onnx.graph.reading import Reader, Rows, largest
-from nms_onnx.heads.description import Field, Head
+from nms_onnx.ir.builder import END, FLOAT, Tensor, is_one
+from nms_onnx.spec.head import Field, Head
 
 
 class Decoded(NamedTuple):
@@ -42,12 +42,12 @@ def decode(reader: Reader, rows: Rows | None) -> Decoded:
     prior = None
     if head.has_grid:
         index = rows.index if rows else g.arange(extent.batch * extent.boxes)
-        prior = emit_priors(g, head.grid, extent, index if extent.batch == 1 else index % extent.boxes)
+        prior = emit_priors(g, head.grid, extent, index if is_one(extent.batch) else index % extent.boxes)
     origin, unit = _frame(head, prior, image)
     boxes = _boxes(head, read, origin, unit, prior, image)
-    if head.task == "pose":
+    if head.task.has_keypoints:
         return Decoded(boxes, scores, _keypoints(head, read("keypoints"), origin, unit))
-    return Decoded(boxes, scores, read("masks") if head.task == "segment" else None)
+    return Decoded(boxes, scores, read("masks") if head.task.has_masks else None)
 
 
 def _class_scores(head: Head, values: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
         case "fastestdet":
             shift, size = first.apply("Tanh"), second.apply("Sigmoid") * image
     centre = shift * unit + origin
-    if head.task == "obb":
+    if head.task.rotated:
         return g.concat([centre, size, read("angle")], 1)
     return g.concat([centre - size * 0.5, centre + size * 0.5], 1)
 

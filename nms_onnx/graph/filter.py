@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.graph.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.graph.decode import Decoded
-from nms_onnx.metadata import CONF_INPUT, IOU_INPUT
-from nms_onnx.settings import Settings
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
+from nms_onnx.spec.record import CONF_INPUT, IOU_INPUT
+from nms_onnx.spec.settings import Settings
 
 
 class Thresholds(NamedTuple):
@@ -51,20 +51,20 @@ def gate(bound: Tensor, thresholds: Thresholds) -> Tensor:
 
     The margin is there because Sigmoid is not monotonic to the last bit, and "not less" lets NaN through.
     """
-    lowest = thresholds.by_class.reduce("ReduceMin", 0) if thresholds.by_class else thresholds.conf
+    lowest = thresholds.conf if thresholds.by_class is None else thresholds.by_class.reduce("ReduceMin", 0)
     return ~(bound < lowest * 0.999 - 1e-6)
 
 
 def filter_candidates(decoded: Decoded, thresholds: Thresholds, settings: Settings, class_count: Dim) -> Candidates:
     boxes, scores, extras = decoded
     g, classes = boxes.g, None
-    if not settings.multi_label and class_count != 1:
+    if not settings.multi_label and not is_one(class_count):
         scores = scores.apply("ThresholdedRelu", alpha=0.0)  # NaN becomes 0, which passes no threshold
         classes = scores.apply("ArgMax", axis=1, keepdims=1)
         scores = scores.take_along(classes, 1)
     limit = thresholds.conf
-    if thresholds.by_class:
-        which = classes or g.arange(class_count)
+    if thresholds.by_class is not None:
+        which = g.arange(class_count) if classes is None else classes
         if not isinstance(class_count, int):
             which = g.where(which < thresholds.by_class.dim(0), which, thresholds.by_class.dim(0) - 1)
         limit = thresholds.by_class.take(which)

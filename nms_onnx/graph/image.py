@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from nms_onnx.graph.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.graph.decode import move_points
-from nms_onnx.heads.description import LUMA, Fit, Preprocessing
-from nms_onnx.metadata import IMAGE_INPUT, NetworkInput
-from nms_onnx.settings import Settings
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.spec.head import LUMA, Fit, Preprocessing
+from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput
+from nms_onnx.spec.settings import Settings
 
 _LAST_DEQUANTIZE_OPSET = 25  # ONNX Runtime loads later opsets before it implements their DequantizeLinear
 

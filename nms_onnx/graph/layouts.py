@@ -4,51 +4,55 @@ from typing import NamedTuple
 
 from onnx import ValueInfoProto, helper
 
-from nms_onnx.errors import InputError
-from nms_onnx.graph.builder import FLOAT, INT32, Tensor
+from nms_onnx.base.errors import InputError
 from nms_onnx.graph.filter import with_blank_row
 from nms_onnx.graph.suppress import Selection
-from nms_onnx.heads.description import Head
-from nms_onnx.metadata import NetworkInput
-from nms_onnx.settings import Settings
+from nms_onnx.ir.builder import FLOAT, INT32, Tensor
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.record import NetworkInput
+from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.tasks import DETECT
 
 Shape = list[int | str]
 
 
-class Output(NamedTuple):
+class Emitted(NamedTuple):
     tensor: Tensor
     kind: int
     shape: Shape  # after the batch axis
 
 
 def check_layout(settings: Settings, head: Head) -> None:
-    if settings.layout == "flat" and head.task != "detect":
-        lost = {"pose": "keypoints", "segment": "masks", "obb": "angles"}[head.task]
-        raise InputError(f"--layout flat has no room for this model's {lost}. Use --layout tensors or packed.")
+    if settings.layout == "flat" and head.task.extra:
+        raise InputError(
+            f"--layout flat has no room for this model's {head.task.extra}. Use --layout tensors or packed."
+        )
 
 
 def emit_outputs(
     selection: Selection,
     boxes: Tensor,
     extras: Tensor | None,
-    prototypes: Output | None,
+    prototypes: Emitted | None,
     head: Head | None,
     settings: Settings,
     batch: int | str,
 ) -> list[ValueInfoProto]:
     """Gather the selected rows of `boxes` and `extras`, and name the results."""
     g, limit = boxes.g, settings.max_det
-    task = head.task if head else "detect"
+    task = head.task if head else DETECT
     outputs = {
-        "num_dets": Output((selection.scores > 0.0).cast(INT32).sum(1), INT32, [1]),
-        "det_boxes": Output(with_blank_row(boxes).take(selection.rows), FLOAT, [limit, 5 if task == "obb" else 4]),
-        "det_scores": Output(selection.scores, FLOAT, [limit]),
-        "det_classes": Output(selection.classes.cast(INT32), INT32, [limit]),
+        "num_dets": Emitted((selection.scores > 0.0).cast(INT32).sum(1), INT32, [1]),
+        "det_boxes": Emitted(with_blank_row(boxes).take(selection.rows), FLOAT, [limit, task.box_width]),
+        "det_scores": Emitted(selection.scores, FLOAT, [limit]),
+        "det_classes": Emitted(selection.classes.cast(INT32), INT32, [limit]),
     }
-    if head and extras:
-        shape: Shape = [head.keypoints.count or 0, head.keypoints.values] if task == "pose" else [head.width("masks")]
+    if head and extras is not None:
+        shape: Shape = (
+            [head.keypoints.count or 0, head.keypoints.values] if task.has_keypoints else [head.width("masks")]
+        )
         taken = with_blank_row(extras, 1 + len(shape)).take(selection.rows)
-        outputs["det_keypoints" if task == "pose" else "det_mask_coefs"] = Output(taken, FLOAT, [limit, *shape])
+        outputs[str(task.output)] = Emitted(taken, FLOAT, [limit, *shape])
     if settings.layout != "tensors":
         outputs = {"detections": _packed(outputs, head, limit)}
     if settings.layout == "flat":
@@ -56,23 +60,23 @@ def emit_outputs(
         return [helper.make_tensor_value_info("detections", FLOAT, ["count", 7])]
     if prototypes:
         outputs["mask_prototypes"] = prototypes
-    if selection.inexact:
-        outputs["inexact"] = Output(selection.inexact, INT32, [1])
+    if selection.inexact is not None:
+        outputs["inexact"] = Emitted(selection.inexact, INT32, [1])
     return [
         helper.make_tensor_value_info(g.named(tensor, name).name, kind, [batch, *shape])
         for name, (tensor, kind, shape) in outputs.items()
     ]
 
 
-def _packed(outputs: dict[str, Output], head: Head | None, limit: int) -> Output:
+def _packed(outputs: dict[str, Emitted], head: Head | None, limit: int) -> Emitted:
     boxes, scores, classes, *extras = (output.tensor for output in list(outputs.values())[1:])
     rest = [extra.reshape(0, 0, -1) for extra in extras]
-    if head and head.task == "obb":
+    if head and head.task.rotated:
         boxes, rest = boxes.slice(0, 4, 2), [boxes.slice(4, 5, 2)]
     width = (
         6 + sum(head.width(field) for field in head.fields if field in ("angle", "keypoints", "masks")) if head else 6
     )
-    return Output(
+    return Emitted(
         boxes.g.concat([boxes, scores.unsqueeze(2), classes.cast(FLOAT).unsqueeze(2), *rest], 2), FLOAT, [limit, width]
     )
 
@@ -88,12 +92,12 @@ def packed_metadata(head: Head, network: NetworkInput, names: tuple[str, ...] | 
     """What Ultralytics reads to load a packed model, as the Python literals that it expects."""
     labels = names or tuple(map(str, range(head.scores.classes or 0)))
     entries = {
-        "task": head.task,
+        "task": head.task.name,
         "names": repr(dict(enumerate(labels))),
         "imgsz": repr([network.size[1], network.size[0]]),
         "stride": repr(max(head.grid.strides, default=32)),
         "batch": repr(network.batch or 1),
     }
-    if head.task == "pose":
+    if head.task.has_keypoints:
         entries["kpt_shape"] = repr([head.keypoints.count, head.keypoints.values])
     return entries

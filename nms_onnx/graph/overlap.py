@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nms_onnx.graph.builder import Tensor
+from nms_onnx.ir.builder import Tensor
 
 # A power of two changes no float32 ratio, and keeps float16 areas finite for sides up to 5,700 pixels.
 _SHRINK = 1 / 32

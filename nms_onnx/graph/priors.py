@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.graph.builder import FLOAT, INT64, Builder, Dim, Tensor
 from nms_onnx.graph.reading import Extent
-from nms_onnx.heads.description import Grid
+from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor
+from nms_onnx.spec.head import Grid
 
 
 class Priors(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nms_onnx.graph.builder import FLOAT, Builder, Dim, Tensor
-from nms_onnx.heads.description import Field, Head, Layout
 from nms_onnx.host.probe import Probe
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.spec.head import Field, Head, Layout
 
 
 class Extent(NamedTuple):

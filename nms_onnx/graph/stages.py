@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from onnx import ModelProto, ValueInfoProto, helper
 
-from nms_onnx import metadata
-from nms_onnx.graph.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.graph.decode import Decoded
 from nms_onnx.graph.filter import Candidates, Thresholds, filter_candidates, gate
 from nms_onnx.graph.reading import Rows
 from nms_onnx.graph.suppress import Selection, suppress
 from nms_onnx.graph.suppress_fixed import suppress_fixed
-from nms_onnx.host import topology
-from nms_onnx.settings import Settings
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.settings import Settings
 
 
 class Source(NamedTuple):
@@ -32,7 +32,7 @@ def emit_selection(
     source: Source, thresholds: Thresholds, settings: Settings
 ) -> tuple[Candidates, Selection, metadata.Taps]:
     g, rows = thresholds.conf.g, None
-    if settings.target == "cpu":
+    if not settings.device.caps_candidates:
         with g.stage("gate"):
             rows = source.select(gate(source.bound(), thresholds))
     with g.stage("decode"):
@@ -48,8 +48,8 @@ def emit_selection(
             sizes = source.batch, source.boxes, source.classes
             selection = suppress_fixed(candidates, thresholds.iou, settings, *sizes, source.rotated)
     tapped = {**candidates._asdict(), "mask": rows and rows.mask}
-    names = {role: tensor.name for role, tensor in tapped.items() if tensor}
-    stored = thresholds.stored.name if thresholds.stored else None
+    names = {role: tensor.name for role, tensor in tapped.items() if tensor is not None}
+    stored = None if thresholds.stored is None else thresholds.stored.name
     return candidates, selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)
 
 

@@ -2,14 +2,15 @@
 
 from onnx import ModelProto, helper
 
-from nms_onnx import __version__, metadata
-from nms_onnx.graph.builder import FLOAT, Builder
+from nms_onnx import __version__
 from nms_onnx.graph.decode import Decoded
 from nms_onnx.graph.filter import emit_thresholds
 from nms_onnx.graph.layouts import emit_outputs
 from nms_onnx.graph.reading import Rows, largest, select_rows
 from nms_onnx.graph.stages import Source, attach, emit_selection
-from nms_onnx.settings import Settings
+from nms_onnx.ir.builder import FLOAT, Builder
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.settings import Settings
 
 OPSET, IR_VERSION = 13, 7
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.graph.builder import BOOL, FLOAT, INT64, Dim, Tensor
 from nms_onnx.graph.filter import Candidates, with_blank_row
 from nms_onnx.graph.overlap import PROBIOU
 from nms_onnx.graph.reading import Rows
-from nms_onnx.settings import Settings
+from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Dim, Tensor, is_one
+from nms_onnx.spec.settings import Settings
 
 # OpenVINO also suppresses at an IoU equal to the threshold, so at 0 it would drop boxes that do not touch.
 _ABOVE_ZERO = float(np.finfo(np.float32).tiny)
@@ -36,7 +36,7 @@ def suppress(
     candidates: Candidates, rows: Rows, iou: Tensor, settings: Settings, batch: Dim, class_count: Dim, rotated: bool
 ) -> Selection:
     slots = _by_image(candidates, rows, batch)
-    labels = 1 if candidates.classes else class_count
+    labels = class_count if candidates.classes is None else 1
     if rotated:
         scores, position = _loop(slots, iou, settings, labels)
     else:
@@ -44,22 +44,22 @@ def suppress(
         scores, position = kept.pad([0, 0], [0, settings.max_det]).top(settings.max_det)
     position = position * (scores > 0.0).cast(INT64)  # slot x L + label
     slot = position // labels
-    classes = slots.classes.reshape(batch, -1).take_along(slot, 1) if slots.classes else position % labels
-    return Selection(slots.rows.take_along(slot, 1) if slots.rows else slot, scores, classes)
+    classes = slots.classes.reshape(batch, -1).take_along(slot, 1) if slots.classes is not None else position % labels
+    return Selection(slots.rows.take_along(slot, 1) if slots.rows is not None else slot, scores, classes)
 
 
 def _by_image(candidates: Candidates, rows: Rows, batch: Dim) -> _Slots:
     g, table = rows.mask.g, None
-    if batch != 1:
+    if not is_one(batch):
         counts = rows.mask.sum(1).cast(INT64)  # [B,1]
         slot = g.arange(rows.mask.sum(1).max(0).reshape(1).cast(INT64) + 1)
         used = (slot > 0) & ~(slot > counts)
         table = (counts.apply("CumSum", 0) - counts + slot) * used.cast(INT64)
 
     def arranged(values: Tensor) -> Tensor:
-        return with_blank_row(values).take(table) if table else with_blank_row(values).unsqueeze(0)
+        return with_blank_row(values).take(table) if table is not None else with_blank_row(values).unsqueeze(0)
 
-    classes = candidates.classes and arranged(candidates.classes)
+    classes = None if candidates.classes is None else arranged(candidates.classes)
     return _Slots(table, arranged(candidates.boxes), arranged(candidates.scores), classes)
 
 
@@ -67,11 +67,11 @@ def _operator(slots: _Slots, iou: Tensor, settings: Settings, batch: Dim, class_
     """[B, M x L]: the slots' scores where they are kept, and 0 elsewhere."""
     g, boxes, scores = iou.g, slots.boxes, slots.scores
     axes = [0, 2]  # of the operator's (image, class, slot), those that index `scores`
-    if settings.agnostic or class_count == 1:
-        if labels != 1:  # each of a box's classes competes on its own
+    if settings.agnostic or is_one(class_count):
+        if not is_one(labels):  # each of a box's classes competes on its own
             boxes = boxes.apply("Tile", g.vector(1, 1, labels)).reshape(0, -1, 4)
         by_class, scores = scores.reshape(batch, 1, -1), scores.reshape(batch, -1)
-    elif slots.classes:
+    elif slots.classes is not None:
         empty = g.zeros(batch, class_count, boxes.dim(1))
         by_class = empty.apply(
             "ScatterElements", slots.classes.reshape(batch, 1, -1), scores.reshape(batch, 1, -1), axis=1
@@ -93,7 +93,9 @@ def _loop(slots: _Slots, iou: Tensor, settings: Settings, labels: Dim) -> list[T
     waiting = slots.scores.reshape(0, -1)  # [B, M x L]
     positions = g.arange(waiting.dim(1))
     classes = (
-        slots.classes.reshape(0, -1) if slots.classes else (positions % labels).apply("Expand", waiting.apply("Shape"))
+        slots.classes.reshape(0, -1)
+        if slots.classes is not None
+        else (positions % labels).apply("Expand", waiting.apply("Shape"))
     )
 
     body = g.subgraph()
@@ -102,7 +104,7 @@ def _loop(slots: _Slots, iou: Tensor, settings: Settings, labels: Dim) -> list[T
     best = remaining.apply("ArgMax", axis=1, keepdims=1)  # [B,1]
     inner = [body.tensor(part.name) for part in parts]
     dropped = PROBIOU.compare([part.take_along(best // labels, 1) for part in inner], inner) > iou
-    if labels != 1:
+    if not is_one(labels):
         dropped = dropped.unsqueeze(2).apply("Tile", body.vector(1, 1, labels)).reshape(0, -1)
     if not settings.agnostic:
         dropped = dropped & body.tensor(classes.name).take_along(best, 1).equals(classes)

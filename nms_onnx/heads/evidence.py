@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.heads.description import Field, Head
 from nms_onnx.heads.fitting import Mismatch, Stage, describe_field, within_unit
 from nms_onnx.heads.geometry import check_boxes, check_extras
 from nms_onnx.heads.trace import Trace
 from nms_onnx.host.probe import Probe
 from nms_onnx.reference.decode import field_values
+from nms_onnx.spec.head import Field, Head
 
 UNCLEAR = "unclear"
 

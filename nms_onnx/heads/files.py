@@ -12,15 +12,16 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike, read_text
-from nms_onnx.heads.description import Head, allowed_values
-from nms_onnx.metadata import FORMAT, check_format
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike, read_text
+from nms_onnx.spec.formats import Migration, Table, migrated
+from nms_onnx.spec.head import Head, allowed_values
 
 PRESETS = Path(__file__).with_name("presets")
 _MOST_FORMS = 256
+_MIGRATIONS: tuple[Migration, ...] = ()
+FORMAT = len(_MIGRATIONS) + 1  # of head files
 
-Table = dict[str, Any]
 HeadSource = PathLike | Mapping[str, Any]
 
 
@@ -54,7 +55,7 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
     """The forms of a preset, a head file or a dict in that format, likeliest first."""
     label = "the head" if isinstance(source, Mapping) else str(source)
     table = dict(source) if isinstance(source, Mapping) else _read_table(source)
-    check_format(table.pop("format", FORMAT), label)
+    table = migrated({"format": 1} | table, _MIGRATIONS, label)
     if anchors is not None:
         table = _merged(table, {"grid": {"anchors": _parse_anchors(anchors)}})
     base: Table = {}

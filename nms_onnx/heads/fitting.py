@@ -9,9 +9,9 @@ from math import prod
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.heads.description import Field, Head, Output
 from nms_onnx.host.probe import Feeds, Probe, Run
 from nms_onnx.reference.decode import field_values
+from nms_onnx.spec.head import Field, Head, Output
 
 _STRIDES = (2, 4, 8, 16, 32, 64, 128, 256)
 _RANKS = {"rows": (2, 3, 4, 5), "columns": (2, 3), "map": (4,), "map-last": (4,)}

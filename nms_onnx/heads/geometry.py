@@ -3,11 +3,11 @@
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.heads.description import Boxes, Head
 from nms_onnx.heads.fitting import Mismatch, Stage, describe_field, grid_cells, within_unit
 from nms_onnx.heads.trace import Trace, mark
 from nms_onnx.host.probe import Probe
 from nms_onnx.reference.decode import field_values, priors, sigmoid
+from nms_onnx.spec.head import Boxes, Head
 
 # How a decoded box changes from one cell to the next one on its right.
 _TRANSLATIONS = {
@@ -90,12 +90,12 @@ def _decoded_form(values: np.ndarray, at_rest: np.ndarray) -> Boxes | None:
 
 
 def check_extras(head: Head, probe: Probe, trace: Trace) -> None:
-    if head.task == "obb":
+    if head.task.rotated:
         angle = field_values(head, trace.outputs, "angle")
         if trace.varies(angle[:, 0]) or within_unit(angle).all():
             problem = f"{describe_field(head, probe, 'angle')} holds no angle in radians"
             raise Mismatch("outputs.fields", problem, Stage.EXTRAS)
-    if head.task != "pose":
+    if not head.task.has_keypoints:
         return
     values, where = field_values(head, trace.outputs, "keypoints"), describe_field(head, probe, "keypoints")
     points = values.reshape(len(values), -1, head.keypoints.values)

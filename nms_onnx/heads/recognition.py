@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nms_onnx import limits
-from nms_onnx.errors import InputError
-from nms_onnx.heads.description import Head
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
 from nms_onnx.heads.evidence import UNCLEAR, Structure, check_structure, check_values
 from nms_onnx.heads.files import Form, HeadSource, preset_forms, preset_names, read_forms
 from nms_onnx.heads.fitting import Mismatch, Stage, assignments, describe_outputs, fill_in, level_boxes
-from nms_onnx.heads.names import stored_names
 from nms_onnx.heads.refusals import refuse_final_outputs, refuse_rounded_scores
 from nms_onnx.heads.trace import Trace, trace
 from nms_onnx.host.probe import Feeds, Probe
-from nms_onnx.host.topology import metadata_of
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.names import stored_names
+from nms_onnx.spec.tasks import TASKS
 
 _WORDS = {
     "boxes": {"raw": "boxes come straight from convolutions", "decoded": "boxes are decoded in the graph"},
@@ -177,9 +178,9 @@ def _by_metadata(form: Form, head: Head, probe: Probe) -> Finding:
     """With no trace, an exporter's own account of the task and the classes is the only evidence beyond shapes."""
     metadata = metadata_of(probe.host.proto)
     task, names = metadata.get("task"), stored_names(metadata)
-    if task in ("detect", "pose", "segment", "obb") and task != head.task:
+    if task in TASKS and task != head.task.name:
         raise Mismatch("outputs.fields", f"the model's metadata gives the task as {task!r}", Stage.EXTRAS)
-    if head.task == "obb" and task is None and form.recognise:
+    if head.task.rotated and task is None and form.recognise:
         raise Mismatch("outputs.fields", "nothing in the model shows that its last column is an angle")
     if names and task and len(names) == head.scores.classes and not head.has_grid and len(head.outputs) == 1:
         return Finding(head, (f"its metadata gives the task {task!r} and {len(names)} class names",), form.recognise)

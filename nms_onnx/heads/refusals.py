@@ -1,12 +1,12 @@
 """Models that no head can help: they need no NMS, or their scores are lost."""
 
-from nms_onnx.errors import InputError
-from nms_onnx.heads.description import Head
+from nms_onnx.base.errors import InputError
 from nms_onnx.heads.fitting import describe_outputs
 from nms_onnx.heads.trace import tail
-from nms_onnx.host import topology
 from nms_onnx.host.probe import Probe
-from nms_onnx.host.repair import COARSE, shared_step
+from nms_onnx.ir import topology
+from nms_onnx.passes.repair import COARSE, shared_step
+from nms_onnx.spec.head import Head
 
 
 def refuse_final_outputs(probe: Probe) -> None:

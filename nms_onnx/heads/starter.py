@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nms_onnx.heads.description import Boxes, Head, Output
 from nms_onnx.heads.files import HeadSource, to_toml
 from nms_onnx.heads.recognition import UnknownHead, recognise
 from nms_onnx.host.probe import Probe
+from nms_onnx.spec.head import Boxes, Head, Output
 
 
 def starter_head(probe: Probe, source: HeadSource | None, anchors: Any) -> tuple[str, str]:

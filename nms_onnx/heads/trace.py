@@ -12,11 +12,11 @@ from functools import cached_property
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from nms_onnx.errors import InputError
-from nms_onnx.host import topology
+from nms_onnx.base.errors import InputError
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe, run
 from nms_onnx.host.quantised import QUANTISERS, Operand, dequantiser, is_fused, unfused
+from nms_onnx.ir import topology
 from nms_onnx.reference.decode import sigmoid
 
 _CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")

@@ -7,10 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from nms_onnx import limits
-from nms_onnx.errors import InputError
-from nms_onnx.host.topology import metadata_of
-from nms_onnx.metadata import NetworkInput
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.spec.record import NetworkInput
 
 USUAL_SIZE = (640, 640)
 _IMAGE_TYPES: dict[int, Any] = {

@@ -7,10 +7,10 @@ import onnxruntime as ort
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike
-from nms_onnx.host import topology
-from nms_onnx.sessions import check_model_file, open_session
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.base.sessions import check_model_file, open_session
+from nms_onnx.ir import topology
 
 Model = PathLike | ModelProto
 

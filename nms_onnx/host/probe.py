@@ -10,13 +10,13 @@ import onnxruntime as ort
 from msgspec.structs import replace
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
-from nms_onnx import limits
-from nms_onnx.errors import InputError
-from nms_onnx.host import topology
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.sessions import reason
 from nms_onnx.host.inputs import declared_shape, input_shape, other_feeds
 from nms_onnx.host.loading import Host
-from nms_onnx.metadata import NetworkInput
-from nms_onnx.sessions import reason
+from nms_onnx.ir import topology
+from nms_onnx.spec.record import NetworkInput
 
 Feeds = dict[str, np.ndarray]
 

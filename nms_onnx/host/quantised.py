@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnx import NodeProto, helper
 
-from nms_onnx.host.topology import attributes
+from nms_onnx.ir.topology import attributes
 
 QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 Operand = tuple[str, str, str]  # integer tensor, scale, zero point

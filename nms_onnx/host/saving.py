@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike, atomic_writer, refuse_overwrite
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite
 from nms_onnx.host.loading import Host, byte_range_of, external_tensors
 
 _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file

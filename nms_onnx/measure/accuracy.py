@@ -6,18 +6,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.datasets.labels import Category, Labels, Picture, match_categories, match_photos, read_labels
+from nms_onnx.datasets.results import coco_boxes
 from nms_onnx.host.loading import Model, load
-from nms_onnx.host.topology import metadata_of
+from nms_onnx.ir.topology import metadata_of
 from nms_onnx.measure.naming import Models, by_name
-from nms_onnx.metadata import Record, read_record
-from nms_onnx.runtime.coco import coco_boxes
+from nms_onnx.media.photos import find_photos
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import intake_of
-from nms_onnx.runtime.labels import Category, Labels, Picture, match_categories, match_photos, read_labels
-from nms_onnx.runtime.photos import find_photos
 from nms_onnx.runtime.sweep import sweep
+from nms_onnx.spec.record import Record, read_record
 from nms_onnx.verification.tapping import with_confidence
 
 CONFIDENCE = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
@@ -101,7 +101,7 @@ def _open(name: str, model: Model, providers: Sequence[str] | None, threads: int
     host = load(model)
     record = read_record(metadata_of(host.proto), name)
     intake_of(record, name)
-    if record.head and record.head.task == "obb":
+    if record.head and record.head.task.rotated:
         raise InputError(f"{name} finds rotated boxes, and COCO AP is for upright ones. Use `detect --json` instead.")
     lowered = with_confidence(host.proto, record, min(CONFIDENCE, record.settings.conf))
     detector = Detector(lowered.SerializeToString(), providers=providers, threads=threads, data_folder=host.data_folder)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from onnx import ModelProto
 
-from nms_onnx.errors import InputError
+from nms_onnx.base.errors import InputError
 from nms_onnx.host.loading import Model
 
 Models = Model | Iterable[Model] | Mapping[str, Model]

@@ -10,22 +10,22 @@ import numpy as np
 import onnxruntime as ort
 from msgspec.structs import replace
 
-from nms_onnx import metadata
-from nms_onnx.api import inspect
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike
-from nms_onnx.heads.description import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.base.progress import track
+from nms_onnx.base.sessions import open_session, run_session
+from nms_onnx.base.timing import Timing, interleave
 from nms_onnx.host.inputs import describe_input, other_feeds
 from nms_onnx.host.loading import Host, Model, load
-from nms_onnx.host.topology import metadata_of
+from nms_onnx.ir.topology import metadata_of
 from nms_onnx.measure.naming import Models, by_name
-from nms_onnx.measure.timing import Timing, interleave
-from nms_onnx.progress import track
+from nms_onnx.media.photos import as_pixels, find_photos
+from nms_onnx.pipeline.api import inspect
 from nms_onnx.reference.preprocess import resize
 from nms_onnx.runtime.intake import Intake, batch_size, intake_of
-from nms_onnx.runtime.photos import as_pixels, find_photos
-from nms_onnx.sessions import open_session, run_session
-from nms_onnx.settings import parse_settings
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.spec.settings import parse_settings
 from nms_onnx.verification.samples import generated_photos
 
 Feeds = dict[str, np.ndarray]
@@ -59,7 +59,7 @@ def bench(
     photos = generated_photos(_GENERATED_COUNT, _GENERATED_SIZE) if images is None else find_photos(images)
     named = by_name(models)
     hosts = {name: load(model) for name, model in named.items()}
-    intakes = _intakes(named, hosts, parse_settings({"size": size}).size)
+    intakes = _intakes(named, hosts, parse_settings({"size": size}).fixed_size)
     batch = batch if batch is not None else max(intake.network.batch or 1 for intake in intakes.values())
     entrants = {}
     for name, host in hosts.items():

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.graph.builder import INT32, INT64, Dim, Tensor
 from nms_onnx.graph.reading import Rows
+from nms_onnx.ir.builder import INT32, INT64, Dim, Tensor, is_one
 from nms_onnx.pushdown.views import Level
 
 
@@ -89,7 +89,7 @@ class StackCells:
             for part, level in zip(parts, self._levels, strict=True)
         ]
         joined = self.rows.mask.g.concat(boxes, 0)
-        in_order = self._sizes[0].batch == 1 and all(level.anchors == 1 for level in self._levels)
+        in_order = is_one(self._sizes[0].batch) and all(level.anchors == 1 for level in self._levels)
         return joined if in_order else joined.take(self._order)
 
     @cached_property

@@ -5,12 +5,12 @@ from math import prod
 
 import numpy as np
 
-from nms_onnx.graph.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.graph.reading import largest
-from nms_onnx.host import topology
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.pushdown.cells import Cells, MapSize, level_starts
 from nms_onnx.pushdown.steps import Step, Steps
-from nms_onnx.pushdown.views import Factor, Grid, Map, Stack, View, tags_of
+from nms_onnx.pushdown.views import Domain, Factor, Map, Stack, View, tags_of
 
 # Whether to read a step's columns from the host: given the step, those columns, and whether every cell is wanted.
 Stop = Callable[[Step, np.ndarray, bool], bool]
@@ -40,7 +40,7 @@ class Lowering:
             len(columns) == 1
             and not others
             and not self._stop(step, wanted, True)
-            and (bound := step.largest(self, wanted))
+            and (bound := step.largest(self, wanted)) is not None
         ):
             return bound
         table = self.rows(columns.ravel(), None)
@@ -116,7 +116,7 @@ class Lowering:
             return MapSize(self.batch, self.host_tensor(name).dim(2), self.host_tensor(name).dim(3))
         return MapSize(self.batch, self._maps[grid].dim(1), self._maps[grid].dim(2))
 
-    def _length(self, grid: Grid, factor: Factor) -> Dim:
+    def _length(self, grid: Domain, factor: Factor) -> Dim:
         if isinstance(factor, int) or factor == "b":
             return factor if isinstance(factor, int) else self.batch
         if isinstance(grid, Map):

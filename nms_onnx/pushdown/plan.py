@@ -6,18 +6,18 @@ from math import prod
 import numpy as np
 
 from nms_onnx.graph.appended import MakeReader, builder_for, measure_extent
-from nms_onnx.graph.builder import Builder
 from nms_onnx.graph.decode import decode, score_bound
 from nms_onnx.graph.reading import Extent, Reader
-from nms_onnx.heads.description import Head
-from nms_onnx.host import topology
 from nms_onnx.host.probe import Probe
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import Builder
 from nms_onnx.pushdown import costs
 from nms_onnx.pushdown.reader import PushedReader, output_views
 from nms_onnx.pushdown.steps import Step, Steps
-from nms_onnx.pushdown.views import Grid
+from nms_onnx.pushdown.views import Domain
 from nms_onnx.pushdown.walk import walk
-from nms_onnx.settings import Settings
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.settings import Settings
 
 _SHARED, _NO_GAIN = "the dense part needs it too", "moving it would cost more than it saves"
 
@@ -43,7 +43,7 @@ class Plan:
 def plan_pushdown(probe: Probe, head: Head, settings: Settings) -> Plan:
     if not settings.pushdown:
         return Plan(Pushdown(False, "off"))
-    if settings.target != "cpu":
+    if settings.device.caps_candidates:
         return Plan(Pushdown(False, f"not used for the {settings.target} target, which keeps the network dense"))
     steps = walk(probe)
     views, refusals = output_views(steps, head)
@@ -110,7 +110,7 @@ def _summary(moved: dict[str, float], work_share: float, stops: dict[str, str]) 
 class _Stop:
     """Says whether to read a step from the host instead of emitting it again."""
 
-    def __init__(self, steps: Steps, grid: Grid, threshold: float) -> None:
+    def __init__(self, steps: Steps, grid: Domain, threshold: float) -> None:
         self.steps = steps
         self.dense: set[str] = set()
         self._too_small: set[Step] = set()
@@ -135,7 +135,7 @@ class _Stop:
             return self.steps.refusals.get(str(step.tensor), "it is an input")
         return _NO_GAIN if step in self._too_small else _SHARED
 
-    def _cells(self, grid: Grid) -> float:
+    def _cells(self, grid: Domain) -> float:
         return prod(length[0] for length in grid.lengths.values()) * self.scale
 
     def _own_saving(self, step: Step, share: float, deferred: int) -> float:

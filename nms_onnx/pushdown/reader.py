@@ -1,14 +1,14 @@
 """A Reader that computes the head from its steps, so that the host's own copy of that work can be dropped."""
 
-from nms_onnx.graph.builder import Builder, Tensor
 from nms_onnx.graph.reading import Extent, Reader, Rows, as_rows, select_rows
-from nms_onnx.heads.description import Field, Head, Output
 from nms_onnx.host.probe import Probe
+from nms_onnx.ir.builder import Builder, Tensor
 from nms_onnx.pushdown.cells import StackCells, level_starts
 from nms_onnx.pushdown.lowering import Lowering, Stop
 from nms_onnx.pushdown.rules.joining import join_levels
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import NoRule, Stack, View
+from nms_onnx.spec.head import Field, Head, Output
 
 
 def output_views(steps: Steps, head: Head) -> tuple[dict[Output, View], dict[str, str]]:

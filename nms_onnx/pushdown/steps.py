@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.graph.builder import Tensor
 from nms_onnx.host.probe import Probe
-from nms_onnx.pushdown.views import Grid, Length, Map, NoRule, View
+from nms_onnx.ir.builder import Tensor
+from nms_onnx.pushdown.views import Domain, Length, Map, NoRule, View
 
 if TYPE_CHECKING:
     from nms_onnx.pushdown.cells import Cells
@@ -84,7 +84,7 @@ class Steps:
         self._count += view.columns.size
         return self._steps[-1]
 
-    def read_as(self, name: str, grid: Grid, axes: Iterable[Iterable[int | str]]) -> View:
+    def read_as(self, name: str, grid: Domain, axes: Iterable[Iterable[int | str]]) -> View:
         """A view of a tensor that will be read from the host as it is."""
         axes = [tuple(axis) for axis in axes]
         count = int(np.prod([factor for axis in axes for factor in axis if isinstance(factor, int)]))

@@ -49,10 +49,10 @@ class Stack:
         return {"b": self.levels[0].map.batch, "n": tuple(np.asarray(boxes).tolist())}
 
 
-Grid: TypeAlias = Map | Stack
+Domain: TypeAlias = Map | Stack
 
 
-def tags_of(grid: Grid) -> tuple[str, ...]:
+def tags_of(grid: Domain) -> tuple[str, ...]:
     """The grid's factors, in row order. One that is always 1 is left out everywhere."""
     return tuple(tag for tag, length in grid.lengths.items() if set(length) != {1})
 
@@ -73,12 +73,12 @@ def _numbers(axes: Iterable[Axis]) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    grid: Grid
+    grid: Domain
     axes: tuple[Axis, ...]
     columns: np.ndarray  # column numbers, one dimension for each numeric factor
 
     @staticmethod
-    def make(grid: Grid, axes: Iterable[Iterable[Factor]], columns: np.ndarray) -> "View":
+    def make(grid: Domain, axes: Iterable[Iterable[Factor]], columns: np.ndarray) -> "View":
         tidy = tuple(_tidy(axis) for axis in axes)
         return View(grid, tidy, np.reshape(columns, _numbers(tidy)))
 

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from nms_onnx.host import topology
 from nms_onnx.host.probe import Probe
+from nms_onnx.ir import topology
 from nms_onnx.pushdown.rules import RULES
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import NoRule

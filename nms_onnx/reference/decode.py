@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.heads.description import Field, Head
+from nms_onnx.spec.head import Field, Head
 
 
 class Decoded(NamedTuple):

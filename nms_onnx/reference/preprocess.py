@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.heads.description import LUMA, Fit, Preprocessing
-from nms_onnx.metadata import NetworkInput
+from nms_onnx.spec.head import LUMA, Fit, Preprocessing
+from nms_onnx.spec.record import NetworkInput
 
 _STRIP = 32  # rows resized at a time, few enough for the temporary arrays to stay in the cache
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.settings import Settings
+from nms_onnx.spec.settings import Settings
 
 
 class Candidates(NamedTuple):

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nms_onnx.errors import InputError
+from nms_onnx.base.errors import InputError
 from nms_onnx.runtime.masks import Masks
 
 if TYPE_CHECKING:
     from PIL import Image
 
-    from nms_onnx.runtime.photos import Photo
+    from nms_onnx.media.photos import Photo
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class Detections:
 
     def draw(self, photo: "Photo", *, labels: bool = True, zoom: int = 1) -> "Image.Image":
         """A copy of `photo`, `zoom` times as large, with these detections drawn on it."""
-        from nms_onnx.runtime.drawing import draw
+        from nms_onnx.draw.drawing import draw
 
         return draw(self, photo, labels, zoom)
 

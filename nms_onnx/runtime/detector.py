@@ -9,16 +9,16 @@ from typing import Any, overload
 
 import numpy as np
 
-from nms_onnx.errors import InputError
-from nms_onnx.files import PathLike
-from nms_onnx.metadata import IMAGE_INPUT, read_record
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.base.sessions import open_session, run_session
+from nms_onnx.media.photos import Photo, as_pixels, is_photo
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Intake, Route, batch_size, intake_of
 from nms_onnx.runtime.outputs import read_detections
-from nms_onnx.runtime.photos import Photo, as_pixels, is_photo
 from nms_onnx.runtime.thresholds import plan_thresholds
-from nms_onnx.sessions import open_session, run_session
+from nms_onnx.spec.record import IMAGE_INPUT, read_record
 
 
 class Detector:

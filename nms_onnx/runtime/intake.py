@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.errors import InputError
-from nms_onnx.heads.description import Preprocessing
-from nms_onnx.metadata import IMAGE_INPUT, NetworkInput, Record
+from nms_onnx.base.errors import InputError
 from nms_onnx.reference.preprocess import Placement, place, preprocess, resize
-from nms_onnx.settings import Settings, parse_settings
+from nms_onnx.spec.head import Preprocessing
+from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
+from nms_onnx.spec.settings import Settings, parse_settings
 
 
 class Route(NamedTuple):

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.errors import InputError
-from nms_onnx.metadata import Record
+from nms_onnx.base.errors import InputError
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route
 from nms_onnx.runtime.masks import Masks
+from nms_onnx.spec.record import Record
 
 Arrays = Mapping[str, np.ndarray]
 
 
-class Rows(NamedTuple):
+class _Found(NamedTuple):
     boxes: np.ndarray
     scores: np.ndarray
     classes: np.ndarray
@@ -29,32 +29,32 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
         boxes = route.ours.boxes_to_source(boxes)
     keypoints = masks = None
     if extras is not None and record.head and record.input:
-        if record.head.task == "pose":
+        if record.head.task.has_keypoints:
             if extras.size != len(scores) * record.head.width("keypoints"):
                 raise InputError("the model's keypoints do not match its metadata. Run `nms-onnx append` again.")
             keypoints = extras.reshape(len(scores), record.head.keypoints.count or 0, record.head.keypoints.values)
             keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
-        elif record.head.task == "segment":
+        elif record.head.task.has_masks:
             placements = [placement for placement in route if placement]
             masks = Masks(boxes, extras, outputs["mask_prototypes"][image], record.input.size, placements)
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact)
 
 
-def _tensors(outputs: Arrays, image: int, record: Record) -> Rows:
+def _tensors(outputs: Arrays, image: int, record: Record) -> _Found:
     real = np.arange(outputs["num_dets"][image, 0])  # indexing with an array copies, which frees the padding
     extras = outputs.get("det_keypoints", outputs.get("det_mask_coefs"))
     boxes, scores, classes = (outputs[name][image, real] for name in ("det_boxes", "det_scores", "det_classes"))
-    return Rows(boxes, scores, classes, None if extras is None else extras[image, real])
+    return _Found(boxes, scores, classes, None if extras is None else extras[image, real])
 
 
-def _packed(outputs: Arrays, image: int, record: Record) -> Rows:
+def _packed(outputs: Arrays, image: int, record: Record) -> _Found:
     padded = outputs["detections"][image]
     rows = padded[padded[:, 4] > 0]
-    box_columns = [0, 1, 2, 3, 6] if record.head and record.head.task == "obb" else [0, 1, 2, 3]
-    return Rows(rows.take(box_columns, axis=1), rows[:, 4], rows[:, 5], rows[:, 6:])
+    box_columns = [0, 1, 2, 3, 6] if record.head and record.head.task.rotated else [0, 1, 2, 3]
+    return _Found(rows.take(box_columns, axis=1), rows[:, 4], rows[:, 5], rows[:, 6:])
 
 
-def _flat(outputs: Arrays, image: int, record: Record) -> Rows:
+def _flat(outputs: Arrays, image: int, record: Record) -> _Found:
     rows = outputs["detections"][outputs["detections"][:, 0] == image]
-    return Rows(rows[:, 1:5], rows[:, 5], rows[:, 6], None)
+    return _Found(rows[:, 1:5], rows[:, 5], rows[:, 6], None)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nms_onnx.errors import InputError
-from nms_onnx.progress import track
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.progress import track
+from nms_onnx.media.photos import read_photo
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.photos import read_photo
 
 
 def sweep(

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.errors import InputError
-from nms_onnx.metadata import Record
+from nms_onnx.base.errors import InputError
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.settings import parse_settings
+from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import parse_settings
 
 _REMEDY = "Run `nms-onnx append` on the original again with that value, or with --runtime-thresholds."
 
 
-class Thresholds(NamedTuple):
+class Overrides(NamedTuple):
     feeds: dict[str, np.ndarray]  # for a model with threshold inputs
     floor: np.float32 | None = None  # for one without: a higher `conf`, applied to its results
 
@@ -20,7 +20,7 @@ class Thresholds(NamedTuple):
         return found if self.floor is None else found[found.scores > self.floor]
 
 
-def plan_thresholds(record: Record, conf: float | None, iou: float | None, label: object) -> Thresholds:
+def plan_thresholds(record: Record, conf: float | None, iou: float | None, label: object) -> Overrides:
     saved, parsed = record.settings, parse_settings({"conf": conf, "iou": iou})
     given = {
         name: np.float32(getattr(parsed, name)) for name, value in (("conf", conf), ("iou", iou)) if value is not None
@@ -31,12 +31,12 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
             "Run `nms-onnx append` on the original again with other --class-conf values."
         )
     if saved.runtime_thresholds:
-        return Thresholds({f"{name}_threshold": np.array([value]) for name, value in given.items()})
+        return Overrides({f"{name}_threshold": np.array([value]) for name, value in given.items()})
     changed = {name: value for name, value in given.items() if value != np.float32(getattr(saved, name))}
     if "iou" in changed:
         raise InputError(f"iou cannot be {parsed.iou:g}: {label} has {saved.iou:g} built in. {_REMEDY}")
     if "conf" not in changed:
-        return Thresholds({})
+        return Overrides({})
     if changed["conf"] < np.float32(saved.conf):
         raise InputError(
             f"conf cannot be {parsed.conf:g}: {label} has {saved.conf:g} built in, which can only be raised. {_REMEDY}"
@@ -46,7 +46,7 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     if any(np.float32(own) < changed["conf"] for own in saved.class_conf.values()):
         lowest = min(saved.class_conf.values())
         raise InputError(f"conf cannot be {parsed.conf:g}: {label} keeps a class down to {lowest:g}. {_REMEDY}")
-    return Thresholds({}, changed["conf"])
+    return Overrides({}, changed["conf"])
 
 
 def _every_class_has_its_own(record: Record) -> bool:

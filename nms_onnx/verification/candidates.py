@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.errors import VerificationError
+from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Feeds
-from nms_onnx.metadata import Taps
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter
-from nms_onnx.settings import Settings
+from nms_onnx.spec.record import Taps
+from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 
 

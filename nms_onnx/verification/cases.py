@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.heads.description import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.base.progress import track
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe
-from nms_onnx.metadata import NetworkInput, Record
-from nms_onnx.progress import track
+from nms_onnx.media.photos import read_photo
 from nms_onnx.reference.preprocess import resize
 from nms_onnx.runtime.intake import Intake
-from nms_onnx.runtime.photos import read_photo
+from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.spec.record import NetworkInput, Record
 from nms_onnx.verification.samples import generated_photos
 
 _FRAME_SIZES = ((803, 451), (333, 500))  # wide and tall, and neither a round ratio

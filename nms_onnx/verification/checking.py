@@ -8,16 +8,16 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import numpy_helper
 
-from nms_onnx.errors import InputError, VerificationError
+from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds
-from nms_onnx.metadata import Record
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.runtime.intake import Route
 from nms_onnx.runtime.outputs import read_detections
-from nms_onnx.settings import Settings
+from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates
 from nms_onnx.verification.cases import Case
 from nms_onnx.verification.report import Verification
@@ -111,7 +111,7 @@ class Checker:
     def check_crowd(self, case: Case, outputs: Feeds, placement: Placement | None) -> None:
         """Check selection alone on what a network seldom gives: high scores, and more of one class than the cap."""
         settings, roles = self.record.settings, self.record.taps.candidates
-        count = min(3 * settings.max_det, 3000) if settings.target == "cpu" else settings.candidates // 2
+        count = min(3 * settings.max_det, 3000) if not settings.device.caps_candidates else settings.candidates // 2
         classes = (self.record.head and self.record.head.scores.classes) or 1
         made = generated_candidates(
             {role: outputs[name] for role, name in roles.items()}, case.batch, classes, max(count, 1)
@@ -158,8 +158,12 @@ class Checker:
             ]
         else:
             scores = [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]
-        count = _LOWERED_CANDIDATES if settings.target == "cpu" else min(_LOWERED_CANDIDATES, settings.candidates // 2)
-        pick = min if settings.target == "cpu" else max  # every image has candidates, or none overflows
+        count = (
+            _LOWERED_CANDIDATES
+            if not settings.device.caps_candidates
+            else min(_LOWERED_CANDIDATES, settings.candidates // 2)
+        )
+        pick = min if not settings.device.caps_candidates else max  # every image has candidates, or none overflows
         conf = min(settings.conf, pick(_threshold_passing(each, count) for each in scores))
         yield settings.at_confidence(conf)
         yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)

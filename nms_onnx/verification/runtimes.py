@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from nms_onnx.errors import InputError
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.sessions import CPU, provider_named
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, run
-from nms_onnx.sessions import CPU, provider_named
 
 Runner = Callable[[Feeds], Feeds]
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.errors import VerificationError
+from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Feeds
 from nms_onnx.reference.layouts import Final, lay_out
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import select
-from nms_onnx.settings import Settings
+from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import Tapped
 from nms_onnx.verification.report import Verification
 

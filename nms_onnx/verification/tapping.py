@@ -6,10 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from nms_onnx import metadata
-from nms_onnx.errors import VerificationError
-from nms_onnx.host import topology
-from nms_onnx.metadata import Record
+from nms_onnx.base.errors import VerificationError
+from nms_onnx.ir import topology
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.record import Record
 
 
 def stored_constant(model: ModelProto, name: str) -> TensorProto:

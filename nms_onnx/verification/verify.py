@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
-from nms_onnx.errors import VerificationError
+from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, Probe
-from nms_onnx.metadata import IMAGE_INPUT, Record
 from nms_onnx.reference.decode import Decoded, decode
 from nms_onnx.reference.preprocess import Placement, preprocess
+from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, detector_cases, steps_of
 from nms_onnx.verification.checking import Checker, located

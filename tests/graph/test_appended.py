@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 import nms_onnx
-from nms_onnx.host import topology
+from nms_onnx.ir import topology
 from nms_onnx.reference.preprocess import preprocess
 from nms_onnx.verification.samples import generated_photos
 from tests import builders

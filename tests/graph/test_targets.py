@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import nms_onnx
-from nms_onnx.host import topology
+from nms_onnx.ir import topology
 from tests import builders
 from tests.support import runner
 

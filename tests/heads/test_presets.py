@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.heads.files import preset_names
-from nms_onnx.host import topology
+from nms_onnx.ir import topology
 from nms_onnx.verification.samples import generated_photos
 from tests import builders
 from tests.builders import FAMILIES
@@ -109,7 +109,7 @@ def test_levels_are_found(preset, strides):
 )
 def test_no_extra_column_is_read_as_a_class(options, task, classes):
     head = nms_onnx.inspect(stripped(builders.yolov8(**options))).head
-    assert (head.name, head.task, head.scores.classes) == ("yolov8", task, classes)
+    assert (head.name, head.task.name, head.scores.classes) == ("yolov8", task, classes)
     assert task != "pose" or (head.keypoints.count, head.keypoints.values) == options.get("points", (4, 3))
 
 
@@ -126,7 +126,7 @@ def test_yolox_is_not_mistaken_for_yolov5(decoded, classes):
 def test_other_forms():
     assert_proven(nms_onnx.append(builders.yolov8_raw(split=True), head="yolov8-raw"))
     assert nms_onnx.append(builders.scrfd(batch_axis=False), head="scrfd").head.keypoints.count == 5
-    assert nms_onnx.append(builders.scrfd(landmarks=False), head="scrfd").head.task == "detect"
+    assert nms_onnx.append(builders.scrfd(landmarks=False), head="scrfd").head.task.name == "detect"
     assert nms_onnx.append(builders.nanodet(classes=32), head="nanodet").head.outputs[0].names[0] == "output0"
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nms_onnx
-from nms_onnx.graph.builder import FLOAT
+from nms_onnx.ir.builder import FLOAT
 from nms_onnx.pushdown.rules import RULES, pointwise
 from tests import builders
 from tests.builders import FEATURES as C

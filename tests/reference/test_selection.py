@@ -3,7 +3,7 @@ import pytest
 
 from nms_onnx import InputError, nms
 from nms_onnx.reference import confidence_filter, greedy_nms, iou, probiou
-from nms_onnx.settings import Settings
+from nms_onnx.spec.settings import Settings
 
 
 def test_three_overlapping_cats_leave_the_best():

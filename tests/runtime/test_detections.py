@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
+from nms_onnx.datasets.results import run_lengths
 from nms_onnx.reference.preprocess import place
-from nms_onnx.runtime.coco import run_lengths
 from nms_onnx.runtime.masks import Crop, Masks
 
 

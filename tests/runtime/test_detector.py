@@ -196,5 +196,7 @@ print(*sys.modules)
     loaded = subprocess.check_output(
         [sys.executable, "-c", code, patches.saved(tmp_path / "m.onnx")], text=True
     ).split()
-    assert "nms_onnx.runtime.drawing" in loaded
-    assert not {"onnx", "nms_onnx.api", "nms_onnx.graph", "nms_onnx.host", "cv2", "torch", "typer"} & set(loaded)
+    assert "nms_onnx.draw.drawing" in loaded
+    assert not {"onnx", "nms_onnx.pipeline.api", "nms_onnx.graph", "nms_onnx.host", "cv2", "torch", "typer"} & set(
+        loaded
+    )

@@ -7,11 +7,11 @@ import pytest
 
 import nms_onnx
 from nms_onnx import Detections, Detector
+from nms_onnx.datasets.labels import read_labels
+from nms_onnx.datasets.results import coco_boxes
 from nms_onnx.measure.accuracy import box_ap, labelled_boxes
+from nms_onnx.media.photos import read_photo
 from nms_onnx.reference import iou
-from nms_onnx.runtime.coco import coco_boxes
-from nms_onnx.runtime.labels import read_labels
-from nms_onnx.runtime.photos import read_photo
 
 cv2 = pytest.importorskip("cv2")
 

@@ -9,8 +9,8 @@ import pytest
 import nms_onnx
 from nms_onnx.demo.scenes import make_scene
 from nms_onnx.host.loading import load
+from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import intake_of
-from nms_onnx.runtime.photos import find_photos, read_photo
 from nms_onnx.verification.samples import generated_boxes, generated_photos
 from tests.builders import ultraface, yolov5, yolov8, yolox
 from tests.support import runner

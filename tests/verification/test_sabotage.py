@@ -5,8 +5,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import nms_onnx
-from nms_onnx import InputError, VerificationError, api
-from nms_onnx.host import topology
+from nms_onnx import InputError, VerificationError
+from nms_onnx.ir import topology
+from nms_onnx.pipeline import api
 from nms_onnx.pushdown.cells import MapCells
 from tests import builders
 from tests.support import cli, saved

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.graph.builder import FLOAT, Builder, Tensor
-from nms_onnx.host.topology import attributes
+from nms_onnx.ir.builder import FLOAT, Builder, Tensor
+from nms_onnx.ir.topology import attributes
 from nms_onnx.pushdown.cells import Cells, MapCells
 from nms_onnx.pushdown.rules.grouped import along_axis
 from nms_onnx.pushdown.steps import Kernel, Steps

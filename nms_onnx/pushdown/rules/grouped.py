@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.graph.builder import Tensor
-from nms_onnx.host.topology import attributes, opset_of
+from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.topology import attributes, opset_of
 from nms_onnx.pushdown.cells import Cells
 from nms_onnx.pushdown.steps import Step, Steps
 from nms_onnx.pushdown.views import NoRule, View

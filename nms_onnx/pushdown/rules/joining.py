@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.graph.builder import Tensor
-from nms_onnx.host.topology import attributes
+from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.topology import attributes
 from nms_onnx.pushdown.cells import Cells, StackCells
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import Level, Map, NoRule, Stack, View, tags_of

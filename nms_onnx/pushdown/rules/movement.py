@@ -7,7 +7,7 @@ After:  some columns of Gather(cells) <- x
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from nms_onnx.host.topology import attributes
+from nms_onnx.ir.topology import attributes
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import NoRule, View
 

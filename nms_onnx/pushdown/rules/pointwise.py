@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from nms_onnx.graph.builder import Tensor
-from nms_onnx.host.topology import attributes
+from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.topology import attributes
 from nms_onnx.pushdown.cells import Cells
 from nms_onnx.pushdown.steps import Emit, Step, Steps
 from nms_onnx.pushdown.views import NoRule, View, tags_of

@@ -1,0 +1,1 @@
+"""Suppression on the caller's own boxes."""

@@ -1,0 +1,100 @@
+"""Opening ONNX Runtime sessions, with its failures turned into messages."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+
+CPU = "CPUExecutionProvider"
+_FATAL_ONLY = 4
+_OTHERS = "Others come with other builds, such as onnxruntime-gpu for CUDA."
+
+
+def check_model_file(path: PathLike) -> None:
+    """Name the usual reasons why a file is no ONNX model, which a parser's error would not."""
+    try:
+        with Path(path).open("rb") as stream:
+            start = stream.read(64)
+    except OSError as error:
+        raise InputError(f"cannot read the model {path}: {error.strerror}. Check the path.") from error
+    if not start:
+        raise InputError(f"{path} is empty. Export or download the model again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` to fetch it.")
+    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
+        raise InputError(f"{path} is a PyTorch checkpoint or a zip archive, not ONNX. Export it to ONNX first.")
+
+
+def open_session(
+    model: PathLike | bytes,
+    *,
+    providers: Sequence[str] | None = None,
+    threads: int | None = None,
+    optimise: bool = True,
+    data_folder: Path | None = None,
+    idle_spin: bool = True,
+    keep_memory: bool = True,
+) -> ort.InferenceSession:
+    """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
+
+    Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
+    Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
+    """
+    wanted = [provider_named(name) for name in providers or [CPU]]
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    if threads is not None:
+        if not 1 <= threads <= 1024:
+            raise InputError(f"threads must be between 1 and 1024, not {threads}.")
+        options.intra_op_num_threads = threads
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not keep_memory:
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        if not optimise:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # a Shape runs at once, and holds nothing up
+    if not idle_spin:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    if data_folder is not None:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
+    if not isinstance(model, bytes):
+        check_model_file(model)
+    try:
+        source = model if isinstance(model, bytes) else str(model)
+        session = ort.InferenceSession(source, options, providers=wanted, enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        label = "the model" if isinstance(model, bytes) else model
+        raise InputError(
+            f"ONNX Runtime {ort.__version__} cannot load {label}: {reason(error)}\n"
+            "Check that the file is complete, and export it with standard operators only."
+        ) from error
+    if missing := [name for name in wanted if name not in session.get_providers()]:
+        raise InputError(f"{missing[0]} did not start. Check that its drivers and libraries are installed.")
+    return session
+
+
+def run_session(session: ort.InferenceSession, feeds: Mapping[str, Any], label: object) -> list[Any]:
+    """Every output of one run. `label` names the model in errors."""
+    try:
+        return session.run(None, feeds)
+    except Exception as error:
+        raise InputError(f"{label} failed on this input: {reason(error)}\nCheck the input's type and size.") from error
+
+
+def reason(error: Exception) -> str:
+    """ONNX Runtime's message, without its status code and source locations."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    return re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)? ", "", text).strip()[:600]
+
+
+def provider_named(name: str) -> str:
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return provider
+    raise InputError(f"this ONNX Runtime has no provider {name!r}. It has {', '.join(available)}. {_OTHERS}")

@@ -1,0 +1,1 @@
+"""Labels and results, as COCO and YOLO tools write them."""

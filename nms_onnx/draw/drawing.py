@@ -1,0 +1,110 @@
+"""Drawing detections on a photo, with strokes and text in proportion to its size."""
+
+import colorsys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
+from nms_onnx.draw.captions import Colour, draw_captions
+from nms_onnx.media.photos import Photo, as_pixels
+from nms_onnx.runtime.masks import Crop
+
+if TYPE_CHECKING:
+    from nms_onnx.runtime.detections import Detections
+
+# The limbs between COCO's 17 body keypoints: face, arms, trunk, legs.
+_BODY_POINTS = 17
+_LIMBS = np.array(
+    [
+        *[(3, 1), (1, 0), (0, 2), (2, 4)],
+        *[(9, 7), (7, 5), (5, 6), (6, 8), (8, 10)],
+        *[(5, 11), (11, 12), (12, 6)],
+        *[(11, 13), (13, 15), (12, 14), (14, 16)],
+    ]
+)
+_MASK_OPACITY, _RIM_OPACITY = 110, 170
+_WHITE = (255, 255, 255)
+
+
+def draw(found: "Detections", photo: Photo, labels: bool, zoom: int) -> Image.Image:
+    picture = _canvas(photo, zoom)
+    unit = max((picture.width * picture.height) ** 0.5, max(picture.size) / 3) / 560  # 1 at about 640x480
+    width = max(round(unit * (2.2 if labels else 1.4)), 1)
+    found = found[np.isfinite(found.boxes).all(axis=1)]
+    found = found[np.argsort(found.scores, kind="stable")]  # the best is drawn last, on top
+    colours = [class_colour(number) for number in found.classes.tolist()]
+    reach = 4 * max(picture.size)  # Pillow's coordinates overflow far outside the picture
+    corners = (found.corners * zoom).clip(-reach, reach)
+    for crop, colour in zip(found.masks or (), colours, strict=False):
+        _tint(picture, crop, zoom, max(width // 2, 1), colour)
+    for outline, colour in zip(corners, colours, strict=True):
+        if found.rotated:
+            _stroke(picture, np.stack([outline, np.roll(outline, 1, axis=0)], axis=1), width, colour)
+        else:
+            bounds = np.rint([outline.min(axis=0), outline.max(axis=0) - 1])
+            ImageDraw.Draw(picture).rectangle(np.sort(bounds, axis=0).ravel().tolist(), outline=colour, width=width)
+    if found.keypoints is not None:
+        for points, outline, colour in zip(found.keypoints, corners, colours, strict=True):
+            extent = float(np.ptp(outline, axis=0).max())
+            _pose(picture, points, zoom, min(max(extent / 30, width), max(2.5 * width, 4)), colour)
+    if labels:
+        names = [f"class {label}" for label in found.labels] if found.names is None else found.labels
+        captions = zip(names, found.scores.tolist(), corners, colours, strict=True)
+        draw_captions(picture, list(captions)[::-1], max(round(13 * unit), 11))
+    return picture
+
+
+def class_colour(number: int) -> Colour:
+    """A vivid colour. Steps of the golden ratio keep the hues of nearby classes far apart."""
+    red, green, blue = colorsys.hsv_to_rgb((0.58 + number * 0.618034) % 1, 0.85, 1.0 if number % 2 == 0 else 0.92)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def _canvas(photo: Photo, zoom: int) -> Image.Image:
+    if not isinstance(zoom, int) or zoom < 1:
+        raise InputError(f"zoom cannot be {zoom!r}: expected a whole number from 1.")
+    picture = Image.fromarray(as_pixels(photo))
+    limits.enforce("the picture's pixel count", picture.width * picture.height * zoom**2, limits.MAX_PHOTO_PIXELS)
+    return picture if zoom == 1 else picture.resize((picture.width * zoom, picture.height * zoom))
+
+
+def _tint(picture: Image.Image, crop: Crop, zoom: int, rim: int, colour: Colour) -> None:
+    """Colour a mask, and give it a light rim so that neighbours of one class stay apart."""
+    if crop.pixels.size:
+        soft = Image.fromarray(crop.pixels * np.uint8(255))
+        mask = np.asarray(soft.resize((soft.width * zoom, soft.height * zoom), Image.Resampling.BILINEAR)) > 127
+        padded, near, far = np.pad(mask, rim), slice(-2 * rim), slice(2 * rim, None)
+        inner = padded[near, near] & padded[near, far] & padded[far, near] & padded[far, far]
+        for part, ink, opacity in ((mask, colour, _MASK_OPACITY), (mask & ~inner, _WHITE, _RIM_OPACITY)):
+            picture.paste(ink, (crop.left * zoom, crop.top * zoom), Image.fromarray(part * np.uint8(opacity)))
+
+
+def _pose(picture: Image.Image, points: np.ndarray, zoom: int, dot: float, colour: Colour) -> None:
+    places = points[:, :2] * zoom
+    seen = ((places >= 0) & (places <= picture.size)).all(axis=1) & (points[:, 2:] > 0.5).all(axis=1)
+    if len(points) == _BODY_POINTS:
+        _stroke(picture, places[_LIMBS[seen[_LIMBS].all(axis=1)]], dot / 2, colour)
+    dots = np.stack([places[seen]] * 2, axis=1)
+    _stroke(picture, dots, dot * 1.5, colour)
+    _stroke(picture, dots, dot * 0.9, _WHITE)
+
+
+def _stroke(picture: Image.Image, segments: np.ndarray, width: float, colour: Sequence[int]) -> None:
+    """Draw `segments` [S,2,2] with round ends. Pillow does not antialias, so draw them larger and scale down."""
+    if not len(segments):
+        return
+    start = np.floor(segments.min(axis=(0, 1)) - width).clip(0, picture.size).astype(int)
+    size = np.ceil(segments.max(axis=(0, 1)) + width).clip(0, picture.size).astype(int) - start
+    if size.all():
+        factor = 3 if max(picture.size) < 2000 else 1
+        cover = Image.new("L", tuple((size * factor).tolist()))
+        pen = ImageDraw.Draw(cover)
+        for ends in ((segments - start) * factor).tolist():
+            pen.line([tuple(end) for end in ends], 255, round(width * factor))
+            for end in ends:
+                pen.circle(end, max(width * factor / 2 - 0.5, 0.5), 255)
+        picture.paste(tuple(colour), tuple(start.tolist()), cover.reduce(factor))

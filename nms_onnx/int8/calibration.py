@@ -1,0 +1,92 @@
+"""Measuring a float host's tensors on photos, and choosing the range that each one's 256 steps cover."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.progress import track
+from nms_onnx.host.inputs import other_feeds
+from nms_onnx.host.probe import Probe, run
+from nms_onnx.ir import topology
+from nms_onnx.media.photos import read_photo
+from nms_onnx.runtime.intake import Intake
+
+_SILU_FLOOR = -6.0  # below it x * sigmoid(x) is within 0.015 of 0, so steps spent there are wasted
+_COPIERS = ("Concat", "Split", "MaxPool", "Resize", "Transpose", "Gather")
+
+
+class Calibration(NamedTuple):
+    ranges: dict[str, tuple[float, float]]
+    channel_means: dict[str, np.ndarray]  # of each convolution's input
+
+
+def calibrate(probe: Probe, nodes: Sequence[NodeProto], intake: Intake, photos: Sequence[Path]) -> Calibration:
+    """Ranges for what `nodes` read and write: the mean of each photo's extremes, which one outlier cannot stretch."""
+    tensors = {name: None for node in nodes for name in (*node.input, *node.output) if name in probe.live}
+    convolved = {node.input[0]: None for node in nodes if node.op_type == "Conv"}
+    taps = [(name, kind) for name in tensors for kind in ("ReduceMin", "ReduceMax")]
+    means = _mean_over_photos(probe, taps + [(name, "GlobalAveragePool") for name in convolved], intake, photos)
+    ranges = {name: (means[name, "ReduceMin"].item(), means[name, "ReduceMax"].item()) for name in tensors}
+    if broken := [name for name, extremes in ranges.items() if not np.isfinite(extremes).all()]:
+        raise InputError(
+            f"{probe.host.label} gives NaN or infinity in {broken[0]!r} on these photos, which int8 cannot hold. "
+            "Check --mean and --std, or leave out --int8."
+        )
+    if probe.network.name in ranges:  # black to white, so that no later photo is clipped
+        black, white = (intake.prepare(np.full((1, 1, 3), level, np.uint8))[0] for level in (0, 255))
+        ranges[probe.network.name] = (float(black.min()), float(white.max()))
+    ranges |= {node.output[0]: (0.0, 1.0) for node in nodes if node.op_type == "Sigmoid"}
+    ranges |= {name: (max(ranges[name][0], _SILU_FLOOR), ranges[name][1]) for name in _silu_inputs(probe) & set(ranges)}
+    _share_ranges(ranges, nodes)
+    return Calibration(ranges, {name: means[name, "GlobalAveragePool"][0].ravel() for name in convolved})
+
+
+def _mean_over_photos(
+    probe: Probe, taps: Sequence[tuple[str, str]], intake: Intake, photos: Sequence[Path]
+) -> dict[tuple[str, str], np.ndarray]:
+    """For each (tensor, operator), the operator's mean result. Only running sums are kept."""
+    host = probe.host.copy()
+    graph, labels = host.proto.graph, {tap: "{} ({})".format(*tap) for tap in taps}
+    graph.ClearField("output")
+    for (name, kind), label in labels.items():
+        graph.node.append(helper.make_node(kind, [name], [label]))
+        graph.output.add(name=label)
+    topology.prune(graph)
+    session, others = host.session(optimise=False), other_feeds(host.proto, probe.network.batch or 1)
+    sums = dict.fromkeys(taps, np.zeros(()))
+    for photo in track(photos, "Calibrating"):
+        results = run(host, session, {intake.name: intake.stack([intake.prepare(read_photo(photo))[0]]), **others})
+        sums = {tap: sums[tap] + results[label].astype(np.float64) for tap, label in labels.items()}
+    return {tap: total / len(photos) for tap, total in sums.items()}
+
+
+def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodeProto]) -> None:
+    """One range for tensors that are copied into each other, where it costs one bit at most. Concat is then a copy."""
+    groups = {name: frozenset([name]) for name in ranges}
+    for node in nodes:
+        if node.op_type in _COPIERS:
+            joined = frozenset().union(*(groups[name] for name in (*node.input, *node.output) if name in groups))
+            groups |= dict.fromkeys(joined, joined)
+    # The quantiser drops these nodes, and leaves it to their range to do the clipping.
+    clipped = {node.output[0] for node in nodes if node.op_type in ("Relu", "Clip")}
+    for group in set(groups.values()):
+        low, high = min(ranges[name][0] for name in group), max(ranges[name][1] for name in group)
+        ranges |= {name: (low, high) for name in group - clipped if 2 * np.ptp(ranges[name]) >= high - low}
+
+
+def _silu_inputs(probe: Probe) -> set[str]:
+    """The tensors x that nothing reads but x * sigmoid(x)."""
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in probe.host.proto.graph.node:
+        for name in topology.reads(node):
+            readers[name].append(node)
+    found = set()
+    for name, nodes in list(readers.items()):
+        if [node.op_type for node in nodes] == ["Sigmoid", "Mul"] and readers[nodes[0].output[0]] == nodes[1:]:
+            found.add(name)
+    return found

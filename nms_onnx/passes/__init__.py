@@ -1,0 +1,1 @@
+"""Rewrites from one network to another, each checked against its input."""

@@ -1,0 +1,1 @@
+"""One function for each command that writes or checks a model."""

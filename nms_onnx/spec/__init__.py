@@ -1,0 +1,1 @@
+"""What users state and store: heads, settings, class names and the record."""

@@ -1,0 +1,91 @@
+"""What a written model records about itself, as JSON under the metadata key `nms_onnx` (docs/outputs.md)."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.spec.formats import Table, migrated
+from nms_onnx.spec.head import Head, Section
+from nms_onnx.spec.settings import Batch, NetworkSide, Settings
+
+KEY = "nms_onnx"
+FORMAT = 2  # of the record. Head files have a number of their own.
+
+IMAGE_INPUT, CONF_INPUT, IOU_INPUT = "image", "conf_threshold", "iou_threshold"
+OUTPUT_NAMES = (
+    *("num_dets", "det_boxes", "det_scores", "det_classes", "det_keypoints", "det_mask_coefs", "det_masks"),
+    *("detections", "mask_prototypes", "inexact"),
+)
+
+_Name = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class NetworkInput(Section, frozen=True, omit_defaults=False):
+    """The tensor that the detector itself takes. With `--input image` it lies inside the graph."""
+
+    name: str
+    axes: Literal["nchw", "nhwc", "chw", "hwc"]
+    dtype: Literal["float32", "float16", "uint8"]
+    channels: Literal[1, 3]
+    batch: Batch | None  # None: free
+    size: tuple[NetworkSide, NetworkSide]  # (width, height): the fixed size, or the one to use where it is free
+    free_size: bool
+
+
+class Taps(Section, frozen=True, omit_defaults=False):
+    """Names of the tensors that verification reads, and of the constants that hold the thresholds."""
+
+    conf: _Name
+    iou: _Name
+    class_conf: _Name | None  # per class: negative for `conf`, infinite for a class left out
+    candidates: dict[str, _Name]
+
+
+class Record(Section, frozen=True, omit_defaults=False):
+    format: int
+    version: str
+    settings: Settings
+    names: tuple[str, ...] | None
+    taps: Taps
+    head: Head | None = None  # None for a model from `build`, as is `input`
+    input: NetworkInput | None = None
+    int8: bool = False
+
+    def __post_init__(self) -> None:
+        if self.head and not (
+            all(map(self.head.width, self.head.fields)) and all(out.names for out in self.head.outputs)
+        ):
+            raise ValueError("its head is not filled in")
+        if not all(
+            number.isascii() and number.isdecimal()
+            for number in (*(self.settings.classes or ()), *self.settings.class_conf)
+        ):
+            raise ValueError("its settings do not give classes by number")
+
+
+def _from_format_1(stored: Table) -> Table:
+    """Its graphs neither trimmed padding nor averaged pixels, and left int8 files as they were."""
+    settings = msgspec.convert(stored.get("settings"), dict[str, Any])
+    return stored | {"settings": settings | {"trim_padding": False, "antialias": False, "dequantise": False}}
+
+
+_MIGRATIONS = (_from_format_1,)
+
+
+def encode(record: Record) -> str:
+    return msgspec.json.encode(record).decode()
+
+
+def read_record(metadata: Mapping[str, str], label: object) -> Record:
+    """The record among a model's metadata. `label` names the model in errors."""
+    if KEY not in metadata:
+        raise InputError(f"{label} was not written by nms-onnx. Run `nms-onnx append` on it first.")
+    try:
+        stored = msgspec.json.decode(metadata[KEY], type=dict[str, Any])
+        return msgspec.convert(migrated(stored, _MIGRATIONS, label) | {"format": FORMAT}, Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(
+            f"the {KEY} metadata of {label} is damaged: {error}. Run `nms-onnx append` on the original again."
+        ) from error

@@ -1,0 +1,28 @@
+"""Where a model will run, and what that asks of its graph (docs/targets.md)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+TargetName = Literal["cpu", "gpu", "npu"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: TargetName
+    caps_candidates: bool  # no shape may depend on what is found, so the network stays dense and NMS has a cap
+    needs_constant_shapes: bool  # nor on the batch or the frame
+    tuned_for_cpu_kernels: bool  # rewrites that suit ONNX Runtime's CPU kernels pay
+    symmetric_int8: bool  # int8 in TensorRT's form, around convolutions only
+
+
+TARGETS: dict[TargetName, Target] = {
+    "cpu": Target(
+        "cpu", caps_candidates=False, needs_constant_shapes=False, tuned_for_cpu_kernels=True, symmetric_int8=False
+    ),
+    "gpu": Target(
+        "gpu", caps_candidates=True, needs_constant_shapes=False, tuned_for_cpu_kernels=False, symmetric_int8=True
+    ),
+    "npu": Target(
+        "npu", caps_candidates=True, needs_constant_shapes=True, tuned_for_cpu_kernels=False, symmetric_int8=False
+    ),
+}

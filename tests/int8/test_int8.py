@@ -1,0 +1,306 @@
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
+
+import nms_onnx
+from nms_onnx import Detector, InputError, VerificationError
+from nms_onnx.demo.scenes import make_scene
+from nms_onnx.host.loading import load
+from nms_onnx.host.probe import probe
+from nms_onnx.int8.agreement import Agreement, count_matches
+from nms_onnx.int8.calibration import calibrate
+from nms_onnx.int8.quantise import quantise, split_photos
+from nms_onnx.int8.recipe import choose_nodes
+from nms_onnx.int8.rewrites import fold_constants, upsample_by_gathering, widen_stem
+from nms_onnx.ir import topology
+from nms_onnx.pipeline.analysis import analyse
+from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.intake import Intake
+from nms_onnx.spec.settings import Settings
+from tests import builders
+from tests.support import cli, runner, saved
+
+SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for seed in range(16):
+        make_scene(seed).image.save(folder / f"{seed:02}.bmp")
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def result(scenes):
+    return nms_onnx.append(SHAPES, int8=scenes)
+
+
+def operators(model):
+    return Counter(node.op_type for node in model.graph.node)
+
+
+def integer_weights(model):
+    """Of each int8 convolution."""
+    made_by, weights = topology.producers(model.graph.node), {each.name: each for each in model.graph.initializer}
+    sources = (made_by.get(node.input[1]) for node in model.graph.node if node.op_type == "Conv")
+    return [numpy_helper.to_array(weights[node.input[0]]) for node in sources if node]
+
+
+def with_outliers(which):
+    """The shapes detector with the same results, but one channel 10,000 times too large in some convolutions."""
+    model = onnx.load(SHAPES)
+    weights = {each.name: each for each in model.graph.initializer}
+    for node in [node for node in model.graph.node if node.op_type == "Conv" and len(node.input) == 3][which]:
+        factors, result = np.float32([1e4] + [1] * (weights[node.input[1]].dims[0] - 1)), node.output[0]
+        for name in node.input[1:]:
+            weights[name].CopyFrom(numpy_helper.from_array((numpy_helper.to_array(weights[name]).T * factors).T, name))
+        model.graph.initializer.append(numpy_helper.from_array(factors.reshape(-1, 1, 1), f"{result} factors"))
+        node.output[0] = f"{result} large"
+        model.graph.node.append(helper.make_node("Div", [node.output[0], f"{result} factors"], [result]))
+    topology.sort_nodes(model.graph)
+    return model
+
+
+def test_finds_the_true_shapes_in_new_scenes(result):
+    detector, found, true, matched = Detector(result.model), 0, 0, 0
+    for scene in map(make_scene, range(100, 112)):
+        detections = detector(scene.image)
+        truth = Detections(scene.boxes, np.ones(len(scene.classes)), scene.classes)
+        found, true, matched = found + len(detections), true + len(truth), matched + count_matches(truth, detections)
+    assert matched / true > 0.95 and matched / found > 0.9
+
+
+def test_report(result):
+    report = result.int8
+    assert result.record.int8 and result.verification.detections and result.pushdown.convolutions
+    assert (report.calibration_photos, report.held_back.photos) == (12, 4)
+    assert report.agreement > 0.9 and report.held_back.float_detections > 20 and not report.notes
+    assert report.int8_convolutions == len(integer_weights(result.model))
+    assert report.int8_bytes == pytest.approx(result.model.ByteSize(), rel=0.01)
+    assert report.int8_bytes < 0.8 * report.float_bytes
+    assert "2.00x SLOWER" in replace(report, speedup=0.5).lines()[2]
+    assert "2.00x as fast" in replace(report, speedup=2).lines()[2]
+
+
+def test_every_quantised_convolution_runs_on_an_integer_kernel(result, tmp_path):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    ort.InferenceSession(result.model.SerializeToString(), options)
+    kernels = operators(onnx.load(options.optimized_model_filepath))
+    assert kernels["QLinearConv"] == result.int8.int8_convolutions > 10
+    assert kernels["QuantizeLinear"] == 1  # the image's: nothing goes back and forth between float and int8
+
+
+def test_the_file_is_standard_and_keeps_its_metadata(result):
+    onnx.checker.check_model(result.model, full_check=True)
+    original = onnx.load(SHAPES)
+    assert result.model.opset_import == original.opset_import and result.model.ir_version == original.ir_version
+    assert topology.metadata_of(result.model).keys() == {*topology.metadata_of(original), "nms_onnx"}
+
+
+def test_scores_are_not_rounded(result):
+    scores = np.concatenate([Detector(result.model)(make_scene(seed).image).scores for seed in range(3)])
+    assert len(np.unique(scores)) == len(scores) > 20
+
+
+def test_no_two_neighbouring_weights_can_saturate_16_bits(result):
+    largest = []
+    for weights in integer_weights(result.model):
+        pairs = weights.astype(int).reshape(len(weights), -1, 2, weights[0, 0].size).sum(axis=2)
+        assert 255 * np.abs(pairs).max() < 2**15
+        largest.append(np.abs(weights).max())
+    assert min(largest) > 64  # and yet they are finer than 7 bits
+
+
+def test_a_cpu_without_vnni_gives_the_same_scores(result, tmp_path):
+    """Valgrind's virtual CPU has AVX2 and no VNNI."""
+    if not (shutil.which("valgrind") and sys.platform == "linux" and "vnni" in Path("/proc/cpuinfo").read_text()):
+        pytest.skip("needs Valgrind, and a CPU with VNNI to compare with")
+    image = np.asarray(make_scene(0).image, np.float32).transpose(2, 0, 1)[None] / 255
+    np.save(tmp_path / "image.npy", image)
+    onnx.save(result.model, tmp_path / "model.onnx")
+    script = (
+        "import numpy as np, onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 1; "
+        "session = ort.InferenceSession('model.onnx', options); "
+        "np.save('scores.npy', session.run(['det_scores'], {'images': np.load('image.npy')})[0])"
+    )
+    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True)
+    expected = runner(result.model)(images=image)["det_scores"]
+    assert expected.any()
+    np.testing.assert_allclose(np.load(tmp_path / "scores.npy"), expected, atol=1e-5)
+
+
+def test_the_command_is_quiet_and_leaves_only_its_output(scenes, tmp_path, capfd, caplog, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    status, out, err = cli(capfd, "append", SHAPES, "-o", "out.onnx", "--int8", scenes[0].parent, "--json")
+    assert (status, err, caplog.text) == (0, "", "")
+    assert json.loads(out)["int8"]["held_back"]["photos"] == 4
+    assert [path.name for path in tmp_path.iterdir()] == ["out.onnx"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"input": "image", "frame_format": "bgra", "layout": "packed", "runtime_thresholds": True},
+        {"pushdown": False, "conf": 0.01, "layout": "flat"},
+        {"conf": 0.99, "class_conf": {"star": 0.05}},
+        {"target": "gpu"},
+        {"target": "npu", "input": "image", "frame": (320, 320), "candidates": 512},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_combine_and_leave_the_comparison_at_its_own_confidence(result, scenes, options):
+    other = nms_onnx.append(SHAPES, int8=scenes, images=scenes[:2], **options)
+    assert other.int8.agreement > 0.9 and other.verification.detections
+    assert other.int8.held_back.float_detections == result.int8.held_back.float_detections
+    assert "only the plain graph" not in other.pushdown.summary
+    if not other.pushdown.applied:  # then the box branch is dense, and int8 too
+        assert other.int8.int8_convolutions > result.int8.int8_convolutions
+    if options.get("target") == "gpu":
+        weights = {each.name: numpy_helper.to_array(each) for each in other.model.graph.initializer}
+        zeros = [weights[node.input[2]] for node in other.model.graph.node if node.op_type == "DequantizeLinear"]
+        assert zeros and all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (lambda: builders.yolov8(task="pose"), {}),
+        (lambda: builders.yolov8(task="segment"), {"input": "image"}),
+        (lambda: builders.yolov8(task="obb"), {}),
+        (lambda: builders.yolov8(size=None, batch=None), {}),
+        (lambda: builders.yolov8(batch=2, input_axes="nhwc", input_type=TensorProto.UINT8), {}),
+        (lambda: builders.yolov8(opset=11), {}),
+    ],
+    ids=["pose", "segment", "obb", "free", "uint8-pairs", "opset-11"],
+)
+def test_hosts(build, options, scenes, always_push):
+    model = build()
+    helper.set_model_props(model, {"imgsz": "[64, 96]"})
+    plain, int8 = nms_onnx.inspect(model, **options), nms_onnx.append(model, int8=scenes, **options)
+    assert (int8.inputs, int8.outputs) == (plain.inputs, plain.outputs)
+    assert int8.pushdown.convolutions == plain.pushdown.convolutions != ()
+    assert len(integer_weights(int8.model)) == int8.int8.int8_convolutions > 0
+    raised = topology.opset_of(model) < 13
+    assert topology.opset_of(int8.model) == max(13, topology.opset_of(model))
+    assert any("raised the opset from 11 to 13" in line for line in int8.int8.lines()) == raised
+
+
+def test_the_rewrites_before_quantising_keep_the_results():
+    analysis = analyse(load(SHAPES), Settings(), None, None, None)
+    host, network = fold_constants(analysis.probe.host), analysis.probe.network
+    assert widen_stem(host, network.name)
+    assert upsample_by_gathering(probe(host, network, []), list(host.proto.graph.node))
+    assert not operators(host.proto)["Resize"]
+    image = np.random.default_rng(0).random((1, 3, 320, 320), np.float32)
+    before, after = (runner(model)(images=image)["output0"] for model in (str(SHAPES), host.proto))
+    np.testing.assert_allclose(after, before, rtol=1e-4, atol=1e-4)
+
+
+def test_first_layers_that_int8_ruins_stay_float(scenes):
+    report = nms_onnx.append(with_outliers(slice(1)), int8=scenes).int8
+    assert report.agreement > 0.9 and "kept the first 4 convolutions in float" in report.notes[0]
+
+
+def test_a_model_that_disagrees_is_not_saved(scenes, tmp_path, capsys):
+    model = saved(with_outliers(slice(14)), tmp_path / "model.onnx")
+    status, _, err = cli(capsys, "append", model, "-o", tmp_path / "out.onnx", "--int8", scenes[0].parent)
+    assert status == 1 and "agrees with the float one on only" in err and "Try more photos" in err
+    assert list(tmp_path.iterdir()) == [model]
+
+
+def test_verify_compares_the_network_on_photos(result, scenes, tmp_path):
+    assert "Give photos with --images" in nms_onnx.verify(SHAPES, result.model).notes[-1]
+    assert "agrees with the original on" in nms_onnx.verify(SHAPES, result.model, images=scenes[:2]).notes[-1]
+    Image.new("RGB", (64, 64), "white").save(blank := tmp_path / "blank.png")
+    assert "was not compared" in nms_onnx.verify(SHAPES, result.model, images=blank).notes[-1]
+    damaged = topology.copy_of(result.model)
+    weights = next(each for each in damaged.graph.initializer if each.data_type == TensorProto.INT8 and each.dims[1:])
+    weights.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weights)[::-1].copy(), weights.name))
+    with pytest.raises(VerificationError, match="on only"):
+        nms_onnx.verify(SHAPES, damaged, images=scenes[:2])
+
+
+def test_unusable_photos_are_refused(scenes, tmp_path):
+    with pytest.raises(InputError, match=r"at least 16 photos.* has 15"):
+        nms_onnx.append(SHAPES, int8=scenes[:15])
+    for number in range(16):
+        Image.new("RGB", (32, 32), "white").save(tmp_path / f"{number}.png")
+    with pytest.raises(InputError, match=r"no detections at confidence 0\.25"):
+        nms_onnx.append(SHAPES, int8=tmp_path, conf=0.0001)
+    (tmp_path / "0.png").write_bytes(b"text")
+    with pytest.raises(InputError, match=r"0\.png is not a photo"):
+        nms_onnx.append(SHAPES, int8=tmp_path)
+
+
+def test_unusable_models_are_refused(scenes, tmp_path):
+    analysis = analyse(load(SHAPES), Settings(), None, None, None)
+    int8_host = quantise(analysis.probe, analysis.head, analysis.settings, scenes)[0].host
+    with pytest.raises(InputError, match="already quantised"):
+        nms_onnx.append(int8_host.proto, int8=scenes)
+    with pytest.raises(InputError, match="computes in float16"):
+        nms_onnx.append(builders.yolov8(input_type=TensorProto.FLOAT16), int8=scenes)
+    with pytest.raises(InputError, match="Give --channels"):
+        nms_onnx.append(builders.pair(), head="pair", int8=scenes)
+    large = replace(analysis.probe, host=replace(analysis.probe.host, data_folder=tmp_path))
+    with pytest.raises(InputError, match="up to 2 GB"):
+        quantise(large, analysis.head, analysis.settings, scenes)
+
+
+def test_calibration_memory_does_not_grow_with_the_photos(scenes):
+    analysis = analyse(load(SHAPES), Settings(), None, None, None)
+    nodes = choose_nodes(analysis.probe, None, "cpu", None, 0)
+    peaks = []
+    for photos in (scenes[:4], scenes * 3):
+        tracemalloc.start()
+        calibrate(analysis.probe, nodes, Intake(analysis.probe.network, analysis.head.preprocessing), photos)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_both_parts_of_the_split_get_photos_with_objects():
+    counts = [0] * 37 + [3, 1, 2]
+    calibration, held_back = split_photos(range(40), counts)
+    assert not set(calibration) & set(held_back)
+    assert (len(calibration), len(held_back)) == (8, 10)  # most of the empty ones would only narrow the ranges
+    assert (calibration[:2], held_back[0]) == ([39, 38], 37)
+
+
+def test_a_match_needs_the_class_and_an_overlap_and_is_used_once():
+    expected = Detections([[0, 0, 10, 10], [0, 0, 10, 11], [20, 0, 30, 10], [40, 0, 50, 10]], [0.9] * 4, [0] * 4)
+    got = Detections([[0, 0, 10, 10], [20, 0, 30, 10], [45, 0, 55, 10]], [0.9] * 3, [0, 1, 0])
+    assert count_matches(expected, got) == 1
+    assert count_matches(expected, got[:0]) == count_matches(expected[:0], got) == 0
+
+
+@pytest.mark.parametrize(
+    ("counts", "bad"),
+    [((50, 50, 40), False), ((50, 50, 39), True), ((50, 100, 50), True), ((2, 1, 1), False), ((1, 0, 0), True)],
+)
+def test_what_counts_as_bad(counts, bad):
+    assert Agreement(4, *counts).is_bad == bad
+
+
+def test_a_real_detector(zoo):
+    photos = sorted((zoo / "coco" / "images").iterdir())[:16]
+    result = nms_onnx.append(zoo / "models" / "yolo11n_fp32_640.onnx", int8=photos)
+    assert result.int8.agreement >= 0.85 and not result.int8.notes
+    assert result.int8.int8_bytes < result.int8.float_bytes / 2
+    assert len(result.pushdown.convolutions) == 9
