@@ -35,7 +35,11 @@ def decode(reader: Reader, rows: Rows | None) -> Decoded:
     def read(field: Field) -> Tensor:
         return reader.read(field, rows)
 
-    scores = _class_scores(head, read("classes"))
+    if "class_id" in head.fields:
+        ids = np.arange(head.scores.classes or 0, dtype=np.float32) + (head.scores.background == "first")
+        scores = read("class_id").equals(ids[None]).cast(FLOAT)
+    else:
+        scores = _class_scores(head, read("classes"))
     if "objectness" in head.fields:
         scores = _objectness(head, read("objectness")) * scores
     image = g.vector(extent.width, extent.height).cast(FLOAT)
@@ -45,6 +49,8 @@ def decode(reader: Reader, rows: Rows | None) -> Decoded:
         prior = emit_priors(g, head.grid, extent, index if is_one(extent.batch) else index % extent.boxes)
     origin, unit = _frame(head, prior, image)
     boxes = _boxes(head, read, origin, unit, prior, image)
+    if head.boxes.clip:
+        boxes = boxes.apply("Relu").apply("Min", g.concat([image, image], 0))
     if head.task.has_keypoints:
         return Decoded(boxes, scores, _keypoints(head, read("keypoints"), origin, unit))
     return Decoded(boxes, scores, read("masks") if head.task.has_masks else None)

@@ -35,6 +35,8 @@ def check_values(head: Head, probe: Probe) -> None:
             span = f"runs from {np.nanmin(values):.3g} to {np.nanmax(values):.3g}"
             problem = f"{field} in {describe_field(head, probe, field)} {span}, so these are not probabilities"
             raise Mismatch("scores.activation", problem, Stage.VALUES)
+    if "class_id" in head.fields:
+        return
     classes = field_values(head, outputs, "classes")
     if head.scores.background != "none" and _sums_to_one(classes):
         means = classes.mean(axis=0)

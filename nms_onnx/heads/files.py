@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import product
 from pathlib import Path
@@ -15,14 +15,14 @@ import tomli_w
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
 from nms_onnx.spec.formats import Migration, Table, migrated
-from nms_onnx.spec.head import Head, allowed_values
+from nms_onnx.spec.head import Head, Preprocessing, allowed_values
 
 PRESETS = Path(__file__).with_name("presets")
 _MOST_FORMS = 256
 _MIGRATIONS: tuple[Migration, ...] = ()
 FORMAT = len(_MIGRATIONS) + 1  # of head files
 
-HeadSource = PathLike | Mapping[str, Any]
+HeadSource = PathLike | Mapping[str, Any] | Head
 
 
 class _Extras(msgspec.Struct):
@@ -31,6 +31,7 @@ class _Extras(msgspec.Struct):
     recognise: bool = False
     expect: dict[str, list[str]] = {}
     alternatives: dict[str, list[Table]] = {}
+    other_preprocessing: list[Table] = []
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,19 @@ class Form:
     """One form that a family can take."""
 
     head: Head
-    recognise: bool  # whether a model that fits can only be this
-    expect: dict[str, list[str]]
+    recognise: bool = False  # whether a model that fits can only be this
+    expect: dict[str, list[str]] = field(default_factory=dict)
+    other_preprocessing: tuple[Preprocessing, ...] = ()
+    preprocessing_given: bool = False  # by the user, not by a preset
 
 
+@cache
 def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
+
+
+def is_preset(source: object) -> bool:
+    return isinstance(source, str | Path) and str(source).strip().lower() in preset_names()
 
 
 @cache
@@ -53,11 +61,16 @@ def preset_forms(name: str) -> list[Form]:
 
 def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
     """The forms of a preset, a head file or a dict in that format, likeliest first."""
+    if isinstance(source, Head):
+        return [Form(source, preprocessing_given=source.preprocessing is not None)]
     label = "the head" if isinstance(source, Mapping) else str(source)
     table = dict(source) if isinstance(source, Mapping) else _read_table(source)
     table = migrated({"format": 1} | table, _MIGRATIONS, label)
     if anchors is not None:
         table = _merged(table, {"grid": {"anchors": _parse_anchors(anchors)}})
+    given = not is_preset(source) and "preprocessing" in table and "other_preprocessing" not in table
+    if given:
+        table["other_preprocessing"] = []  # not its base's
     base: Table = {}
     if (name := table.pop("base", None)) is not None:
         if str(name).lower() not in preset_names():
@@ -72,7 +85,7 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
                 raise InputError(f"{label}: alternatives gives more than {_MOST_FORMS} forms. List fewer.")
             # A file's own keys win over its base's alternatives.
             layers = [{**base, "expect": {}}, *changes, table] if base else [table, *changes]
-            if (form := _form(reduce(_merged, layers))) not in forms:
+            if (form := _form(reduce(_merged, layers), given)) not in forms:
                 forms.append(form)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).replace("`", "").partition(" - at $.")
@@ -89,15 +102,18 @@ def to_toml(head: Head) -> str:
     return tomli_w.dumps({"format": FORMAT, **msgspec.to_builtins(head)})
 
 
-def _form(table: Table) -> Form:
+def _form(table: Table, preprocessing_given: bool) -> Form:
     extras = msgspec.convert(table, _Extras)
     own = {key: value for key, value in table.items() if key not in _Extras.__struct_fields__}
-    return Form(msgspec.convert(own, Head), extras.recognise, extras.expect)
+    head = msgspec.convert(own, Head)
+    others = [
+        msgspec.convert(own.get("preprocessing", {}) | each, Preprocessing) for each in extras.other_preprocessing
+    ]
+    return Form(head, extras.recognise, extras.expect, tuple(others), preprocessing_given)
 
 
 def _read_table(source: PathLike) -> Table:
-    name = str(source).strip().lower()
-    path = PRESETS / f"{name}.toml" if name in preset_names() else Path(source)
+    path = PRESETS / f"{str(source).strip().lower()}.toml" if is_preset(source) else Path(source)
     if not path.suffix and not path.exists():
         raise InputError(
             f"there is no head {str(source)!r}. Give a .toml file or one of {', '.join(preset_names())}. "

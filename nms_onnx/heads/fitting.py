@@ -14,7 +14,7 @@ from nms_onnx.reference.decode import field_values
 from nms_onnx.spec.head import Field, Head, Output
 
 _STRIDES = (2, 4, 8, 16, 32, 64, 128, 256)
-_RANKS = {"rows": (2, 3, 4, 5), "columns": (2, 3), "map": (4,), "map-last": (4,)}
+_RANKS = {"rows": (2, 3, 4, 5), "columns": (2, 3), "map": (4,), "map-last": (4,), "flat": (1, 2)}
 
 
 class Stage(IntEnum):
@@ -92,12 +92,18 @@ def _series(blanks: list[Output], names: list[str], probe: Probe, sample: Feeds)
 
 def _check_rank(layout: str, name: str, probe: Probe) -> None:
     shape, batch = probe.shape(name), probe.runs[0].batch
-    if len(shape) not in _RANKS[layout] or 0 in shape or (shape[0] if len(shape) > 2 else 1) != batch:
+    if (
+        len(shape) not in _RANKS[layout]
+        or 0 in shape
+        or (shape[0] if len(shape) > 2 - (layout == "flat") else 1) != batch
+    ):
         raise Mismatch("outputs.layout", f"{describe_outputs(probe, [name])} is not laid out as {layout!r}")
 
 
 def _extent(layout: str, shape: tuple[int, ...]) -> tuple[int, int]:
     """(positions, values at each) for one image. A map's position is a cell; another layout's is a box."""
+    if layout == "flat":
+        return shape[-1], 1
     image = shape if len(shape) == 2 else shape[1:]
     values = image[0] if layout in ("columns", "map") else image[-1]
     return prod(image) // values, values

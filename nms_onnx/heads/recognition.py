@@ -1,18 +1,18 @@
 """Deciding which Head a model has. Where the file does not settle it, this refuses instead of guessing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.heads.evidence import UNCLEAR, Structure, check_structure, check_values
-from nms_onnx.heads.files import Form, HeadSource, preset_forms, preset_names, read_forms
+from nms_onnx.heads.files import Form, HeadSource, is_preset, preset_forms, preset_names, read_forms
 from nms_onnx.heads.fitting import Mismatch, Stage, assignments, describe_outputs, fill_in, level_boxes
 from nms_onnx.heads.refusals import refuse_final_outputs, refuse_rounded_scores
 from nms_onnx.heads.trace import Trace, trace
 from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.ir.topology import metadata_of
-from nms_onnx.spec.head import Head
+from nms_onnx.spec.head import Head, Preprocessing
 from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.tasks import TASKS
 
@@ -29,26 +29,33 @@ _WORDS = {
 }
 
 
-class UnknownHead(InputError):
-    """The file does not say which head it has. `fitting` holds the presets that do not contradict it."""
-
-    def __init__(self, message: str, fitting: list[Head]) -> None:
-        super().__init__(message)
-        self.fitting = fitting
-
-
 @dataclass(frozen=True)
 class Finding:
     head: Head
     reasons: tuple[str, ...]
     settled: bool
+    other_preprocessing: tuple[Preprocessing, ...] = ()
+    preprocessing_given: bool = False  # by the user's own head file
+
+    @property
+    def preprocessings(self) -> tuple[Preprocessing, ...]:
+        """The ways in which this family is known to take photos, likeliest first."""
+        return tuple(filter(None, [self.head.preprocessing, *self.other_preprocessing]))
+
+
+class UnknownHead(InputError):
+    """The file does not say which head it has. `fitting` holds the presets that do not contradict it."""
+
+    def __init__(self, message: str, fitting: list[Finding]) -> None:
+        super().__init__(message)
+        self.fitting = fitting
 
 
 def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = None) -> Finding:
     """The model's head: `source` (a preset, a file or a dict) once it is checked, or the one that the file settles."""
-    if source is None or str(source).strip().lower() in preset_names():
+    if source is None or is_preset(source):
         refuse_final_outputs(probe)  # a user's own description knows better
-    traced = trace(probe)
+    traced = None if isinstance(source, Head) else trace(probe)  # whoever builds a Head has read the graph
     if source is None:
         if anchors is not None:
             raise InputError("--anchors changes a head's anchors. Name the head too, such as --head yolov5-raw.")
@@ -57,11 +64,17 @@ def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = Non
         try:
             finding = _first_fit(read_forms(source, anchors), probe, traced)
         except Mismatch as mismatch:
-            label = "the head" if isinstance(source, dict) else f"--head {source}"
+            label = "the head" if isinstance(source, dict | Head) else f"--head {source}"
             advice = _advice(_fitting_presets(probe, traced))
             raise InputError(f"{label} does not fit {probe.host.label}. {mismatch}.\n{advice}") from mismatch
-        finding = Finding(finding.head, ("given with --head", *finding.reasons), True)
-    refuse_rounded_scores(probe, finding.head)
+        finding = replace(finding, reasons=("given with --head", *finding.reasons), settled=True)
+    return accepted(probe, finding)
+
+
+def accepted(probe: Probe, finding: Finding) -> Finding:
+    """`finding`, if the model can be used with it."""
+    if "classes" in finding.head.fields:
+        refuse_rounded_scores(probe, finding.head)
     boxes = sum(level_boxes(finding.head, finding.head.outputs[0], probe.runs[0]))
     limits.enforce("the number of classes", finding.head.scores.classes or 0, limits.MAX_CLASSES)
     limits.enforce("the number of boxes", boxes, limits.MAX_BOXES)
@@ -92,7 +105,7 @@ def _identify(probe: Probe, traced: Trace | None) -> Finding:
     raise UnknownHead(
         f"cannot tell how to decode {probe.host.label}: {why}. It returns {describe_outputs(probe, probe.outputs)}.\n"
         + _advice(findings),
-        [finding.head for finding in findings],
+        findings,
     )
 
 
@@ -123,9 +136,7 @@ def _first_fit(forms: list[Form], probe: Probe, traced: Trace | None) -> Finding
             finding = _first_form(forms, probe, traced, {k: v for k, v in everything.items() if k not in repeats})
         except Mismatch:
             raise mismatch from None
-    return Finding(
-        finding.head, (*finding.reasons, f"{len(repeats)} outputs only repeat its raw maps"), finding.settled
-    )
+    return replace(finding, reasons=(*finding.reasons, f"{len(repeats)} outputs only repeat its raw maps"))
 
 
 def _first_form(forms: list[Form], probe: Probe, traced: Trace | None, sample: Feeds) -> Finding:
@@ -143,7 +154,9 @@ def _first_form(forms: list[Form], probe: Probe, traced: Trace | None, sample: F
         if len({_meaning(finding.head) for finding in findings}) > 1:
             raise Mismatch("outputs.names", "the outputs fit in more than one way, so name them")
         if findings:
-            return findings[0]
+            return replace(
+                findings[0], other_preprocessing=form.other_preprocessing, preprocessing_given=form.preprocessing_given
+            )
     raise max(mismatches, key=lambda mismatch: mismatch.stage)
 
 
@@ -158,19 +171,19 @@ def _meaning(head: Head) -> tuple[object, ...]:
 
 
 def _checked(form: Form, head: Head, probe: Probe, traced: Trace | None) -> Finding:
-    structure = check_structure(head, probe, traced) if traced else None
+    structure = check_structure(head, probe, traced) if traced and "classes" in head.fields else None
     check_values(head, probe)
     if structure is None:
         return _by_metadata(form, head, probe)
-    for trait, accepted in form.expect.items():
+    for trait, allowed in form.expect.items():
         if trait not in Structure._fields:
             raise InputError(f"expect.{trait} is not one of {', '.join(Structure._fields)}. See docs/heads.md.")
-        if (seen := getattr(structure, trait)) not in (*accepted, UNCLEAR):
+        if (seen := getattr(structure, trait)) not in (*allowed, UNCLEAR):
             raise Mismatch(
                 f"expect.{trait}", f"in this model {_WORDS[trait].get(seen, 'there is none')}", Stage.EXPECTED
             )
     reasons = [_WORDS[trait][seen] for trait, seen in structure._asdict().items() if seen in _WORDS[trait]]
-    confirmed = all(getattr(structure, trait) in accepted for trait, accepted in form.expect.items())
+    confirmed = all(getattr(structure, trait) in allowed for trait, allowed in form.expect.items())
     return Finding(head, tuple(reasons), form.recognise and confirmed and structure.boxes != UNCLEAR)
 
 

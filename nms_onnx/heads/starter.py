@@ -15,7 +15,7 @@ def starter_head(probe: Probe, source: HeadSource | None, anchors: Any) -> tuple
         status = f"It describes the model's {head.name} head."
     except UnknownHead as unknown:
         if unknown.fitting:
-            head = unknown.fitting[0]
+            head = unknown.fitting[0].head
             status = f"It is a guess: {head.name} fits the shapes. Check its grid and coding against the training code."
         else:
             head = Head((Output(("box", "classes"), names=tuple(probe.outputs[:1])),), Boxes("corners"))

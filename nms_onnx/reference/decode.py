@@ -39,7 +39,7 @@ def field_values(head: Head, outputs: Mapping[str, np.ndarray], field: Field, im
     output, start, stop, width = head.place(field)
     levels = []
     for level, name in enumerate(output.names):
-        values = outputs[name] if outputs[name].ndim == 2 else outputs[name][image]
+        values = outputs[name][image] if output.is_batched(outputs[name].ndim) else outputs[name]
         if output.layout == "columns":
             values = values.T
         elif output.layout == "map":
@@ -72,6 +72,8 @@ def decode(head: Head, outputs: Mapping[str, np.ndarray], size: tuple[int, int],
     origin, unit = _frame(head, size)
     with np.errstate(all="ignore"):
         boxes, scores = _boxes(head, raw, size), _scores(head, raw)
+        if head.boxes.clip:
+            boxes = boxes.clip(0, np.array(size * 2, np.float32))
         if "keypoints" not in raw:
             return Decoded(boxes, scores, raw.get("masks"))
         values = raw["keypoints"].reshape(len(boxes), -1, head.keypoints.values)
@@ -124,9 +126,12 @@ def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -
 
 def _scores(head: Head, raw: Mapping[Field, np.ndarray]) -> np.ndarray:
     formula = head.scores
-    classes = raw["classes"]
-    if formula.activation != "none":
-        classes = sigmoid(classes) if formula.activation == "sigmoid" else softmax(classes)
+    if "class_id" in raw:
+        classes = (raw["class_id"] == np.arange(head.width("classes"))).astype(np.float32)
+    elif formula.activation == "none":
+        classes = raw["classes"]
+    else:
+        classes = sigmoid(raw["classes"]) if formula.activation == "sigmoid" else softmax(raw["classes"])
     classes = classes[:, {"none": slice(None), "first": slice(1, None), "last": slice(-1)}[formula.background]]
     if formula.class_power != 1:
         classes = classes**formula.class_power

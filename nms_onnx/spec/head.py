@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from nms_onnx.base import limits
 from nms_onnx.spec.tasks import DETECT, OBB, POSE, SEGMENT, Task
 
-Field = Literal["box", "angle", "objectness", "classes", "keypoints", "masks", "unused"]
-Layout = Literal["rows", "columns", "map", "map-last"]
+Field = Literal["box", "angle", "objectness", "classes", "class_id", "keypoints", "masks", "unused"]
+Layout = Literal["rows", "columns", "map", "map-last", "flat"]
 Coding = Literal["corners", "centre", "top-left", "distances", "exponential", "shifted", "yolov5", "fastestdet"]
 Channels = Literal["rgb", "bgr"]
 Fit = Literal["letterbox", "top-left", "stretch"]
@@ -41,6 +41,9 @@ class Output(Section, frozen=True):
     per_level: bool = False
     names: tuple[str, ...] = ()  # by rising stride
 
+    def is_batched(self, rank: int) -> bool:
+        return rank > (1 if self.layout == "flat" else 2)
+
 
 class Grid(Section, frozen=True):
     strides: tuple[Annotated[int, Meta(ge=1, le=1024)], ...] = ()
@@ -66,6 +69,7 @@ class Boxes(Section, frozen=True):
     units: Literal["pixels", "fractions"] = "pixels"
     bins: Annotated[int, Meta(ge=1, le=256)] = 1
     variances: tuple[Positive, Positive] = (1.0, 1.0)
+    clip: bool = False  # to the input, before overlaps are measured
 
 
 class Scores(Section, frozen=True):
@@ -134,8 +138,12 @@ class Head(Section, frozen=True):
 
     def __post_init__(self) -> None:
         fields = [field for field in self.fields if field != "unused"]
-        if not {"box", "classes"} <= set(fields) or len(set(fields)) < len(fields):
-            raise ValueError("outputs.fields must list 'box' and 'classes', and no field twice")
+        if "box" not in fields or ("classes" in fields) == ("class_id" in fields) or len(set(fields)) < len(fields):
+            raise ValueError("outputs.fields must list 'box', one of 'classes' and 'class_id', and no field twice")
+        if "class_id" in fields and not ("objectness" in fields and self.scores.classes):
+            raise ValueError("a 'class_id' needs scores.classes, and its score as 'objectness'")
+        if "angle" in fields and self.boxes.clip:
+            raise ValueError("rotated boxes cannot be clipped: leave out boxes.clip")
         if sum(field in fields for field in ("angle", "keypoints", "masks")) > 1:
             raise ValueError("outputs.fields can list only one of 'angle', 'keypoints' and 'masks'")
         if "angle" in fields and self.boxes.coding != "centre":
