@@ -60,11 +60,17 @@ class Builder:
             self._made[key] = self.tensor(self.initializers[-1].name)
         return self._made[key]
 
+    def name_of(self, value: Any) -> str:
+        """How a node names `value` as its input: a Tensor, a constant, or None for an input that is left out."""
+        if value is None:
+            return ""
+        return value.name if isinstance(value, Tensor) else self.constant(value).name
+
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> "Tensor":
         return self.op_outputs(op_type, 1, *inputs, **attributes)[0]
 
     def op_outputs(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list["Tensor"]:
-        names = ["" if x is None else x.name if isinstance(x, Tensor) else self.constant(x).name for x in inputs]
+        names = [self.name_of(value) for value in inputs]
         key = (op_type, count, *names, repr(attributes))
         if key not in self._made:
             name = self.fresh_name(op_type)

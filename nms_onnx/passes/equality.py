@@ -1,0 +1,72 @@
+"""Whether two networks compute the same outputs, but for the rounding of floats."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from onnx import TensorProto
+
+from nms_onnx.base.errors import VerificationError
+from nms_onnx.host.probe import Probe, probe_feeds, run
+
+FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 3e-2
+
+
+def same_outputs(before: Probe, after: Probe) -> None:
+    """Compare the outputs that both networks have, on the inputs that both were probed with, or else on a new one."""
+    names = [name for name in before.outputs if name in after.outputs]
+    if not names:
+        raise VerificationError("the rewritten network has none of the original's outputs.")
+    halves = TensorProto.FLOAT16 in before.types.values()
+    pairs = [
+        (old.values, new.values)
+        for old in before.runs
+        for new in after.runs
+        if (old.batch, old.size) == (new.batch, new.size)
+    ]
+    if not pairs:
+        size = after.network.size if before.network.free_size else before.network.size
+        batch = before.network.batch or after.network.batch or 1
+        pairs = [(outputs_at(before, batch, size), outputs_at(after, batch, size))]
+    for old, new in pairs:
+        compare_outputs({name: old[name] for name in names}, new, FLOAT16_TOLERANCE if halves else FLOAT32_TOLERANCE)
+
+
+def outputs_at(probe: Probe, batch: int, size: tuple[int, int]) -> dict[str, np.ndarray]:
+    """The outputs for the probe's own generated input."""
+    for each in probe.runs:
+        if (each.batch, each.size) == (batch, size):
+            return each.values
+    host = probe.host
+    return run(host, host.session(optimise=False), probe_feeds(host, probe.network, batch, size))
+
+
+def compare_outputs(expected: Mapping[str, np.ndarray], got: Mapping[str, np.ndarray], tolerance: float) -> None:
+    for name, wanted in expected.items():
+        found = got[name]
+        if found.shape != wanted.shape:
+            raise VerificationError(
+                f"the rewritten network's output {name!r} has shape {list(found.shape)}, not {list(wanted.shape)}."
+            )
+        wanted, found = wanted.astype(np.float32, copy=False), found.astype(np.float32, copy=False)
+        close = np.isclose(found, wanted, 0, tolerance * _magnitudes(wanted), equal_nan=True)
+        if not close.all():
+            place = tuple(int(index) for index in np.unravel_index(close.argmin(), close.shape))
+            raise VerificationError(
+                f"the rewritten network's output {name!r} holds {found[place]:.6g} at {list(place)}, "
+                f"not {wanted[place]:.6g}."
+            )
+
+
+def _magnitudes(values: np.ndarray) -> np.ndarray:
+    """The scale of each value: the least, over the axes, of the largest magnitude at its index along that axis.
+
+    One output may hold pixels beside tiny scores. So the scores are judged against scores, and a logit that happens
+    to be near 0 against the other logits.
+    """
+    sizes = np.abs(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
+    scale = np.asarray(sizes.max(initial=0))
+    for axis, length in enumerate(sizes.shape):
+        if 1 < length <= sizes.size // 8:  # a few values say little about a scale
+            others = tuple(each for each in range(sizes.ndim) if each != axis)
+            scale = np.minimum(scale, sizes.max(others, keepdims=True))
+    return np.maximum(scale, 1e-3)  # Sigmoid is only good to 2e-7
