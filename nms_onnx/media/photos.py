@@ -10,8 +10,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
+from nms_onnx.media.stills import Still
 
-Photo = PathLike | Image.Image | np.ndarray
+Photo = PathLike | Still | Image.Image | np.ndarray
 
 # HEIC needs a Pillow plugin. It is listed so that such a photo is reported as unreadable instead of passed over.
 SUFFIXES = frozenset(
@@ -40,8 +41,10 @@ def find_photos(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return sorted(found.values())
 
 
-def read_photo(path: PathLike) -> np.ndarray:
+def read_photo(path: PathLike | Still) -> np.ndarray:
     """The photo in a file as RGB uint8 [H,W,3], turned as its EXIF data says. Transparent parts are white."""
+    if isinstance(path, Still):
+        return path.read()
     try:
         with Image.open(path) as image:
             if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript
@@ -60,13 +63,15 @@ def read_photo(path: PathLike) -> np.ndarray:
 def is_photo(value: object) -> bool:
     """Whether `value` is one photo, as opposed to several."""
     return (
-        value.ndim != 4 if isinstance(value, np.ndarray) else isinstance(value, str | bytes | os.PathLike | Image.Image)
+        value.ndim != 4
+        if isinstance(value, np.ndarray)
+        else isinstance(value, str | bytes | os.PathLike | Still | Image.Image)
     )
 
 
 def as_pixels(photo: Photo) -> np.ndarray:
     """RGB uint8 [H,W,3] from a path, a PIL image, or a uint8 array that is grey, RGB or RGBA (alpha is dropped)."""
-    if isinstance(photo, str | os.PathLike):
+    if isinstance(photo, str | os.PathLike | Still):
         return read_photo(photo)
     if isinstance(photo, Image.Image):
         return _pixels(photo, "the image")

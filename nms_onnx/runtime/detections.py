@@ -31,6 +31,7 @@ class Detections:
     keypoints: np.ndarray | None = None  # float32 [N,P,2 or 3] x, y, visibility
     masks: Masks | None = field(default=None, repr=False)
     inexact: bool = False  # a gpu or npu model reached its cap of candidates or rounds on this photo
+    capped: bool = False  # the model returned as many detections as it can, so the photo may hold more
 
     def __post_init__(self) -> None:
         for name, dtype in (("boxes", "f4"), ("scores", "f4"), ("classes", "i4"), ("keypoints", "f4")):

@@ -1,5 +1,6 @@
 """Thresholds given at run time. Each one has the effect that `append` would have given it, or is refused."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ class Overrides(NamedTuple):
     floor: np.float32 | None = None  # for one without: a higher `conf`, applied to its results
 
     def apply(self, found: Detections) -> Detections:
-        return found if self.floor is None else found[found.scores > self.floor]
+        if self.floor is None or (found.scores > self.floor).all():
+            return found
+        return replace(found[found.scores > self.floor], capped=False)  # what the cap cut off scores lower still
 
 
 def plan_thresholds(record: Record, conf: float | None, iou: float | None, label: object) -> Overrides:
