@@ -38,7 +38,8 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
             placements = [placement for placement in route if placement]
             masks = Masks(boxes, extras, outputs["mask_prototypes"][image], record.input.size, placements)
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
-    return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact)
+    capped = len(scores) >= record.settings.max_det
+    return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact, capped)
 
 
 def _tensors(outputs: Arrays, image: int, record: Record) -> _Found:
