@@ -2,13 +2,15 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
+from nms_onnx.base.signals import stopping_cleanly
 
 PathLike = str | os.PathLike[str]
 
@@ -35,6 +37,14 @@ def refuse_overwrite(output: PathLike, inputs: Iterable[PathLike]) -> None:
                 raise InputError(f"{output} would replace the input {source}. Choose another output path.")
 
 
+def refuse_replacing(output: PathLike, is_ours: Callable[[], bool]) -> None:
+    """Raise if `output` holds anything that nms-onnx did not write."""
+    if os.path.isfile(output) and Path(output).stat().st_size and not is_ours():  # noqa: PTH113  (never raises)
+        raise InputError(
+            f"{output} exists, and nms-onnx did not write it. Choose another path, or replace it with --force."
+        )
+
+
 def make_folder(path: PathLike) -> None:
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
@@ -43,25 +53,39 @@ def make_folder(path: PathLike) -> None:
 
 
 @contextmanager
-def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` only if the block completes."""
+def atomic_writer(path: PathLike, sources: Iterable[PathLike] = ()) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` only if the block completes.
+
+    No one can read it who cannot read each of `sources`.
+    """
     target = Path(path).resolve()
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"cannot write {path}: it is not a regular file. Give a file name.")
-        with partial.open("xb") as stream:
-            try:
-                if target.exists():
-                    partial.chmod(target.stat().st_mode)
+        with stopping_cleanly(), ExitStack() as cleanup:
+            cleanup.callback(partial.unlink, missing_ok=True)
+            with partial.open("xb") as stream:
+                partial.chmod(_permissions(partial, target, sources))
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-                stream.close()
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            partial.replace(target)
     except OSError as error:
         raise InputError(
             f"cannot write {path}: {error.strerror}. Choose an existing, writable folder with room for it."
         ) from error
+
+
+def _permissions(new: Path, target: Path, sources: Iterable[PathLike]) -> int:
+    """Those of the file that is replaced, or else the usual ones, less access for whoever cannot read a source."""
+    mode = (target if target.exists() else new).stat().st_mode
+    for source in sources:
+        held = Path(source).stat()
+        others_read = held.st_mode & stat.S_IROTH
+        group_reads = held.st_mode & stat.S_IRGRP if held.st_gid == new.stat().st_gid else others_read
+        if not others_read:
+            mode &= ~stat.S_IRWXO
+        if not group_reads:
+            mode &= ~stat.S_IRWXG
+    return stat.S_IMODE(mode)

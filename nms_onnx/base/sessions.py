@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import onnxruntime as ort
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike
 
 CPU = "CPUExecutionProvider"
@@ -28,12 +30,18 @@ def check_model_file(path: PathLike) -> None:
         raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` to fetch it.")
     if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
         raise InputError(f"{path} is a PyTorch checkpoint or a zip archive, not ONNX. Export it to ONNX first.")
+    if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
+        raise InputError(f"{path} is compressed, as with gzip. Unpack it, and give the .onnx file.")
+    if start[4:8] == b"ORTM":
+        raise InputError(f"{path} is in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.")
+    if start[4:8] == b"TFL3":
+        raise InputError(f"{path} is a TensorFlow Lite model. Convert it to ONNX first, such as with tf2onnx.")
 
 
 def open_session(
     model: PathLike | bytes,
     *,
-    providers: Sequence[str] | None = None,
+    providers: Sequence[str] | str | None = None,
     threads: int | None = None,
     optimise: bool = True,
     data_folder: Path | None = None,
@@ -45,12 +53,12 @@ def open_session(
     Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
     Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
     """
-    wanted = [provider_named(name) for name in providers or [CPU]]
+    wanted = providers_named(providers)
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     if threads is not None:
-        if not 1 <= threads <= 1024:
-            raise InputError(f"threads must be between 1 and 1024, not {threads}.")
+        if not isinstance(threads, Integral) or not 1 <= threads <= 1024:
+            raise InputError(f"threads must be between 1 and 1024, not {threads!r}.")
         options.intra_op_num_threads = threads
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -87,12 +95,21 @@ def run_session(session: ort.InferenceSession, feeds: Mapping[str, Any], label: 
 
 
 def reason(error: Exception) -> str:
-    """ONNX Runtime's message, without its status code and source locations."""
+    """ONNX Runtime's message, without its status code and source locations. Raises MemoryError if that is the cause."""
+    if isinstance(error, MemoryError) or re.search("bad_alloc|bad allocation|Failed to allocate memory", str(error)):
+        raise MemoryError(str(error)) from error
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     return re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)? ", "", text).strip()[:600]
 
 
+def providers_named(names: Sequence[str] | str | None) -> list[str]:
+    """ONNX Runtime's own names for one provider or several. None stands for the CPU."""
+    expect("providers", names, (str, Sequence, NoneType), "a name such as 'cuda', or a list of names")
+    return [provider_named(name) for name in ([names] if isinstance(names, str) else names or [CPU])]
+
+
 def provider_named(name: str) -> str:
+    expect("a provider", name, str, "a name such as 'cuda'")
     available: list[str] = ort.get_available_providers()
     for provider in available:
         if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):

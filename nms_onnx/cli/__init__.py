@@ -9,16 +9,18 @@ from typing import NoReturn
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.base.errors import InputError, VerificationError
+from nms_onnx.base.errors import InputError, VerificationError, speaking_in_flags
+from nms_onnx.base.signals import stopping_cleanly
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton
+from nms_onnx.cli.options import Grouped
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
-app.command("inspect")(models.inspect)
-app.command("append")(models.append)
-app.command("build")(models.build)
+app.command("inspect", cls=Grouped)(models.inspect)
+app.command("append", cls=Grouped)(models.append)
+app.command("build", cls=Grouped)(models.build)
 app.command("verify")(models.verify)
 app.command("detect")(detect.detect)
 app.command("eval")(evaluate.evaluate)
@@ -38,6 +40,11 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Class names may lie outside the terminal's encoding. A failed write should show at once, not at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    with speaking_in_flags(), stopping_cleanly():
+        _run(arguments)
+
+
+def _run(arguments: list[str] | None) -> None:
     try:
         app(list(map(_with_home, sys.argv[1:] if arguments is None else arguments)), prog_name="nms-onnx")
     except VerificationError as error:
@@ -49,10 +56,10 @@ def main(arguments: list[str] | None = None) -> None:
             sys.stdout = io.StringIO()  # or what it still holds would fail again at exit
         _fail(f"cannot use {error.filename or 'the output'}: {error.strerror}. Choose another place.", 2)
     except MemoryError:
-        _fail("out of memory. Use a smaller input size or batch.", 2)
+        _fail("out of memory. Use a smaller size or batch, or a machine with more memory.", 2)
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
-            _fail("interrupted. A file that was being written is left as it was before.", _INTERRUPTED)
+            _fail("interrupted. No file is left half written.", _INTERRUPTED)
         if isinstance(stop.__context__, BrokenPipeError):
             sys.exit(_CLOSED_PIPE)
         raise

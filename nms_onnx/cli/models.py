@@ -7,63 +7,91 @@ import typer
 
 import nms_onnx
 from nms_onnx.cli import terminal
-from nms_onnx.cli.options import HOST, SELECTION, as_keywords, with_options
+from nms_onnx.cli.options import as_keywords, topical, with_options
 from nms_onnx.cli.summary import print_result, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
+from nms_onnx.spec.options import Topic
+from nms_onnx.spec.settings import OPTIONS, SELECTION_OPTIONS
 
 _DEFAULT_OUTPUT = "Where to save the model. [default: MODEL_nms.onnx]"
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The exported detector.")]
-Images = Annotated[Path | None, typer.Option(metavar="DIR", help="Photos to verify on. [default: generated input]")]
-NoPushdown = Annotated[bool, typer.Option("--no-pushdown", help="Leave the model's own nodes as they are.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The detector's .onnx file.")]
+Images = Annotated[
+    Path | None, typer.Option(metavar="PHOTOS", help="A folder of your photos, or a video, to check the model on.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that nms-onnx did not write.")]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Skip verification.")]
+Names = Annotated[
+    str | None,
+    topical(Topic.OUTPUTS, metavar="FILE", help="Class names: text, JSON, data.yaml or labelmap.pbtxt."),
+]
+HeadName = Annotated[
+    str | None, topical(Topic.PIXELS, metavar="NAME|FILE.toml", help="The family whose outputs it has, such as yolox.")
+]
+Anchors = Annotated[
+    str | None, topical(Topic.PIXELS, metavar="'10x13 16x30 / ...'", help="Anchor sizes in pixels, by level.")
+]
+Int8 = Annotated[
+    Path | None,
+    topical(Topic.NETWORK, metavar="PHOTOS", help="Quantise it, calibrating on these photos or a video."),
+]
 
 
-@with_options(SELECTION | HOST)
+@with_options(OPTIONS)
 def append(
     model: Model,
     output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help=_DEFAULT_OUTPUT)] = None,
+    force: Force = False,
     images: Images = None,
-    int8: Annotated[Path | None, typer.Option(metavar="DIR", help="Quantise, calibrating on these photos.")] = None,
-    no_pushdown: NoPushdown = False,
     no_verify: NoVerify = False,
     as_json: JsonFlag = False,
+    names: Names = None,
+    head: HeadName = None,
+    anchors: Anchors = None,
+    int8: Int8 = None,
     **options: Any,
 ) -> None:
-    """Add decoding and NMS to a detector, verify it and save it."""
+    """Make a detector return final detections, faster. Check it, and save it."""
     output = output or str(model.parent / f"{model.stem}_nms.onnx")
-    keywords: dict[str, Any] = as_keywords(options) | {"pushdown": not no_pushdown, "verify": not no_verify}
-    print_result(nms_onnx.append(model, output, images=images, int8=int8, **keywords), as_json)
+    keywords = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "images": images}
+    print_result(nms_onnx.append(model, output, int8=int8, verify=not no_verify, force=force, **keywords), as_json)
 
 
-@with_options(SELECTION | HOST)
+@with_options(OPTIONS)
 def inspect(
     model: Model,
     write_head: Annotated[
-        Path | None, typer.Option(metavar="FILE.toml", help="Write a head file to start from.")
+        Path | None, typer.Option(metavar="FILE.toml", help="Write a description of its outputs, to edit for --head.")
     ] = None,
-    no_pushdown: NoPushdown = False,
+    images: Images = None,
     as_json: JsonFlag = False,
+    names: Names = None,
+    head: HeadName = None,
+    anchors: Anchors = None,
     **options: Any,
 ) -> None:
-    """Show a detector's head, why, and what append would do."""
+    """Show what a detector is, the evidence for that, and what append would do."""
+    keywords = as_keywords(options) | {"head": head, "anchors": anchors}
     if write_head:
-        summary = nms_onnx.write_head(model, write_head, **as_keywords(options))
+        summary = nms_onnx.write_head(model, write_head, **keywords)
         terminal.print_json({"path": write_head, "summary": summary}) if as_json else terminal.say(summary)
     else:
-        print_result(nms_onnx.inspect(model, pushdown=not no_pushdown, **as_keywords(options)), as_json, detail=True)
+        print_result(nms_onnx.inspect(model, names=names, images=images, **keywords), as_json, detail=True)
 
 
-@with_options(SELECTION)
+@with_options(SELECTION_OPTIONS)
 def build(
     output: Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="Where to save the model.")],
     shape: Annotated[str | None, typer.Option(metavar="B,N,C", help="Fix batch, boxes and classes.")] = None,
+    force: Force = False,
     no_verify: NoVerify = False,
     as_json: JsonFlag = False,
+    names: Names = None,
     **options: Any,
 ) -> None:
     """Write NMS alone, from boxes [B,N,4] and scores [B,N,C]."""
-    print_result(nms_onnx.build(output, shape=shape, verify=not no_verify, **as_keywords(options)), as_json)
+    keywords = as_keywords(options) | {"names": names, "shape": shape}
+    print_result(nms_onnx.build(output, verify=not no_verify, force=force, **keywords), as_json)
 
 
 def verify(

@@ -1,17 +1,24 @@
 """Writing a model atomically: one file, or one with a data file beside it when it is over 2 GB."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from nms_onnx.base.errors import InputError, expect
+from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite, refuse_replacing
 from nms_onnx.host.loading import Host, byte_range_of, external_tensors
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.spec import record
 
 _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
 
 
-def check_destination(host: Host | None, output: PathLike, other_inputs: list[PathLike]) -> None:
-    """Fail before the work starts, if `output` is sure to be refused."""
+def check_destination(host: Host | None, output: PathLike, other_inputs: Sequence[PathLike], force: bool) -> None:
+    """Refuse an `output` that is an input, or that holds something which nms-onnx did not write, unless `force`."""
+    expect("output", output, (str, os.PathLike), "a path")
     path = Path(output)
     is_folder = os.path.isdir(path) or str(output).endswith(("/", os.sep))  # noqa: PTH112  (this one never raises)
     if is_folder or not os.path.isdir(path.resolve().parent):  # noqa: PTH112
@@ -19,15 +26,24 @@ def check_destination(host: Host | None, output: PathLike, other_inputs: list[Pa
         raise InputError(f"cannot write {output}: {problem}. Give a file name in an existing folder.")
     for target in (path, _data_path(path)) if host and host.data_folder else (path,):
         refuse_overwrite(target, [*(host.files if host else ()), *other_inputs])
+        if not force:
+            refuse_replacing(target, lambda: _is_ours(path))
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return path.stat().st_size < 2**31 and record.KEY in metadata_of(ModelProto.FromString(path.read_bytes()))
+    except (OSError, DecodeError):
+        return False
 
 
 def save(host: Host, output: PathLike) -> None:
-    with atomic_writer(output) as stream:
+    with atomic_writer(output, host.files) as stream:
         if host.data_folder is None:
             stream.write(host.proto.SerializeToString())
             return
         model, data_path = host.copy().proto, _data_path(Path(output))
-        with atomic_writer(data_path) as data:
+        with atomic_writer(data_path, host.files) as data:
             for tensor in external_tensors(model):
                 stored = byte_range_of(tensor, host.files[0])
                 data.write(bytes(-data.tell() % _ALIGNMENT))

@@ -17,8 +17,9 @@ from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.spec.head import Head, Preprocessing
 from nms_onnx.spec.names import Names, NamesSource, number_classes, read_names, stored_names
+from nms_onnx.spec.options import flag
 from nms_onnx.spec.record import NetworkInput
-from nms_onnx.spec.settings import Settings, flag
+from nms_onnx.spec.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
@@ -23,9 +23,11 @@ from nms_onnx.passes.prepare import prepare
 from nms_onnx.pipeline.analysis import Analysis, analyse
 from nms_onnx.pipeline.results import Result
 from nms_onnx.pushdown.plan import Plan, Pushdown, plan_pushdown
+from nms_onnx.spec.keywords import AppendOptions, BuildOptions
 from nms_onnx.spec.names import NamesSource, number_classes, read_names
+from nms_onnx.spec.options import flag
 from nms_onnx.spec.record import read_record
-from nms_onnx.spec.settings import HOST_OPTIONS, Settings, flag, parse_settings, parse_shape
+from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings, parse_settings, parse_shape, read_options
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
 from nms_onnx.verification.verify import verify_appended, verify_standalone
@@ -43,7 +45,8 @@ def append(
     images: Photos | None = None,
     int8: Photos | None = None,
     verify: bool = True,
-    **options: Any,
+    force: bool = False,
+    **options: Unpack[AppendOptions],
 ) -> Result:
     """A model that returns final detections, verified, and saved to `output` if that is given.
 
@@ -56,7 +59,7 @@ def append(
         raise InputError("--images gives the photos to verify on, so it cannot go with --no-verify.")
     photos, calibration = ([] if each is None else find_photos(each) for each in (images, int8))
     if output is not None:
-        check_destination(host, output, [*photos, *calibration, *_paths(head, names)])
+        check_destination(host, output, [*photos, *calibration, *_paths(head, names)], force)
     analysis, int8_report = analyse(host, settings, head, anchors, names), None
     if calibration:
         from nms_onnx.int8.quantise import quantise
@@ -80,9 +83,11 @@ def inspect(
     head: HeadSource | None = None,
     anchors: Any = None,
     names: NamesSource | None = None,
-    **options: Any,
+    images: Photos | None = None,
+    **options: Unpack[AppendOptions],
 ) -> Result:
     """What `append` would do with the same options: the head and why, the outputs, and what would be pushed down."""
+    read_options(options)
     return append(model, head=head, anchors=anchors, names=names, verify=False, **options)
 
 
@@ -105,10 +110,11 @@ def build(
     names: NamesSource | None = None,
     shape: str | tuple[int, int, int] | None = None,
     verify: bool = True,
-    **options: Any,
+    force: bool = False,
+    **options: Unpack[BuildOptions],
 ) -> Result:
     """A model of NMS alone, from `boxes` [B,N,4] corners and `scores` [B,N,C]. `shape` fixes (B, N, C)."""
-    if unusable := sorted(key for key in HOST_OPTIONS if options.get(key) is not None):
+    if unusable := sorted(read_options(options).keys() - set(SELECTION_OPTIONS)):
         raise InputError(f"{flag(unusable[0])} applies to a detector, which `build` does not have. Use `append`.")
     settings, sizes = parse_settings(options), None if shape is None else parse_shape(shape)
     class_names = None if names is None else read_names(names)
@@ -117,7 +123,7 @@ def build(
     if sizes and class_names and len(class_names) != sizes[2]:
         raise InputError(f"--names gives {len(class_names)} names, but --shape has {sizes[2]} classes.")
     if output is not None:
-        check_destination(None, output, _paths(names))
+        check_destination(None, output, _paths(names), force)
     settings = number_classes(settings, class_names, sizes[2] if sizes else len(class_names or ()) or None)
     model, record = build_standalone(settings, class_names, sizes)
     host = Host(model, "the standalone model")

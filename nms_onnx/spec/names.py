@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
-from nms_onnx.spec.settings import Settings, flag
+from nms_onnx.spec.options import flag
+from nms_onnx.spec.settings import Settings
 
 Names = tuple[str, ...]
 NamesSource = PathLike | Sequence[str] | Mapping[int, str]

@@ -1,61 +1,119 @@
-"""Every option of `append` and `build`, validated once. The API, the command line and the metadata all use it."""
+"""Every option of `append` and `build`, stated once. The API, the command line and the record all follow from it."""
 
-import re
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 from msgspec import Meta
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
-from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section, allowed_values
+from nms_onnx.spec import options
+from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section
+from nms_onnx.spec.options import Option, Topic, flag
 from nms_onnx.spec.targets import TARGETS, Target, TargetName
 
-_Size = Annotated[int, Meta(ge=1)]
 Threshold = Annotated[float, Meta(ge=0, le=1)]
 Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
-
-HOST_OPTIONS = ("batch", "size", "input", "frame", "frame_format", "channels", "mean", "std", "fit", "pad")
+_Length = Annotated[int, Meta(ge=1)]
+_ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
+_MaskSide = Annotated[int, Meta(ge=1, le=limits.MAX_MASK_SIDE)]
 
 
 class Settings(Section, frozen=True, omit_defaults=False):
-    """docs/options.md describes each. Sizes are (width, height). Stored classes are numbers, written as text."""
+    """Sizes are (width, height). Stored classes are numbers, written as text. None: absent, or found from the model."""
 
-    conf: Threshold = 0.25
-    iou: Threshold = 0.45
-    max_det: Annotated[int, Meta(ge=1, le=limits.MAX_DETECTIONS)] = 300
-    agnostic: bool = False
-    multi_label: bool = False
-    classes: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    class_conf: dict[str, Threshold] = {}  # noqa: RUF012  (msgspec copies it)
-    runtime_thresholds: bool = False
-    layout: Literal["tensors", "packed", "flat"] = "tensors"
-    method: Literal["greedy", "soft", "matrix", "blend", "none"] = "greedy"
-    sigma: Annotated[float, Meta(ge=0.001, le=1000)] = 0.5
-    overlap: Literal["iou", "ios", "diou"] = "iou"
-    target: TargetName = "cpu"
-    candidates: Annotated[int, Meta(ge=1, le=limits.MAX_CANDIDATES)] = 1024
-    rounds: Annotated[int, Meta(ge=1, le=limits.MAX_ROUNDS)] = 12
-    pushdown: bool = True
-    dequantise: bool | None = None  # None, here and below: decided from the model
-    batch: Batch | Literal["free"] | None = None
-    size: tuple[NetworkSide, NetworkSide] | Literal["free"] | None = None
-    input: Literal["tensor", "image"] = "tensor"
-    frame: tuple[PhotoSide, PhotoSide] | None = None
-    frame_format: Literal["rgb", "bgr", "rgba", "bgra"] = "rgb"
-    channels: Channels | None = None
-    mean: tuple[Finite, ...] | None = None
-    std: tuple[Positive, ...] | None = None
-    fit: Fit | None = None
-    pad: Byte | None = None
-    trim_padding: bool | None = None
-    antialias: bool = True
-    tile: tuple[PhotoSide, PhotoSide] | None = None
-    tile_overlap: Annotated[float, Meta(ge=0, le=0.9)] = 0.2
-    masks: Annotated[int, Meta(ge=1, le=limits.MAX_MASK_SIDE)] | None = None
+    conf: Annotated[Threshold, Option(Topic.FILTER, "Keep scores greater than this.", "0..1", options.THRESHOLD)] = 0.25
+    max_det: Annotated[
+        int, Meta(ge=1, le=limits.MAX_DETECTIONS), Option(Topic.FILTER, "The most detections in an image.", "N")
+    ] = 300
+    classes: Annotated[
+        _ClassList | None, Option(Topic.FILTER, "Keep only these classes.", "person,2", options.CLASSES)
+    ] = None
+    class_conf: Annotated[
+        dict[str, Threshold], Option(Topic.FILTER, "A class's own threshold.", "person=0.5", options.CLASS_THRESHOLDS)
+    ] = {}  # noqa: RUF012  (msgspec copies it)
+    multi_label: Annotated[bool, Option(Topic.FILTER, "Let one box count for several classes.")] = False
+    runtime_thresholds: Annotated[
+        bool, Option(Topic.FILTER, "Add the optional inputs conf_threshold and iou_threshold.")
+    ] = False
+
+    iou: Annotated[
+        Threshold,
+        Option(Topic.OVERLAPS, "Drop a box that overlaps a better one by more than this.", "0..1", options.THRESHOLD),
+    ] = 0.45
+    method: Annotated[
+        Literal["greedy", "soft", "matrix", "blend", "none"],
+        Option(Topic.OVERLAPS, "Drop such boxes, lower their scores (soft, matrix), average them, or leave them."),
+    ] = "greedy"
+    sigma: Annotated[
+        float,
+        Meta(ge=0.001, le=1000),
+        Option(Topic.OVERLAPS, "For soft and matrix: a larger value lowers scores less.", "S", options.NUMBER),
+    ] = 0.5
+    overlap: Annotated[
+        Literal["iou", "ios", "diou"], Option(Topic.OVERLAPS, "The measure. ios also finds a box inside a box.")
+    ] = "iou"
+    agnostic: Annotated[bool, Option(Topic.OVERLAPS, "Compare boxes of different classes too.")] = False
+
+    layout: Annotated[Literal["tensors", "packed", "flat"], Option(Topic.OUTPUTS, "The outputs' form.")] = "tensors"
+
+    target: Annotated[TargetName, Option(Topic.DEVICE, "The kind of processor. Phones and WASM are cpu.")] = "cpu"
+    candidates: Annotated[
+        int,
+        Meta(ge=1, le=limits.MAX_CANDIDATES),
+        Option(Topic.DEVICE, "For gpu and npu: how many of the best boxes go into NMS.", "N"),
+    ] = 1024
+    rounds: Annotated[
+        int, Meta(ge=1, le=limits.MAX_ROUNDS), Option(Topic.DEVICE, "For gpu and npu: rounds of suppression.", "N")
+    ] = 12
+
+    input: Annotated[
+        Literal["tensor", "image"],
+        Option(Topic.FRAMES, "image: uint8 frames of any size in, boxes in their pixels out."),
+    ] = "tensor"
+    frame: Annotated[
+        tuple[PhotoSide, PhotoSide] | None, Option(Topic.FRAMES, "Fix the frames' size.", "WxH", options.PHOTO_SIZE)
+    ] = None
+    frame_format: Annotated[Literal["rgb", "bgr", "rgba", "bgra"], Option(Topic.FRAMES, "The frames' channels.")] = (
+        "rgb"
+    )
+    trim_padding: Annotated[
+        bool | None, Option(Topic.FRAMES, "Run the network at the frame's own shape. On where the network allows.")
+    ] = None
+    antialias: Annotated[bool, Option(Topic.FRAMES, "Average pixels when shrinking by more than 2x.")] = True
+    tile: Annotated[
+        tuple[PhotoSide, PhotoSide] | None,
+        Option(Topic.FRAMES, "Also look in tiles of this size, for small objects.", "WxH", options.PHOTO_SIZE),
+    ] = None
+    tile_overlap: Annotated[
+        float, Meta(ge=0, le=0.9), Option(Topic.FRAMES, "The share by which tiles overlap.", "0..0.9", options.NUMBER)
+    ] = 0.2
+
+    size: Annotated[
+        tuple[NetworkSide, NetworkSide] | Literal["free"] | None,
+        Option(Topic.NETWORK, "Change the network's input size.", "WxH|free", options.NETWORK_SIZE),
+    ] = None
+    batch: Annotated[Batch | Literal["free"] | None, Option(Topic.NETWORK, "Change its batch size.", "N|free")] = None
+    masks: Annotated[_MaskSide | None, Option(Topic.NETWORK, "Return finished masks of S x S pixels.", "S")] = None
+    dequantise: Annotated[
+        bool | None, Option(Topic.NETWORK, "Compute an int8 file in float. On for dynamic int8 on a CPU.")
+    ] = None
+    pushdown: Annotated[bool, Option(Topic.NETWORK, "Rewrite the network for speed, with the same results.")] = True
+
+    channels: Annotated[Channels | None, Option(Topic.PIXELS, "The channel order that it expects.")] = None
+    mean: Annotated[
+        tuple[Finite, ...] | None,
+        Option(Topic.PIXELS, "Subtracted from pixels of 0 to 255.", "M|M,M,M", options.BY_CHANNEL),
+    ] = None
+    std: Annotated[
+        tuple[Positive, ...] | None, Option(Topic.PIXELS, "Divides pixels after --mean.", "S|S,S,S", options.BY_CHANNEL)
+    ] = None
+    fit: Annotated[Fit | None, Option(Topic.PIXELS, "How a photo is fitted to its size.")] = None
+    pad: Annotated[Byte | None, Option(Topic.PIXELS, "The padding's pixel value.", "0..255")] = None
 
     @property
     def device(self) -> Target:
@@ -81,42 +139,54 @@ class Settings(Section, frozen=True, omit_defaults=False):
 
     def __post_init__(self) -> None:
         if self.input != "image" and (self.frame or self.frame_format != "rgb"):
-            raise ValueError("--frame and --frame-format describe the image input. Add --input image")
+            raise InputError("--frame and --frame-format describe the image input. Add --input image.")
+        if self.input != "image" and self.tile:
+            raise InputError("--tile cuts up a camera frame. Add --input image.")
         if self.layout == "flat" and self.device.caps_candidates:
-            raise ValueError(
+            raise InputError(
                 f"--target {self.target} needs the `inexact` output and fixed shapes, which --layout flat cannot carry."
-                " Use --layout tensors or packed"
+                " Use --layout tensors or packed."
             )
         if self.device.needs_constant_shapes and self.input == "image" and not self.frame:
-            raise ValueError("--target npu needs constant shapes. Give the camera's size, such as --frame 1280x720")
+            raise InputError("--target npu needs constant shapes. Give the camera's size, such as --frame 1280x720.")
         if self.device.needs_constant_shapes and self.candidates > 2048:
-            raise ValueError("--target npu takes at most 2,048 --candidates, the most that float16 can count")
+            raise InputError("--target npu takes at most 2,048 --candidates, the most that float16 can count.")
         if self.frame and self.frame[0] * self.frame[1] > limits.MAX_PHOTO_PIXELS:
-            raise ValueError(f"--frame is past the limit of {limits.MAX_PHOTO_PIXELS:,} pixels")
+            raise InputError(f"--frame is past the limit of {limits.MAX_PHOTO_PIXELS:,} pixels.")
 
 
-def parse_settings(options: Mapping[str, Any]) -> Settings:
-    """Settings from keyword arguments or command-line text. None stands for the default."""
-    given = {key: _normalise(key, _plain(value)) for key, value in options.items() if value is not None}
-    if unknown := given.keys() - set(Settings.__struct_fields__):
-        raise InputError(f"there is no option {min(unknown)!r}. See docs/options.md.")
-    try:
-        settings = msgspec.convert(given, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        message, _, key = re.sub(r"(\[.*\])?`$", "", str(error)).partition(" - at `$.")
-        if key not in given:
-            raise InputError(f"{message}.") from error
-        raise InputError(f"{flag(key)} cannot be {options[key]!r}: {_expected(key, message)}.") from error
-    if not settings.device.caps_candidates and given.keys() & {"candidates", "rounds"}:
+TYPES: dict[str, Any] = get_type_hints(Settings, include_extras=True)
+OPTIONS: dict[str, Option] = {key: annotation.__metadata__[-1] for key, annotation in TYPES.items()}
+SELECTION_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic in options.SELECTION_TOPICS)
+
+
+def read_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, from Python values or command-line text, each in its stored form."""
+    if unknown := sorted(keywords.keys() - OPTIONS.keys()):
+        close = get_close_matches(unknown[0], OPTIONS, 1, cutoff=0.5)
+        advice = f"Did you mean {close[0]!r}?" if close else "See docs/options.md."
+        raise InputError(f"there is no option {unknown[0]!r}. {advice}")
+    return {key: _read_option(key, value) for key, value in keywords.items() if value is not None}
+
+
+def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:
+    """Settings from the options given, and then from `defaults`, which are in stored form. None means not given."""
+    given = read_options(keywords)
+    settings = Settings(**{**defaults, **given})
+    if given.keys() & {"candidates", "rounds"} and not settings.device.caps_candidates:
         raise InputError("--candidates and --rounds apply to --target gpu and npu. The cpu target has no such cap.")
+    if "sigma" in given and settings.method not in ("soft", "matrix"):
+        raise InputError("--sigma sets how scores decay. Add --method soft or --method matrix.")
+    if "tile_overlap" in given and not settings.tile:
+        raise InputError("--tile-overlap applies to tiles. Give their size too, such as --tile 640x640.")
     return settings
 
 
 def parse_shape(shape: Any) -> tuple[int, int, int]:
     """The (batch, boxes, classes) of a standalone model."""
     try:
-        sizes = _items(shape.lower(), "[x,]") if isinstance(shape, str) else _plain(shape)
-        batch, boxes, classes = msgspec.convert(sizes, tuple[_Size, _Size, _Size], strict=False)
+        sizes = options.items(shape.lower(), "[x,]") if isinstance(shape, str) else options.plain(shape)
+        batch, boxes, classes = msgspec.convert(sizes, tuple[_Length, _Length, _Length], strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"--shape cannot be {shape!r}: expected BATCH,BOXES,CLASSES such as 1,8400,80.") from error
     limits.enforce("the batch", batch, limits.MAX_BATCH)
@@ -126,76 +196,10 @@ def parse_shape(shape: Any) -> tuple[int, int, int]:
     return batch, boxes, classes
 
 
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-def _expected(key: str, message: str) -> str:
-    if key in ("size", "frame"):
-        side = limits.MAX_NETWORK_SIDE if key == "size" else limits.MAX_PHOTO_SIDE
-        return f"expected WIDTHxHEIGHT such as 1280x720, each from 1 to the limit of {side:,}"
-    if key in ("conf", "iou", "class_conf"):
-        return "a threshold is a number from 0 to 1, such as 0.25"
-    if limit := re.search(r"<= (\d+)$", message):
-        return f"the limit is {int(limit[1]):,}"
-    choices = allowed_values(Settings, key)
-    if choices:
-        return f"expected one of {choices}"
-    if key in ("mean", "std"):
-        return "expected one plain number or three, such as 255, for pixels of 0 to 255"
-    words = {
-        "`int | null`": "one whole number",
-        "`int`": "a whole number",
-        "`bool`": "True or False",
-        "`array`": "a list",
-    }
-    return re.sub("`.*?`", lambda match: words.get(match[0], match[0]), message.partition(", got")[0]).replace(
-        "Ex", "ex"
-    )
-
-
-def _plain(value: Any) -> Any:
-    """Python's own types in place of NumPy's, sets and ranges."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return [_plain(item) for item in value]
-    return value.strip() if isinstance(value, str) else value
-
-
-def _normalise(key: str, value: Any) -> Any:
-    """Accept the forms that people type: 'person,2', 'person=0.5', '1280x720', '.5', 'GPU'."""
-    if key == "size" and str(value).lower() == "free":
-        return "free"
-    if key in ("size", "frame", "tile"):
-        sides = _items(value.lower(), "[x,\u00d7*]") if isinstance(value, str) else _items(value)
-        return sides * 2 if len(sides) == 1 else sides
-    if key in ("mean", "std"):
-        return [_number(item) for item in _items(value, r"[,\s]")]
-    if key == "classes":
-        return [str(item) for item in _items(value)]
-    if key == "class_conf":
-        if isinstance(value, dict):
-            return {str(name): _number(threshold) for name, threshold in value.items()}
-        pairs = [str(item).rpartition("=") for item in _items(value)]
-        if not all(name for name, _, _ in pairs):
-            raise InputError(f"--class-conf cannot be {value!r}: expected CLASS=THRESHOLD, such as person=0.5.")
-        return {name.strip(): _number(threshold) for name, _, threshold in pairs}
-    if key in ("conf", "iou", "sigma", "tile_overlap"):
-        return _number(value)
-    return value.lower() if isinstance(value, str) else value
-
-
-def _items(value: Any, separator: str = ",") -> list[Any]:
-    if isinstance(value, str):
-        return [item.strip() for item in re.split(separator, value) if item.strip()]
-    return value if isinstance(value, list) else [value]
-
-
-def _number(value: Any) -> Any:
+def _read_option(key: str, value: Any) -> Any:
+    spelling = OPTIONS[key].spelling
     try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value  # validation names the option
+        return msgspec.convert(spelling.read(options.plain(value)), TYPES[key], strict=False)
+    except msgspec.ValidationError as error:
+        expected = spelling.expected or f"expected {options.expectation(TYPES[key])}"
+        raise InputError(f"{flag(key)} cannot be {value!r}: {expected}.") from error

@@ -70,7 +70,7 @@ def test_class_names_stay_text(capsys, model):
         ("--conf 0,5", "from 0 to 1"),
         ("--iou nan", "from 0 to 1"),
         ("--max-det 0", "--max-det cannot be"),
-        ("--max-det 100001", "the limit is 100,000"),
+        ("--max-det 100001", "the limit of 100,000"),
         ("--classes dog", "no class 'dog'"),
         ("--classes ,", "--classes cannot be"),
         ("--class-conf 0.5", "CLASS=THRESHOLD"),
@@ -78,7 +78,7 @@ def test_class_names_stay_text(capsys, model):
         ("--frame 640x480", "--input image"),
         ("--mean 1,2", "one number, or three"),
         ("--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225", "Multiply values meant for 0 to 1 by 255"),
-        ("--pad 114,114,114", "expected one whole number."),
+        ("--pad 114,114,114", "expected one whole number"),
         ("-o new/", "is a folder"),
         (f"-o {'x' * 300}", "File name too long"),
         ("--std 0", "--std cannot be"),
@@ -167,7 +167,7 @@ def test_a_failure_while_saving_leaves_earlier_files_whole(capsys, model, monkey
     output = model.with_name("model_nms.onnx")
     output.write_text("earlier")
     monkeypatch.setattr(os, "fsync", fail)
-    outcome = cli(capsys, "append", model)
+    outcome = cli(capsys, "append", model, "--force")
     assert outcome.status == status
     assert message in outcome.err
     assert output.read_text() == "earlier"

@@ -1,0 +1,74 @@
+"""The options as typed keywords. scripts/write_keywords.py writes this from Settings: do not edit it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+
+class BuildOptions(TypedDict, total=False):
+    conf: float | None
+    """Keep scores greater than this."""
+    max_det: int | None
+    """The most detections in an image."""
+    classes: str | int | Iterable[str | int] | None
+    """Keep only these classes."""
+    class_conf: str | Mapping[Any, float] | None
+    """A class's own threshold."""
+    multi_label: bool | None
+    """Let one box count for several classes."""
+    runtime_thresholds: bool | None
+    """Add the optional inputs conf_threshold and iou_threshold."""
+    iou: float | None
+    """Drop a box that overlaps a better one by more than this."""
+    method: Literal["blend", "greedy", "matrix", "none", "soft"] | None
+    """Drop such boxes, lower their scores (soft, matrix), average them, or leave them."""
+    sigma: float | None
+    """For soft and matrix: a larger value lowers scores less."""
+    overlap: Literal["diou", "ios", "iou"] | None
+    """The measure. ios also finds a box inside a box."""
+    agnostic: bool | None
+    """Compare boxes of different classes too."""
+    layout: Literal["flat", "packed", "tensors"] | None
+    """The outputs' form."""
+    target: Literal["cpu", "gpu", "npu"] | None
+    """The kind of processor. Phones and WASM are cpu."""
+    candidates: int | None
+    """For gpu and npu: how many of the best boxes go into NMS."""
+    rounds: int | None
+    """For gpu and npu: rounds of suppression."""
+
+
+class AppendOptions(BuildOptions, total=False):
+    input: Literal["image", "tensor"] | None
+    """image: uint8 frames of any size in, boxes in their pixels out."""
+    frame: str | int | Sequence[int] | None
+    """Fix the frames' size."""
+    frame_format: Literal["bgr", "bgra", "rgb", "rgba"] | None
+    """The frames' channels."""
+    trim_padding: bool | None
+    """Run the network at the frame's own shape. On where the network allows."""
+    antialias: bool | None
+    """Average pixels when shrinking by more than 2x."""
+    tile: str | int | Sequence[int] | None
+    """Also look in tiles of this size, for small objects."""
+    tile_overlap: float | None
+    """The share by which tiles overlap."""
+    size: str | int | Sequence[int] | None
+    """Change the network's input size."""
+    batch: int | Literal["free"] | None
+    """Change its batch size."""
+    masks: int | None
+    """Return finished masks of S x S pixels."""
+    dequantise: bool | None
+    """Compute an int8 file in float. On for dynamic int8 on a CPU."""
+    pushdown: bool | None
+    """Rewrite the network for speed, with the same results."""
+    channels: Literal["bgr", "rgb"] | None
+    """The channel order that it expects."""
+    mean: str | float | Sequence[float] | None
+    """Subtracted from pixels of 0 to 255."""
+    std: str | float | Sequence[float] | None
+    """Divides pixels after mean."""
+    fit: Literal["letterbox", "stretch", "top-left"] | None
+    """How a photo is fitted to its size."""
+    pad: int | None
+    """The padding's pixel value."""
