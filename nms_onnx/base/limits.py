@@ -9,6 +9,7 @@ MAX_SCORES = 2**31 - 1  # batch x boxes x classes
 MAX_CANDIDATES = 8192  # the gpu and npu targets hold a square matrix of this side
 MAX_ROUNDS = 256
 MAX_MASK_SIDE = 512
+MAX_TILES = 4096  # in one frame
 MAX_BATCH = 1024
 MAX_NETWORK_SIDE = 8192
 MAX_NETWORK_PIXELS = 2**28  # batch x height x width

@@ -53,7 +53,7 @@ def append(
 ) -> None:
     """Make a detector return final detections, faster. Check it, and save it."""
     output = output or str(model.parent / f"{model.stem}_nms.onnx")
-    keywords = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "images": images}
+    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "images": images}
     print_result(nms_onnx.append(model, output, int8=int8, verify=not no_verify, force=force, **keywords), as_json)
 
 
@@ -71,7 +71,7 @@ def inspect(
     **options: Any,
 ) -> None:
     """Show what a detector is, the evidence for that, and what append would do."""
-    keywords = as_keywords(options) | {"head": head, "anchors": anchors}
+    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors}
     if write_head:
         summary = nms_onnx.write_head(model, write_head, **keywords)
         terminal.print_json({"path": write_head, "summary": summary}) if as_json else terminal.say(summary)
@@ -90,7 +90,7 @@ def build(
     **options: Any,
 ) -> None:
     """Write NMS alone, from boxes [B,N,4] and scores [B,N,C]."""
-    keywords = as_keywords(options) | {"names": names, "shape": shape}
+    keywords: dict[str, Any] = as_keywords(options) | {"names": names, "shape": shape}
     print_result(nms_onnx.build(output, verify=not no_verify, force=force, **keywords), as_json)
 
 

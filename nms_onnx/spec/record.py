@@ -32,6 +32,8 @@ class NetworkInput(Section, frozen=True, omit_defaults=False):
     batch: Batch | None  # None: free
     size: tuple[NetworkSide, NetworkSide]  # (width, height): the fixed size, or the one to use where it is free
     free_size: bool
+    # Where set, photos are padded only to a multiple of it, and `size` is an upper bound.
+    stride: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
 
 
 class Taps(Section, frozen=True, omit_defaults=False):

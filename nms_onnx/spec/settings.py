@@ -18,6 +18,7 @@ Threshold = Annotated[float, Meta(ge=0, le=1)]
 Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
+_TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
 _MaskSide = Annotated[int, Meta(ge=1, le=limits.MAX_MASK_SIDE)]
@@ -142,6 +143,8 @@ class Settings(Section, frozen=True, omit_defaults=False):
             raise InputError("--frame and --frame-format describe the image input. Add --input image.")
         if self.input != "image" and self.tile:
             raise InputError("--tile cuts up a camera frame. Add --input image.")
+        if self.tile and self.device.caps_candidates:
+            raise InputError(f"--tile loops over the tiles, which --target {self.target} cannot do. Leave out one.")
         if self.layout == "flat" and self.device.caps_candidates:
             raise InputError(
                 f"--target {self.target} needs the `inexact` output and fixed shapes, which --layout flat cannot carry."
@@ -172,6 +175,8 @@ def read_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:
     """Settings from the options given, and then from `defaults`, which are in stored form. None means not given."""
     given = read_options(keywords)
+    if "tile" in given and not defaults.get("tile"):
+        defaults = {**defaults, "max_det": max(defaults.get("max_det", 0), _TILED_MAX_DET)}
     settings = Settings(**{**defaults, **given})
     if given.keys() & {"candidates", "rounds"} and not settings.device.caps_candidates:
         raise InputError("--candidates and --rounds apply to --target gpu and npu. The cpu target has no such cap.")
