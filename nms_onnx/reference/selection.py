@@ -1,10 +1,11 @@
-"""From scored boxes to detections: the confidence filter, overlap, and greedy class-wise NMS."""
+"""From scored boxes to detections: the confidence filter, and selection among what passes it."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from nms_onnx.reference.methods import greedy_nms as greedy_nms
+from nms_onnx.reference.methods import resolve
 from nms_onnx.spec.settings import Settings
 
 
@@ -17,40 +18,6 @@ class Candidates(NamedTuple):
 
     def take(self, which: np.ndarray) -> "Candidates":
         return Candidates(self.box_index[which], self.classes[which], self.scores[which])
-
-
-def iou(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Intersection over union of `box` [4] with `others` [N,4], as corners, in the precision given.
-
-    Flipped corners are put in order. A box with no area overlaps nothing.
-    """
-    low, high = np.minimum(box[:2], box[2:]), np.maximum(box[:2], box[2:])
-    lows, highs = np.minimum(others[:, :2], others[:, 2:]), np.maximum(others[:, :2], others[:, 2:])
-    with np.errstate(all="ignore"):
-        sides, size, sizes = np.maximum(np.minimum(high, highs) - np.maximum(low, lows), 0), high - low, highs - lows
-        intersection = sides[:, 0] * sides[:, 1]
-        union = (size[0] * size[1] + sizes[:, 0] * sizes[:, 1]) - intersection
-        return np.where(union > 0, intersection / union, 0)
-
-
-def probiou(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """ProbIoU (Llerena et al., 2021) of `box` [5] with `others` [N,5], as cx, cy, w, h, radians.
-
-    Each box stands for the Gaussian with its mean and covariance; the overlap is 1 minus their Hellinger distance.
-    """
-    boxes = np.vstack([box, others]).astype(np.float64)
-    cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
-    along, across = boxes[:, 2] ** 2 / 12, boxes[:, 3] ** 2 / 12
-    covariance = np.stack(
-        [along * cos**2 + across * sin**2, along * sin**2 + across * cos**2, (along - across) * cos * sin]
-    )
-    xx, yy, xy = (covariance[:, :1] + covariance[:, 1:]) / 2
-    dx, dy = (boxes[1:, :2] - boxes[0, :2]).T
-    determinant, own = xx * yy - xy**2, along * across
-    with np.errstate(all="ignore"):
-        apart = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / determinant / 8
-        unlike = np.log(determinant / np.sqrt(own[0] * own[1:])) / 2
-        return np.nan_to_num(1 - np.sqrt(1 - np.exp(-np.maximum(apart + unlike, 0))))
 
 
 def class_thresholds(settings: Settings, class_count: int) -> np.ndarray:
@@ -75,28 +42,10 @@ def confidence_filter(boxes: np.ndarray, scores: np.ndarray, settings: Settings)
     return Candidates(box_index, classes, scores[box_index, classes])
 
 
-def greedy_nms(
-    boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, iou_threshold: float, limit: int | None = None
-) -> np.ndarray:
-    """Indices of the boxes kept, best first; equal scores go to the lower index.
-
-    Keep the best box, drop each other box of its class that overlaps it by more than `iou_threshold`, and repeat
-    until none is left or `limit` are kept. `boxes` is [N,4] corners or [N,5] rotated.
-    """
-    overlap: Callable[[np.ndarray, np.ndarray], np.ndarray] = probiou if boxes.shape[1] == 5 else iou
-    threshold = boxes.dtype.type(iou_threshold)
-    waiting = np.argsort(-scores, kind="stable")
-    kept: list[int] = []
-    while len(waiting) and len(kept) != limit:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        rivals = np.flatnonzero(classes[waiting] == classes[best])
-        waiting = np.delete(waiting, rivals[overlap(boxes[best], boxes[waiting[rivals]]) > threshold])
-    return np.array(kept, np.int64)
-
-
 def select(boxes: np.ndarray, candidates: Candidates, settings: Settings) -> Candidates:
-    """One image's detections, best first, among `candidates` that index `boxes` and are ordered by box and class."""
-    groups = np.zeros_like(candidates.classes) if settings.agnostic else candidates.classes
-    kept = greedy_nms(boxes[candidates.box_index], candidates.scores, groups, settings.iou, settings.max_det)
-    return candidates.take(kept)
+    """One image's detections, best first, among `candidates` that index `boxes` and are ordered by box and class.
+
+    Scores are final. `resolve` also gives the boxes, which the blend method changes.
+    """
+    kept = resolve(boxes[candidates.box_index], candidates.scores, candidates.classes, settings)
+    return candidates.take(kept.rows)._replace(scores=kept.scores)
