@@ -1,34 +1,115 @@
-"""Fused int8 operators (the QOperator format), restated as the float operators that they stand for."""
+"""Reading the int8 forms that quantisers write, as the float operators and values that they stand for."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from onnx import NodeProto, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from nms_onnx.host.probe import Probe
+from nms_onnx.ir import topology
 from nms_onnx.ir.topology import attributes
 
 QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 Operand = tuple[str, str, str]  # integer tensor, scale, zero point
 
-_OPERAND_COUNTS = {"QLinearSigmoid": 1, "QLinearSoftmax": 1, "QLinearAdd": 2, "QLinearMul": 2, "QLinearConv": 2}
+# Fused operators (the QOperator format). After its operands, each has its result's scale and zero point.
+OPERAND_COUNTS = {
+    **dict.fromkeys(("QLinearSigmoid", "QLinearSoftmax", "QLinearLeakyRelu"), 1),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 1),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul", "QLinearConv", "QLinearMatMul"), 2),
+}
+_OWN_ATTRIBUTES = ("opset", "channels_last")  # which the float operators lack
+
+
+def holds_int8_weights(model: ModelProto) -> bool:
+    bytes_wide = (TensorProto.INT8, TensorProto.UINT8)
+    return any(tensor.data_type in bytes_wide and len(tensor.dims) > 1 for tensor in topology.all_tensors(model))
 
 
 def is_fused(node: NodeProto) -> bool:
     """A convolution counts only without a bias, as box bins' sum is."""
-    return node.op_type == "QLinearConcat" or (node.op_type in _OPERAND_COUNTS and len(node.input) <= 8)
+    return node.op_type == "QLinearConcat" or (node.op_type in OPERAND_COUNTS and len(node.input) <= 8)
 
 
 def operands(node: NodeProto) -> list[Operand]:
-    names = node.input[2:] if node.op_type == "QLinearConcat" else node.input[: 3 * _OPERAND_COUNTS[node.op_type]]
+    names = node.input[2:] if node.op_type == "QLinearConcat" else node.input[: 3 * OPERAND_COUNTS[node.op_type]]
     return list(zip(names[::3], names[1::3], names[2::3], strict=False))
+
+
+def operand_of(node: NodeProto) -> Operand:
+    """What a DequantizeLinear reads."""
+    name, scale, zero, *_ = [*node.input, ""]
+    return name, scale, zero
+
+
+def result_of(node: NodeProto) -> Operand:
+    """What a fused operator or a QuantizeLinear writes."""
+    first = {"QLinearConcat": 0, "QuantizeLinear": 1}.get(node.op_type, 3 * OPERAND_COUNTS.get(node.op_type, 0))
+    scale, zero, *_ = [*node.input[first:], ""]
+    return node.output[0], scale, zero
+
+
+def float_form(node: NodeProto) -> tuple[str, dict[str, object]]:
+    """The operator and attributes that a fused operator stands for."""
+    options = {key: value for key, value in attributes(node).items() if key not in _OWN_ATTRIBUTES}
+    return node.op_type.removeprefix("QLinear"), options
 
 
 def unfused(node: NodeProto, as_float: Callable[[Operand], str], output: str) -> NodeProto:
     """The float operator, on the float tensors that `as_float` gives for the node's operands."""
-    options = {key: value for key, value in attributes(node).items() if key != "opset"}
-    return helper.make_node(
-        node.op_type.removeprefix("QLinear"), list(map(as_float, operands(node))), [output], **options
-    )
+    op_type, options = float_form(node)
+    return helper.make_node(op_type, list(map(as_float, operands(node))), [output], **options)
 
 
 def dequantiser(operand: Operand) -> NodeProto:
     return helper.make_node("DequantizeLinear", operand, [f"{operand[0]} (float)"])
+
+
+def real_values(integers: np.ndarray, scale: np.ndarray, zero: np.ndarray | None, axis: int) -> np.ndarray:
+    """DequantizeLinear in NumPy. `scale` and `zero` are single values, or vectors along `axis`."""
+
+    def along_axis(values: np.ndarray) -> np.ndarray:
+        if values.size == 1:
+            return values.reshape(())
+        return values.reshape(-1, *[1] * (integers.ndim - 1 - axis % integers.ndim))
+
+    steps = integers.astype(np.float32)
+    if zero is not None:
+        steps = steps - along_axis(zero).astype(np.float32)
+    return np.asarray(steps * along_axis(scale), scale.dtype)
+
+
+def constant(probe: Probe, name: str) -> np.ndarray | None:
+    """As `Probe.constant`, and also a Constant node that only other constants read, as a weight's scale is."""
+    node = probe.made_by.get(name)
+    tensor = attributes(node).get("value") if node is not None and node.op_type == "Constant" else None
+    return probe.constant(name) if tensor is None else numpy_helper.to_array(tensor)
+
+
+def stored_values(probe: Probe, operand: Operand, axis: int) -> np.ndarray | None:
+    """The float values of integer weights. None if they are not constants, or are quantised in blocks."""
+    integers, scale, zero = (constant(probe, name) for name in operand)
+    if integers is None or scale is None or scale.ndim > 1 or (operand[2] and zero is None):
+        return None
+    return real_values(integers, scale, zero, axis)
+
+
+class Rounding(NamedTuple):
+    """Values become whole multiples of `step`, from `lowest` to `highest` times it."""
+
+    step: np.ndarray
+    lowest: int
+    highest: int
+
+
+def rounding_of(probe: Probe, operand: Operand) -> Rounding | None:
+    """None unless the whole tensor has one constant scale."""
+    name, scale, zero = operand
+    step = constant(probe, scale)
+    kind = np.int8 if probe.types.get(name) == TensorProto.INT8 else np.uint8
+    offset = constant(probe, zero) if zero else np.zeros((), kind)
+    if step is None or offset is None or step.size > 1 or offset.dtype.kind not in "iu":
+        return None
+    limits = np.iinfo(offset.dtype)
+    return Rounding(step.reshape(()), limits.min - offset.item(), limits.max - offset.item())
