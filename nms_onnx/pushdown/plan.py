@@ -31,6 +31,7 @@ class Pushdown:
     convolutions: tuple[str, ...] = ()  # by output tensor
     work_share: float = 0.0  # of the model's multiply-adds
     stops: dict[str, str] = field(default_factory=dict)  # by tensor: the reason
+    fell_back: bool = False  # the model failed verification with pushdown, and was written without it
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Plan:
     report: Pushdown
     make_reader: MakeReader = Reader
     dense: frozenset[str] | None = None  # the host's tensors that are still computed; None for all
+
+
+def plain_plan(failure: Exception) -> Plan:
+    """For a second try, after the pushed-down model has failed verification."""
+    return Plan(Pushdown(False, f"left out, since only the plain graph verifies: {failure}", fell_back=True))
 
 
 def plan_pushdown(probe: Probe, head: Head, settings: Settings) -> Plan:
