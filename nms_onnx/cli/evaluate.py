@@ -1,41 +1,82 @@
 """`nms-onnx eval`."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nms_onnx.cli import terminal
+from nms_onnx.cli import labelled, terminal
+from nms_onnx.cli.labelled import QUALITY_COLUMNS, points, quality_cells
+from nms_onnx.cli.options import as_keywords, with_options
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.accuracy import Accuracy
+    from nms_onnx.measure.reports import Accuracy
+
+_OPTIONS = ("conf", "max_det", "multi_label", "iou", "agnostic", "channels", "mean", "std", "fit", "pad")
+_MAX_SCORED = "Score only a photo's best N detections of each class. COCO's N is 100. [default: all]"
+_COMPARED = {"rotated": "rotated boxes"}
 
 
+@with_options(_OPTIONS)
 def evaluate(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="Models written by `nms-onnx append`.")],
-    images: Annotated[Path, typer.Option(metavar="DIR", help="The folder of photos.")],
-    labels: Annotated[Path, typer.Option(metavar="FILE", help="Their labels, as COCO JSON.")],
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="ONNX detectors, with or without NMS.")],
+    data: labelled.Data = None,
+    split: labelled.Split = None,
+    images: labelled.Images = None,
+    labels: labelled.Labels = None,
+    per_class: Annotated[bool, typer.Option("--per-class", help="Also print the figures of each class.")] = False,
+    max_scored: Annotated[int | None, typer.Option(metavar="N", help=_MAX_SCORED)] = None,
+    head: labelled.HeadName = None,
+    anchors: labelled.Anchors = None,
+    names: labelled.Names = None,
     provider: Providers = None,
     threads: Threads = None,
     json: terminal.JsonFlag = False,
+    **options: Any,
 ) -> None:
-    """Measure the COCO box AP of models on labelled photos."""
+    """Measure AP, precision and recall on labelled photos."""
     from nms_onnx.measure import accuracy
 
     allow_large_photos()
-    results = accuracy.evaluate(models, images, labels, providers=provider, threads=threads)
+    keywords = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "max_scored": max_scored}
+    results = accuracy.evaluate(
+        models, images, labels, data=data, split=split, providers=provider, threads=threads, **keywords
+    )
     if json:
         terminal.print_json(results)
     else:
-        header = ("model", "AP", "AP50", "AP75", "small", "medium", "large", "photos", "inexact")
-        terminal.print_table(header, map(_row, results))
-        for result in results:
-            for note in result.notes:
-                terminal.say(terminal.visible(f"{result.name}: {note}"))
+        _print(results, per_class)
     report_skipped(results[0].skipped)
 
 
-def _row(result: "Accuracy") -> list[object]:
-    figures = (result.ap, result.ap50, result.ap75, result.ap_small, result.ap_medium, result.ap_large)
-    return [result.name, *("-" if ap is None else f"{ap:.1f}" for ap in figures), result.photos, result.inexact]
+def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
+    header = ("model", "AP of", "AP", "AP50", "AP75", "small", "medium", "large", "photos", "capped", "inexact")
+    terminal.print_table(header, (row for result in results for row in _ap_rows(result)), text_columns=2)
+    terminal.say("\nAt each model's own thresholds:")
+    rows = ([each.name, f"{each.conf:g}", *quality_cells(each.quality)] for each in results)
+    terminal.print_table(("model", "conf", *QUALITY_COLUMNS), rows)
+    for result in results if per_class else ():
+        terminal.say(f"\n{terminal.visible(result.name)}:")
+        columns = [
+            f"{_COMPARED.get(kind, kind)} {figure}" for kind in result.classes[0].ap for figure in ("AP", "AP50")
+        ]
+        terminal.print_table(("class", "labels", *columns, *QUALITY_COLUMNS), _class_rows(result))
+    if any(result.notes for result in results):
+        terminal.say()
+    labelled.print_notes({result.name: result.notes for result in results})
+
+
+def _ap_rows(result: "Accuracy") -> Iterator[list[object]]:
+    kinds = {"rotated": result.rotated, "boxes": result, "masks": result.masks, "keypoints": result.keypoints}
+    for kind, own in kinds.items():
+        if own is not None:
+            figures = map(points, (own.ap, own.ap50, own.ap75, own.ap_small, own.ap_medium, own.ap_large))
+            yield [result.name, _COMPARED.get(kind, kind), *figures, result.photos, result.capped, result.inexact]
+
+
+def _class_rows(result: "Accuracy") -> Iterator[list[object]]:
+    for each in result.classes:
+        figures = [points(figure) for own in each.ap.values() for figure in (own.ap, own.ap50)]
+        yield [each.name, each.labels, *figures, *quality_cells(each.quality)]

@@ -1,156 +1,176 @@
-"""COCO box AP of written models, through faster-coco-eval."""
+"""Scoring models on labelled photos."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, Unpack
 
-from nms_onnx.base.errors import InputError
+import numpy as np
+
+from nms_onnx.base.errors import InputError, expect, in_callers_words
 from nms_onnx.base.files import PathLike
-from nms_onnx.datasets.labels import Category, Labels, Picture, match_categories, match_photos, read_labels
-from nms_onnx.datasets.results import coco_boxes
-from nms_onnx.host.loading import Model, load
-from nms_onnx.ir.topology import metadata_of
+from nms_onnx.datasets.dataset import DataSet, Objects
+from nms_onnx.datasets.labels import Images, open_data_set
+from nms_onnx.heads.files import HeadSource
+from nms_onnx.measure.average_precision import Scorer, summarise
+from nms_onnx.measure.counting import no_tally, tally
+from nms_onnx.measure.labelled import ClassMap, class_maps, class_notes, photo_labels
 from nms_onnx.measure.naming import Models, by_name
-from nms_onnx.media.photos import find_photos
+from nms_onnx.measure.overlaps import measures_for, overlaps_of, scoring_library
+from nms_onnx.measure.reports import Accuracy, ClassAccuracy
+from nms_onnx.measure.subjects import Subject, open_subjects
+from nms_onnx.reference.selection import class_thresholds
+from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.sweep import sweep
-from nms_onnx.spec.record import Record, read_record
+from nms_onnx.spec.keywords import AppendOptions
+from nms_onnx.spec.methods import METHODS
+from nms_onnx.spec.names import NamesSource
 from nms_onnx.verification.tapping import with_confidence
 
 CONFIDENCE = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
-_SCORED_PER_PHOTO = 100
-
-Box = tuple[str, str, Sequence[float], dict[str, Any]]  # image id, category id, COCO box, further fields
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """Box AP in points from 0 to 100, over the categories that the model has. None: no such object is labelled."""
-
-    name: str
-    ap: float | None
-    ap50: float | None
-    ap75: float | None
-    ap_small: float | None
-    ap_medium: float | None
-    ap_large: float | None
-    photos: int
-    inexact: int  # photos on which a gpu or npu model reached its cap of candidates or rounds
-    notes: tuple[str, ...]  # what bears on reading the figures
-    skipped: tuple[str, ...]  # why each unusable photo was left out
 
 
 def evaluate(
     models: Models,
-    images: PathLike | Iterable[PathLike],
-    labels: PathLike,
+    images: Images | None = None,
+    labels: PathLike | None = None,
     *,
-    providers: Sequence[str] | None = None,
+    data: PathLike | None = None,
+    split: str | None = None,
+    max_scored: int | None = None,
+    head: HeadSource | None = None,
+    anchors: Any = None,
+    names: NamesSource | None = None,
+    providers: Sequence[str] | str | None = None,
     threads: int | None = None,
+    **options: Unpack[AppendOptions],
 ) -> list[Accuracy]:
-    """The AP of each of `models` on those `images` that the COCO file `labels` lists.
+    """AP, precision, recall, F1 and counting error of each of `models`, on the classes that all of them have.
 
-    Each runs as a copy whose confidence thresholds are lowered to 0.001. Classes map to categories by name.
+    The photos are a `split` of the YOLO data set `data`, or `images` with `labels`: COCO JSON or a folder of YOLO
+    files. Any detector that `append` takes will do, and `options` are those of `append`. AP counts up to
+    `max_scored` detections of each class in a photo: COCO's is 100, and the default is all that the model returns.
     """
-    if not find_spec("faster_coco_eval"):
-        raise InputError("measuring AP needs faster-coco-eval. Run `pip install faster-coco-eval`.")
-    truth = read_labels(labels)
-    pictures = match_photos(truth, find_photos(images), labels)
+    expect("max_scored", max_scored, (int, np.integer, NoneType), "a whole number")
+    if max_scored is not None and max_scored < 1:
+        raise InputError(f"--max-scored cannot be {max_scored}: expected 1 or more.")
+    scoring_library()
     # Everything that can be refused is, before the first model's long run.
-    detectors = [_open(name, model, providers, threads) for name, model in by_name(models).items()]
-    categories = [_categories(truth, detector) for detector in detectors]
-    return [_measure(*pair, truth, pictures) for pair in zip(detectors, categories, strict=True)]
+    named, data_set = by_name(models), open_data_set(images, labels, data, split)
+    given = {"head": head, "anchors": anchors, "names": names, **options}
+    subjects = open_subjects(named, {key: value for key, value in given.items() if value is not None})
+    pairs = zip(subjects, class_maps(subjects, data_set), strict=True)
+    return [_Trial(subject, classes, data_set, providers, threads, max_scored).run() for subject, classes in pairs]
 
 
-def box_ap(truth: Iterable[Box], found: Iterable[Box], images: Iterable[str]) -> list[float | None]:
-    """AP, AP50, AP75, and AP for small, medium and large objects, in points, on the images with these ids."""
-    from faster_coco_eval import COCO, COCOeval_faster
-
-    # The evaluator needs whole-number ids, and takes 0 for "no match".
-    image_ids = {key: number for number, key in enumerate(images, 1)}
-    labelled = [box for box in truth if box[0] in image_ids]
-    category_ids = {key: number for number, key in enumerate(sorted({box[1] for box in labelled}), 1)}
-    if not labelled:
-        raise InputError("these photos have no labelled object of the model's classes. Use other photos or labels.")
-
-    def data_set(boxes: Iterable[Box]) -> Any:
-        annotations = [
-            {"id": number, "image_id": image_ids[image], "category_id": category_ids[category], "bbox": list(box)}
-            | {"area": box[2] * box[3], "iscrowd": 0, **fields}
-            for number, (image, category, box, fields) in enumerate(boxes, 1)
-            if category in category_ids
-        ]
-        listed = {"images": image_ids.values(), "categories": category_ids.values()}
-        return COCO({"annotations": annotations} | {key: [{"id": i} for i in ids] for key, ids in listed.items()})
-
-    evaluation = COCOeval_faster(data_set(labelled), data_set(found), "bbox", print_function=lambda *_: None)
-    evaluation.run()
-    return [100 * float(ap) if ap >= 0 else None for ap in evaluation.stats[:6]]
+def _best_of_each_class(found: Detections, most: int | None) -> Detections:
+    if most is None or len(found) <= most:
+        return found
+    best = [np.flatnonzero(found.classes == number)[:most] for number in np.unique(found.classes)]
+    return found[np.sort(np.concatenate(best))]
 
 
-def labelled_boxes(truth: Labels) -> Iterator[Box]:
-    for each in truth.annotations:
-        fields = {"iscrowd": int(bool(each.iscrowd))} | ({"area": each.area} if each.area else {})
-        yield str(each.image_id), str(each.category_id), each.bbox, fields
+class _Trial:
+    """One model's run over the photos."""
 
+    def __init__(
+        self,
+        subject: Subject,
+        classes: ClassMap,
+        data: DataSet,
+        providers: Sequence[str] | str | None,
+        threads: int | None,
+        max_scored: int | None,
+    ) -> None:
+        self.subject, self.classes, self.data, self.device = subject, classes, data, (providers, threads)
+        self.settings, self.max_scored = subject.record.settings, max_scored
+        self.thresholds = class_thresholds(self.settings, len(classes.places))
+        self.measures = measures_for(subject.head, data)
+        self.scorers = [Scorer(measure, len(data.categories)) for measure in self.measures]
+        self.counts, self.events, self.skipped = no_tally(len(data.categories)), Counter[str](), list[str]()
 
-def _open(name: str, model: Model, providers: Sequence[str] | None, threads: int | None) -> Detector:
-    host = load(model)
-    record = read_record(metadata_of(host.proto), name)
-    intake_of(record, name)
-    if record.head and record.head.task.rotated:
-        raise InputError(f"{name} finds rotated boxes, and COCO AP is for upright ones. Use `detect --json` instead.")
-    lowered = with_confidence(host.proto, record, min(CONFIDENCE, record.settings.conf))
-    detector = Detector(lowered.SerializeToString(), providers=providers, threads=threads, data_folder=host.data_folder)
-    detector.label = name
-    return detector
+    def run(self) -> Accuracy:
+        lowered = with_confidence(self.subject.host.proto, self.subject.record, min(CONFIDENCE, self.settings.conf))
+        detector = self.subject.detector(lowered, *self.device)
+        for photo, pixels, found in sweep(detector, self.data.photos, self.skipped.append):
+            objects = photo_labels(self.data, self.classes, photo, pixels, self.skipped.append)
+            if objects is not None:
+                self._add(photo, found, self._as_deployed(found, pixels), objects)
+        if not self.counts.photos:
+            raise InputError(f"no photo could be used. The first: {self.skipped[0]}")
+        if not self.counts.labels.any():
+            raise InputError("these photos have no labelled object of the model's classes. Use other photos or labels.")
+        return self._report()
 
+    @cached_property
+    def _unchanged(self) -> Detector:
+        return self.subject.detector(self.subject.host.proto, *self.device)
 
-def _categories(truth: Labels, detector: Detector) -> dict[int, Category]:
-    kept = detector.record.settings.classes
-    matches = match_categories(truth, detector.record, detector.label)
-    return {number: category for number, category in matches.items() if kept is None or str(number) in kept}
+    def _as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
+        """The detections at the model's own thresholds. It runs again only if weaker boxes could have changed them."""
+        settings = self.settings
+        classes_compete = settings.class_conf and (settings.agnostic or found.capped)
+        if classes_compete or found.inexact or METHODS[settings.method].blends_boxes:
+            return self._unchanged(pixels)
+        passing = found.scores > self.thresholds[found.classes]
+        return replace(found[passing], capped=found.capped and bool(passing.all()))
 
+    def _add(self, photo: Path, found: Detections, deployed: Detections, objects: Objects) -> None:
+        scored = _best_of_each_class(self.classes.detections(found), self.max_scored)
+        try:
+            overlaps = [overlaps_of(measure, scored, objects) for measure in self.measures]
+        except InputError as error:
+            self.skipped.append(f"{photo}: {error}")
+            return
+        for scorer, own in zip(self.scorers, overlaps, strict=True):
+            scorer.add(scored, objects, own)
+        self.counts += tally(self.measures[0], self.classes.detections(deployed), objects, len(self.data.categories))
+        self.events.update(capped=int(found.capped), inexact=int(found.inexact), full=int(deployed.capped))
 
-def _measure(
-    detector: Detector, categories: Mapping[int, Category], truth: Labels, pictures: Mapping[Path, Picture]
-) -> Accuracy:
-    ids = {number: str(category.id) for number, category in categories.items()}
-    boxes: list[Box] = []
-    skipped: list[str] = []
-    images, inexact = [], 0
-    for photo, pixels, found in sweep(detector, list(pictures), skipped.append):
-        picture, (height, width) = pictures[photo], pixels.shape[:2]
-        if (picture.width or width, picture.height or height) != (width, height):
-            skipped.append(
-                f"{photo} is {width}x{height} once upright, but was labelled at {picture.width or width:g}x"
-                f"{picture.height or height:g}. Use the photo as it was labelled, without resizing or EXIF rotation."
+    def _report(self) -> Accuracy:
+        tables = {scorer.measure.name: scorer.table() for scorer in self.scorers}
+        overall = {name: summarise(table) for name, table in tables.items()}
+        classes = [
+            ClassAccuracy(
+                str(self.data.categories[place]),
+                int(self.counts.labels[place]),
+                {name: summarise(table[[place]]) for name, table in tables.items()},
+                self.counts.quality(place),
             )
-            continue
-        images.append(str(picture.id))
-        inexact += found.inexact
-        rows = zip(found.classes.tolist(), coco_boxes(found).tolist(), found.scores.tolist(), strict=True)
-        boxes += [(images[-1], ids[number], box, {"score": score}) for number, box, score in rows if number in ids]
-    if not images:
-        raise InputError(f"no photo could be used. The first: {skipped[0]}")
-    known = set(ids.values())
-    ap, ap50, ap75, small, medium, large = box_ap((b for b in labelled_boxes(truth) if b[1] in known), boxes, images)
-    notes = tuple(_notes(detector.record, truth, known, len(pictures), inexact))
-    return Accuracy(detector.label, ap, ap50, ap75, small, medium, large, len(images), inexact, notes, tuple(skipped))
+            for place in np.flatnonzero(self.counts.labels + self.counts.found).tolist()
+        ]
+        return Accuracy(
+            **vars(overall["boxes"]),
+            name=self.subject.name,
+            rotated=overall.get("rotated"),
+            masks=overall.get("masks"),
+            keypoints=overall.get("keypoints"),
+            quality=self.counts.quality(),
+            conf=self.settings.conf,
+            classes=tuple(classes),
+            photos=self.counts.photos,
+            capped=self.events["capped"],
+            inexact=self.events["inexact"],
+            skipped_labels=self.data.skipped_labels,
+            notes=tuple(map(in_callers_words, self._notes())),
+            skipped=tuple(self.skipped),
+        )
 
-
-def _notes(record: Record, truth: Labels, known: set[str], photos: int, inexact: int) -> Iterator[str]:
-    if photos < len(truth.images):
-        yield f"only {photos} of the {len(truth.images)} labelled photos are present, and AP covers those."
-    used = {str(each.category_id) for each in truth.annotations}
-    if absent := [each.name for each in truth.categories if str(each.id) in used and str(each.id) not in known]:
-        yield f"AP leaves out labelled categories that it has no class for: {len(absent)}, such as {absent[0]!r}."
-    if not record.names:
-        yield "it has no class names, so its classes are taken to follow the order of the category ids."
-    if record.settings.max_det < _SCORED_PER_PHOTO:
-        yield f"it returns at most {record.settings.max_det} detections where COCO scores 100, which can lower AP."
-    if inexact:
-        yield f"at confidence {CONFIDENCE} it reached its --candidates or --rounds on some photos, which can lower AP."
+    def _notes(self) -> Iterator[str]:
+        yield from self.data.notes
+        yield from class_notes(self.subject, self.classes, self.data)
+        yield from self.subject.notes
+        extra, cap = self.subject.head.task.extra, self.settings.max_det
+        if extra and len(self.measures) == 1:
+            yield f"only upright boxes are scored, since the labels have no {extra} like the model's."
+        if self.events["full"]:
+            yield (
+                f"it returns at most {cap} detections, and reached that on {self.events['full']} photos even at "
+                "its own threshold, so objects were lost. Raise --max-det."
+            )
+        if self.events["inexact"]:
+            yield f"at confidence {CONFIDENCE} it reached --candidates or --rounds on some photos, which can lower AP."

@@ -1,15 +1,20 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from nms_onnx import InputError
-from nms_onnx.datasets.labels import Labels, Picture, match_photos, read_labels
+from nms_onnx.datasets import matching
+from nms_onnx.datasets.coco import Picture, read_labels
+from nms_onnx.datasets.labels import open_data_set
+from nms_onnx.datasets.matching import match_photos
 from tests import patches
 
 
 def matched(file_names, photos):
-    labels = Labels([Picture(number, name) for number, name in enumerate(file_names)], [])
+    labels = SimpleNamespace(images=[Picture(number, name) for number, name in enumerate(file_names)])
     return {str(photo): each.id for photo, each in match_photos(labels, map(Path, photos), "labels.json").items()}
 
 
@@ -40,8 +45,8 @@ def test_photos_are_never_guessed(file_names, photos, cause):
     ("old", "new", "cause"),
     [
         ('"images"', '"pictures"', "missing required field `images`"),
-        ('"bbox": [96.0', '"bbox": [1, 96.0', r"length 4.*annotations\[0\].bbox"),
-        ('"image_id": 100', '"image_id": 7', "image id 7, which is not listed"),
+        ('"bbox": [', '"bbox": [1, ', r"3 of the 3 labels.*annotations\[0\]: its `bbox` has 5 numbers"),
+        ('"image_id": 100', '"image_id": 7', "image id 7 is not listed"),
         ('"id": 20', '"id": "30"', "category id 30 is listed twice"),
         ("]}]}", "", "truncated"),
     ],
@@ -50,3 +55,56 @@ def test_a_bad_label_file_names_its_fault(tmp_path, old, new, cause):
     (tmp_path / "labels.json").write_text(json.dumps(patches.labels(["a.jpg"])).replace(old, new))
     with pytest.raises(InputError, match=cause):
         read_labels(tmp_path / "labels.json")
+
+
+def test_folders_tell_namesakes_apart_in_linear_time(monkeypatch):
+    compared, real = [], matching._by_last_part
+    monkeypatch.setattr(matching, "_by_last_part", lambda paths: compared.append(len(paths)) or real(paths))
+    names = [f"camera{number}/frames/1.jpg" for number in range(2000)]
+    found = matched([*names[1:], "gone/frames/1.jpg"], [f"x/{name}" for name in names])
+    assert found == {f"x/{name}": number for number, name in enumerate(names[1:])}
+    assert sum(compared) <= 3 * 2 * 2000
+
+
+def test_accents_match_in_either_unicode_form():
+    assert matched(["caf\u00e9.jpg"], ["cafe\u0301.jpg"]) == {"cafe\u0301.jpg": 0}
+
+
+def opened(tmp_path, labels):
+    (tmp_path / "a.jpg").touch()
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    return open_data_set(tmp_path, tmp_path / "labels.json", None, None)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *({"bbox": box} for box in ([5, 5, -3, 4], [5, 5, 0, 4], [5, 5, float("nan"), 4], [1, 2, 3], None, "x")),
+        *({"image_id": 7}, {"category_id": 7}, {"image_id": None}),
+    ],
+)
+def test_one_bad_annotation_is_skipped_and_counted(tmp_path, fault):
+    labels = patches.labels(["a.jpg"])
+    labels["annotations"].insert(1, labels["annotations"][0] | fault)
+    data = opened(tmp_path, labels)
+    assert (data.skipped_labels, len(data.objects(data.photos[0], (192, 128)).boxes)) == (1, 3)
+    assert "skipped 1 of the 4 labels, such as annotations[1]" in data.notes[0]
+
+
+def test_a_polygon_stands_in_for_a_missing_box(tmp_path):
+    labels = patches.labels(["a.jpg"])
+    labels["annotations"][0] |= {"bbox": [], "segmentation": [[10, 20, 50, 20, 30, 60]]}
+    data = opened(tmp_path, labels)
+    assert data.objects(data.photos[0], (192, 128)).boxes[0].tolist() == [10, 20, 40, 40]
+
+
+@pytest.mark.parametrize(
+    ("convert", "cause"),
+    [(lambda box: box / [192, 128, 192, 128], r"0\.\.1 units"), (lambda box: box + np.r_[0, 0, box[:2]], "x1, y1, x2")],
+)
+def test_boxes_in_other_units_are_named_as_the_cause(tmp_path, convert, cause):
+    labels = patches.labels(["a.jpg"])
+    for each in labels["annotations"]:
+        each["bbox"] = convert(np.array(each["bbox"])).tolist()
+    with pytest.raises(InputError, match=cause):
+        opened(tmp_path, labels)

@@ -1,10 +1,14 @@
 import json
+from dataclasses import astuple
 
+import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
-from nms_onnx import InputError, evaluate
+from nms_onnx import Detections, InputError, evaluate
 from tests import patches
+from tests.support import cli
 
 SIZE = (patches.WIDTH, patches.HEIGHT)  # at the network's own size the boxes are exact
 
@@ -65,10 +69,15 @@ def test_what_bears_on_the_figures_is_noted(measure):
         labels["images"].append({"id": 1, "file_name": "elsewhere.png"})
         labels["categories"][0]["name"] = "crimson"
 
-    result = measure(change, max_det=5, target="gpu", candidates=5)
-    assert (result.ap, result.inexact) == (pytest.approx(100), 2)
-    for note, words in zip(result.notes, ("2 of the 3", "'crimson'", "at most 5", "--candidates"), strict=True):
+    result = measure(change, max_det=3)
+    assert (result.ap, result.inexact, result.capped) == (pytest.approx(100), 0, 2)
+    for note, words in zip(result.notes, ("2 of the 3", "'crimson'", "at most 3"), strict=True):
         assert words in note
+
+
+def test_a_gpu_model_says_when_it_ran_out_of_candidates(measure):
+    result = measure(target="gpu", candidates=5)
+    assert (result.inexact, result.quality.f1, "candidates" in result.notes[0]) == (2, 100, True)
 
 
 def test_classes_without_names_follow_the_order_of_the_ids(measure):
@@ -87,12 +96,101 @@ def test_a_photo_labelled_at_another_size_is_left_out(measure):
     ("options", "cause"),
     [
         ({"names": ("x", "y", "z")}, "no class of"),
-        ({"task": "obb"}, "rotated"),
         ({"preprocessing": False}, "how its photos are prepared"),
         ({"change": lambda labels: labels.pop("annotations")}, "no labelled object"),
-        ({"change": lambda labels: labels["categories"].append({"id": 1, "name": "x"}), "names": None}, "--names"),
+        (
+            {"change": lambda labels: labels["categories"].append({"id": 1, "name": "x"}), "names": None},
+            "class names with names",
+        ),
     ],
 )
 def test_what_cannot_be_measured_is_refused(measure, options, cause):
     with pytest.raises(InputError, match=cause):
         measure(**options)
+
+
+def test_precision_recall_and_counting_are_at_the_models_own_thresholds(measure):
+    result = measure(lambda labels: labels["annotations"].pop(0), conf=0.5)  # it misses green; one blue is unlabelled
+    assert astuple(result.quality) == pytest.approx((75, 60, 200 / 3, 1.5))
+    assert [(each.name, each.labels, each.quality.recall) for each in result.classes] == [
+        *(("red", 2, 100), ("green", 2, 0), ("blue", 1, 100))
+    ]
+    assert [each.ap["boxes"].ap for each in result.classes] == pytest.approx([100, 100, 50])
+
+
+def test_a_cap_filled_by_weaker_boxes_does_not_change_the_counts(measure):
+    assert measure(max_det=1, class_conf="blue=0.95").classes[0].quality.recall == 100  # red, once blue is out
+
+
+def test_every_detection_is_scored_unless_cocos_limit_is_chosen(tmp_path):
+    Image.fromarray(patches.photo(*SIZE)).save(tmp_path / "a.png")
+    labels = patches.labels(["a.png"], SIZE)
+    labels["annotations"] *= 2
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    model = patches.saved(tmp_path / "m.onnx", iou=0.95)  # which keeps both boxes of each rectangle
+    results = [evaluate(model, tmp_path, tmp_path / "labels.json", max_scored=most)[0] for most in (None, 1)]
+    assert [each.ap50 for each in results] == pytest.approx([100, 50], abs=0.5)
+
+
+def test_roboflows_dummy_category_is_no_class(measure):
+    def change(labels):
+        for each in (*labels["categories"], *labels["annotations"]):
+            key = "category_id" if "category_id" in each else "id"
+            each |= {key: 4 - each[key] // 10, "supercategory": "shapes"}
+        labels["categories"].insert(0, {"id": 0, "name": "shapes", "supercategory": "none"})
+
+    assert measure(change, names=None).ap == pytest.approx(100)
+
+
+def test_accented_names_match_in_either_unicode_form(measure):
+    result = measure(lambda labels: labels["categories"][0].update(name="ros\u00e9"), names=("rose\u0301", "a", "b"))
+    assert [each.name for each in result.classes] == ["ros\u00e9"]
+
+
+def yolo_set(folder, row, more=""):
+    """One photo, with `row(corners)` as the numbers of each rectangle's label."""
+    Image.fromarray(patches.photo(*SIZE)).save(folder / "a.png")
+    rows = [[number, *row(box)] for number, box in zip(patches.CLASSES, patches.true_boxes(*SIZE), strict=True)]
+    np.savetxt(folder / "a.txt", rows)
+    (folder / "data.yaml").write_text(f"val: .\nnames: [red, green, blue]\n{more}")
+    return folder / "data.yaml"
+
+
+def centred(box):
+    return np.r_[box[:2] + box[2:], 2 * (box[2:] - box[:2])] / 2 / [*SIZE, *SIZE]
+
+
+def turned(box, angle):
+    return (Detections([[*centred(box) * [*SIZE, *SIZE], angle]], [1], [0]).corners / SIZE).ravel()
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "right", "wrong"),
+    [
+        ("obb", "rotated", lambda box: turned(box, patches.ANGLE), lambda box: turned(box, -patches.ANGLE)),
+        ("segment", "masks", lambda box: turned(box, 0), lambda box: turned(box, 0)[:6]),
+        (
+            *("pose", "keypoints", lambda box: np.r_[centred(box), box / [*SIZE, *SIZE]]),
+            lambda box: np.r_[centred(box), box[[2, 3, 0, 1]] / [*SIZE, *SIZE]],
+        ),
+    ],
+)
+def test_each_task_gets_its_own_ap(tmp_path, capsys, task, kind, right, wrong):
+    model, more = patches.saved(tmp_path / "m.onnx", task=task), "kpt_shape: [2, 2]" if task == "pose" else ""
+    (good,), (bad,) = (evaluate(model, data=yolo_set(tmp_path, row, more)) for row in (right, wrong))
+    assert getattr(good, kind).ap > 90 > 75 > getattr(bad, kind).ap
+    assert bad.ap == pytest.approx(good.ap)
+    status, out, _ = cli(capsys, "eval", model, "--data", tmp_path, "--per-class")
+    assert (status, out.count(kind)) == (0, 3)
+    (boxes_only,) = evaluate(model, data=yolo_set(tmp_path, centred))
+    assert (getattr(boxes_only, kind), "only upright boxes" in boxes_only.notes[0]) == (None, True)
+
+
+def test_a_table_compares_like_with_like(tmp_path, capsys):
+    onnx.save(patches.bare(), tmp_path / "bare.onnx")
+    models = [tmp_path / "bare.onnx", patches.saved(tmp_path / "m.onnx", classes="red,blue", conf=0.7)]
+    before, after = evaluate(models, data=yolo_set(tmp_path, centred))
+    assert [[each.name for each in result.classes] for result in (before, after)] == [["red", "blue"]] * 2
+    assert (before.ap, before.quality.recall, after.quality.recall) == (pytest.approx(100), 100, 50)
+    out = cli(capsys, "eval", *models, "--data", tmp_path).out
+    assert (out.count("'green'"), out.count("bare.onnx: it is fed and decoded as")) == (1, 1)

@@ -56,8 +56,8 @@ def test_what_cannot_be_compared_is_refused():
     for models, options, cause in [
         ([patches.bare(batch=1), patches.bare(batch=2)], {}, "fixed batch of 1"),
         (patches.bare(), {"size": 320}, "fixed at 96x64"),
-        (patches.bare(), {"runs": 0}, "--runs"),
-        (patches.bare(), {"batch": 0}, "--batch"),
+        (patches.bare(), {"runs": 0}, "runs cannot"),
+        (patches.bare(), {"batch": 0}, "batch cannot"),
         (nms_onnx.build().model, {}, "not photos"),
         ([], {}, "no models"),
     ]:

@@ -1,0 +1,126 @@
+"""Which category each of a model's classes is, and which listed picture each photo on disk is."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.datasets.coco import Labels, Picture
+from nms_onnx.datasets.dataset import Category, DataSet
+from nms_onnx.spec.record import Record
+
+Item = TypeVar("Item")
+Paths = list[tuple[str, Item]]  # each with the part of its path that is still to be compared
+
+
+def match_categories(labels: Labels | DataSet, record: Record, label: object) -> dict[int, Category]:
+    """The category of each class that has one: by name, or by order where either side has no names."""
+    if not matched_by_name(labels, record):
+        return _by_order(labels, record, label)
+    # Some tools add an unused parent category under the same name, so the most used one wins.
+    named = {_class_key(str(each)): each for each in sorted(labels.categories, key=lambda each: each.uses)}
+    keys = [_class_key(name) for name in record.names or ()]
+    matches = {number: named[key] for number, key in enumerate(keys) if key in named}
+    if not matches:
+        raise InputError(
+            f"no class of {label} ({_some(record.names or ())}) is among the labels' categories "
+            f"({_some(map(str, labels.categories))}). Use the labels of its data set, or rename its classes with "
+            "`nms-onnx append --names`."
+        )
+    return matches
+
+
+def matched_by_name(labels: Labels | DataSet, record: Record) -> bool:
+    made_up = all(re.fullmatch(rf"class_?{number}", name) for number, name in enumerate(record.names or ()))
+    return not made_up and any(each.name is not None for each in labels.categories)
+
+
+def _by_order(labels: Labels | DataSet, record: Record, label: object) -> dict[int, Category]:
+    count = len(record.names) if record.names else record.head.scores.classes if record.head else None
+    ordered = sorted(labels.categories, key=lambda each: (len(str(each.id)), str(each.id)))
+    if count != len(ordered):
+        ordered = [each for each in ordered if not each.placeholder]
+    if count == len(ordered):
+        return dict(enumerate(ordered))
+    if all(each.name is None for each in ordered):
+        if len(ordered) < (count or 0):  # the last classes happen to have no labels
+            return dict(enumerate(ordered))
+        raise InputError(f"{label} has {count} classes, but the labels have {len(ordered)}. Use its own data set.")
+    raise InputError(
+        f"{label} has {count} classes without names, and the labels have {len(ordered)} categories. "
+        "Give its class names with --names."
+    )
+
+
+def match_photos(labels: Labels, photos: Iterable[Path], label: object) -> dict[Path, Picture]:
+    """The entry of each photo that has one: by file name, by folder where names repeat, and then by letter case."""
+    on_disk = _by_last_part([(path_key(photo.absolute().as_posix()), photo) for photo in photos])
+    listed = _by_last_part([(path_key(_as_posix(each)), each) for each in labels.images])
+    matches: dict[Path, Picture] = {}
+    for name, namesakes in on_disk.items():
+        if name in listed:
+            matches.update(_pairs(namesakes, listed[name], label))
+    if not matches:
+        some = _some(each.file_name for each in labels.images)
+        raise InputError(f"none of the photos is listed in {label} ({some}). Give the photos that it labels.")
+    return dict(sorted(matches.items(), key=lambda pair: str(pair[0])))
+
+
+def path_key(path: str) -> str:
+    """Equal for spellings that Windows or macOS take as one. macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def _pairs(photos: Paths[Path], pictures: Paths[Picture], label: object) -> Iterator[tuple[Path, Picture]]:
+    """Pairs among photos and pictures whose paths end alike. Each step back compares one more folder."""
+    if len(photos) == len(pictures) == 1:
+        yield photos[0][1], pictures[0][1]
+        return
+    on_disk, listed = _by_last_part(photos), _by_last_part(pictures)
+    shared = {folder for folder in on_disk if folder and folder in listed}
+    for folder in shared:
+        yield from _pairs(on_disk.pop(folder), listed.pop(folder), label)
+    if shared:  # then folders do tell these apart, and an entry in another folder is another photo
+        listed = {"": listed.get("", [])}
+    other_photos = [photo for group in on_disk.values() for _, photo in group]
+    other_pictures = [picture for group in listed.values() for _, picture in group]
+    if other_photos and other_pictures:
+        yield from _by_case(other_photos, other_pictures, label)
+
+
+def _by_case(photos: Sequence[Path], pictures: Sequence[Picture], label: object) -> list[tuple[Path, Picture]]:
+    if len(photos) == len(pictures) == 1:
+        return [(photos[0], pictures[0])]
+    on_disk = {photo.name: photo for photo in photos}
+    listed = {_as_posix(picture).rpartition("/")[2]: picture for picture in pictures}
+    if len(on_disk) < len(photos) or len(listed) < len(pictures) or on_disk.keys().isdisjoint(listed):
+        raise InputError(
+            f"cannot tell whether {photos[0]} is the photo {pictures[0].file_name!r} of {label}, since that name "
+            "repeats. Give only the labelled folder, or put folder names in `file_name`."
+        )
+    return [(photo, listed[name]) for name, photo in on_disk.items() if name in listed]
+
+
+def _by_last_part(paths: Paths[Item]) -> dict[str, Paths[Item]]:
+    groups = defaultdict(list)
+    for path, item in paths:
+        start, _, last = path.rpartition("/")
+        groups[last].append((start, item))
+    return dict(groups)
+
+
+def _as_posix(picture: Picture) -> str:
+    return re.sub(r"[\\/]+", "/", picture.file_name.strip()).removeprefix("./")
+
+
+def _class_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", path_key(name))
+
+
+def _some(names: Iterable[str]) -> str:
+    first = [repr(name) for name in islice(names, 4)]
+    return ", ".join([*first[:3], "..."] if len(first) > 3 else first) or "none"

@@ -1,0 +1,89 @@
+"""Any detector file as something to run on photos."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import ModelProto
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.host.loading import Host, Model, load
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.pipeline.api import append
+from nms_onnx.runtime.detector import Detector
+from nms_onnx.runtime.intake import intake_of
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.record import KEY, Record, read_record
+from nms_onnx.spec.settings import SELECTION_OPTIONS
+
+_AS_FOUND: dict[str, Any] = {"dequantise": False, "pushdown": False}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that returns final detections: a file that nms-onnx wrote, or another with NMS added in memory."""
+
+    name: str
+    host: Host
+    record: Record
+    notes: tuple[str, ...] = ()
+
+    @property
+    def head(self) -> Head:
+        assert self.record.head
+        return self.record.head
+
+    def detector(self, proto: ModelProto, providers: Sequence[str] | str | None, threads: int | None) -> Detector:
+        """Runs `proto`, which is this model or a changed copy."""
+        model = proto.SerializeToString()
+        detector = Detector(model, providers=providers, threads=threads, data_folder=self.host.data_folder)
+        detector.label = self.name
+        return detector
+
+
+def stored_record(host: Host, name: str) -> Record | None:
+    metadata = metadata_of(host.proto)
+    return read_record(metadata, name) if KEY in metadata else None
+
+
+def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> list[Subject]:
+    """`options` are `append`'s. Those that describe a network apply only to files that nms-onnx did not write."""
+    hosts = {name: load(model) for name, model in models.items()}
+    records = {name: record for name, host in hosts.items() if (record := stored_record(host, name))}
+    for name, record in records.items():
+        intake_of(record, name)
+    selection = {key: value for key, value in options.items() if key in SELECTION_OPTIONS}
+    if len(records) == len(models):
+        selection = dict(options)
+    subjects = []
+    for name, host in hosts.items():
+        if name not in records:
+            subjects.append(_as_found(name, models[name], host, options, records))
+        elif selection:
+            subjects.append(appended(name, models[name], host, selection))
+        else:
+            subjects.append(Subject(name, host, records[name]))
+    return subjects
+
+
+def appended(name: str, model: Model, host: Host, options: Mapping[str, Any], *notes: str) -> Subject:
+    result = append(model, verify=False, **options)
+    if result.head.preprocessing is None:
+        raise InputError(
+            f"{name} does not show how its photos are prepared. Give --channels, --mean, --std and --fit as in "
+            "training, or let `nms-onnx tune` find them from the labels."
+        )
+    return Subject(name, host.with_proto(result.model), result.record, notes)
+
+
+def _as_found(name: str, model: Model, host: Host, options: Mapping[str, Any], ours: Mapping[str, Record]) -> Subject:
+    """A file that does not say how to read it is read as a model beside it that was made from one like it."""
+    try:
+        return appended(name, model, host, _AS_FOUND | dict(options))
+    except InputError:
+        for other, record in ours.items() if "head" not in options else ():
+            with suppress(InputError):
+                borrowed = {"head": record.head, "names": record.names} | _AS_FOUND | dict(options)
+                return appended(name, model, host, borrowed, f"it is fed and decoded as {other} is.")
+        raise

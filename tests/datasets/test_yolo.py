@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+
+from nms_onnx import InputError
+from nms_onnx.datasets.dataset import MAX_OBJECTS
+from nms_onnx.datasets.labels import open_data_set
+
+ROW, NAMES = "1 0.5 0.25 0.2 0.1\n", "names: [cat, no]\n"
+
+
+@pytest.fixture
+def opened(tmp_path):
+    """Writes files, each with its text, and opens set/data.yaml."""
+
+    def opened(files, split=None):
+        for name, text in files.items():
+            (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "set" / name).write_text(text, "utf-8")
+        return open_data_set(None, None, tmp_path / "set", split)
+
+    return opened
+
+
+@pytest.fixture
+def labelled(opened):
+    return lambda rows, more="": opened({"data.yaml": f"val: v\n{NAMES}{more}", "v/a.jpg": "", "v/a.txt": rows})
+
+
+def objects(data):
+    return data.objects(data.photos[0], (200, 100))
+
+
+@pytest.mark.parametrize(
+    ("description", "folder"),
+    [
+        ("val: images/val", "images/val"),
+        ("path: ../datasets/set\nval: images/val # 1 photo", "images/val"),
+        ("path: /content/gone\nvalidation: [images/val]", "images/val"),
+        ("path: sub\nval: images/val", "sub/images/val"),
+        ("train: ../train/images\nval: ../valid/images\nroboflow: {version: 1}", "valid/images"),
+        ("val: ../valid/images", "valid/images"),
+        ("val: /content/drive/set-3/valid/images", "valid/images"),
+        ("val: C:\\Users\\me\\set\\valid\\images\\", "valid/images"),
+        ("val: relative.txt", "images/val"),
+        ("val: [stale.txt, images/val/a.b.jpg]", "images/val"),
+        ("val: images/val\ndownload: |\n  raise SystemExit", "images/val"),
+    ],
+)
+def test_photos_are_found_wherever_the_file_was_written(opened, tmp_path, description, folder):
+    files = {"data.yaml": f"{description}\n{NAMES}", "relative.txt": "./images/val/a.b.jpg\n"}
+    files |= {"stale.txt": "/gone/images/val/a.b.jpg\n", "images/train/other.jpg": ""}
+    data = opened(files | {f"{folder}/a.b.jpg": "", f"{folder.replace('images', 'labels')}/a.b.txt": ROW})
+    assert [photo.resolve() for photo in data.photos] == [(tmp_path / "set" / folder / "a.b.jpg").resolve()]
+    assert [each.name for each in data.categories] == ["cat", "no"]
+    np.testing.assert_allclose(objects(data).boxes, [[80, 20, 40, 10]])
+
+
+def test_a_missing_split_never_becomes_all_the_photos(opened):
+    with pytest.raises(InputError, match="cannot find the photos 'valid/images'"):
+        opened({"data.yaml": f"val: valid/images\n{NAMES}", "images/a.jpg": "", "labels/a.txt": ROW})
+
+
+def test_photos_without_a_file_are_empty_scenes(opened):
+    files = {"images/cafe\u0301.jpg": "", "images/empty.jpg": "", "labels/CAF\u00c9.TXT": ROW}
+    data = opened({"data.yaml": "test: images\nnames: {1: one, 5: five}", **files}, "test")
+    assert [data.objects(photo, (9, 9)).categories.tolist() for photo in data.photos] == [[0], []]
+    assert "1 of the 2 photos have no label file" in data.notes[0]
+
+
+def test_polygons_and_keypoints(labelled):
+    data = labelled("0 0.1 0.1 0.5 0.1 0.1 0.9\r\n\r\n")
+    assert data.has_outlines
+    np.testing.assert_allclose(objects(data).outlines[0], [[[20, 10], [100, 10], [20, 90]]])
+    np.testing.assert_allclose([*objects(data).boxes[0], *objects(data).areas], [20, 10, 80, 80, 3200])
+    for shape, points, expected in [(3, "0.5 0.25 2 0 0 0", [0, 0, 0]), (2, "0.5 0.25 -1 -1", [-200, -100, 0])]:
+        (found,) = objects(labelled(f"{ROW.strip()} {points}", f"kpt_shape: [2, {shape}]")).keypoints
+        assert found.tolist() == [[100, 25, shape - 1], expected]
+
+
+@pytest.mark.parametrize("row", ["0 0.5 0.5 0 0.1", "0 0.5 0.5 nan 0.1", "2 0.5 0.5 0.1 0.1", "0 0.5", "x", ROW])
+def test_one_bad_row_is_skipped_and_counted(labelled, row):
+    data = labelled(ROW + row)
+    assert (len(objects(data).boxes), data.skipped_labels) == (1, 1)
+    assert "a.txt, line 2" in data.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "more", "cause"),
+    [
+        ("0 100 25 40 10", "", "not pixels"),
+        ("0 0,5 0,5 0,2 0,1", "", "decimal points"),
+        ("0 0.5 0.5 0.2 0.1 0.5 0.5 2 0.5 0.5 2", "", "kpt_shape"),
+        ("0 0.5 0.5 0.2 0.1 0.5 0.5 2", "kpt_shape: [17, 3]", "asks for 56"),
+        (ROW, "nc: 3", "`nc` is 3"),
+        (ROW, "kpt_shape: [2, 3]\nkpt_oks_sigmas: [0.1]", "kpt_oks_sigmas"),
+        (ROW, "val: [", "not a usable data.yaml"),
+        (ROW, "val:\ntrain: v", "Try split.*train"),
+        pytest.param("".join(f"0 0.5 0.5 0.1 0.1{n:05}\n" for n in range(MAX_OBJECTS + 1)), "", "limit", id="limit"),
+    ],
+)
+def test_what_would_be_misread_is_refused(labelled, rows, more, cause):
+    with pytest.raises(InputError, match=cause):
+        labelled(rows, more)
+
+
+def test_a_folder_of_label_files_needs_no_yaml(labelled, tmp_path):
+    labelled(ROW)
+    folder = tmp_path / "set" / "v"
+    assert [each.name for each in open_data_set(folder, folder, None, None).categories] == [None, None]
+    (folder / "classes.txt").write_text("cat\ndog\n")
+    assert [each.name for each in open_data_set(folder, folder, None, None).categories] == ["cat", "dog"]
+    with pytest.raises(InputError, match=r"That of a\.jpg belongs at"):
+        open_data_set(folder, tmp_path, None, None)
