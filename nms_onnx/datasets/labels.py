@@ -42,6 +42,8 @@ def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike
 
 
 def _yaml_in(path: Path) -> Path:
+    if path.suffix.lower() == ".json":
+        raise InputError(f"--data is for a YOLO data.yaml. For COCO labels such as {path}, give --images and --labels.")
     if not path.is_dir():
         return path
     files = [file for pattern in ("*.yaml", "*.yml") for file in path.glob(pattern)]

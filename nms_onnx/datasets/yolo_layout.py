@@ -45,7 +45,7 @@ def read_description(file: Path, split: str) -> tuple[Description, list[str]]:
     except (msgspec.ValidationError, yaml.YAMLError, RecursionError) as error:
         raise InputError(
             f"{file} is not a usable data.yaml: {' '.join(str(error).split())}. It needs `val`, a folder of photos, "
-            "and `names`. For COCO JSON, give --images and --labels instead."
+            "and `names`."
         ) from error
     if entries is None:
         others = " or ".join(f"--split {key}" for key in ("train", *_VALIDATION, "test") if key in keys)
