@@ -1,25 +1,29 @@
 """The model that `append` writes: a host, and every stage joined to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto
 
 from nms_onnx import __version__
 from nms_onnx.graph.decode import decode, score_bound
 from nms_onnx.graph.filter import emit_thresholds
-from nms_onnx.graph.image import boxes_to_source, emit_image_input, points_to_source
+from nms_onnx.graph.image import Placement, boxes_to_source, declared_frames, emit_image_input, points_to_source
+from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs, packed_metadata
 from nms_onnx.graph.priors import level_shapes
 from nms_onnx.graph.reading import Extent, Reader
-from nms_onnx.graph.stages import Source, attach, emit_selection
+from nms_onnx.graph.stages import Source, emit_selection
 from nms_onnx.heads.fitting import level_boxes
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
-from nms_onnx.ir.builder import FLOAT, Builder
+from nms_onnx.ir.builder import FLOAT, Builder, Tensor
+from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.editor import builder_for as builder_for
 from nms_onnx.passes.folding import fold_static
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.head import Head
+from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 
 MakeReader = Callable[[Builder, Probe, Head, Extent], Reader]
@@ -33,52 +37,66 @@ def append_nms(
     make_reader: MakeReader = Reader,
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
-    model, network = topology.copy_of(probe.host.proto), probe.network
-    if settings.device.needs_constant_shapes:
-        fold_static(model, probe)
-    g = builder_for(model)
-    placement = None
-    if settings.input == "image" and head.preprocessing:
-        with g.stage("image"):
-            placement = emit_image_input(g, settings, head.preprocessing, network)
+    editor, network = _editor_for(probe, settings), probe.network
+    g, batch = editor.g, _declared_batch(editor, network)
+    placement = _take_frames(editor, settings, head, network, batch) if settings.input == "image" else None
     reader = make_reader(g, probe, head, measure_extent(g, probe, head))
-    rotated, classes = head.task.rotated, head.scores.classes or 1
-    source = Source(
-        *reader.extent[:2], classes, rotated, partial(score_bound, reader), reader.select, partial(decode, reader)
-    )
-    candidates, selection, taps = emit_selection(source, emit_thresholds(g, settings, classes), settings)
-
-    declared = next(value for value in model.graph.input if value.name == network.name)
-    batch = network.batch or declared.type.tensor_type.shape.dim[0].dim_param
+    thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
+    candidates, selection, taps = emit_selection(_source(reader), thresholds, settings)
     with g.stage("output"):
-        boxes, extras = candidates.boxes, candidates.extras
-        if placement:
-            boxes = boxes_to_source(boxes, rotated, placement)
-            extras = (
-                points_to_source(extras, head.keypoints.values, placement)
-                if extras is not None and head.task.has_keypoints
-                else extras
-            )
+        boxes, extras = _in_frame(candidates.boxes, candidates.extras, head, placement)
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)
-    if placement:
-        width, height = settings.frame or ("frame_width", "frame_height")
-        shape = [batch, height, width, len(settings.frame_format)]
-        declared.CopyFrom(helper.make_tensor_value_info(metadata.IMAGE_INPUT, TensorProto.UINT8, shape))
-
     record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
-    entries = {}
-    if settings.layout == "packed":
-        ours = packed_metadata(head, network, names)
-        entries = ours | {key: value for key, value in topology.metadata_of(model).items() if key == "stride"}
-        entries["end2end"] = "True"
-    attach(model, g, outputs, record, entries)
-    return model, record
+    return finish_model(editor, outputs, record, consumer_metadata(record, editor.metadata)), record
 
 
-def builder_for(model: ModelProto) -> Builder:
-    """A builder whose names cannot collide with the model's."""
-    taken = {name.partition("/")[0] for name in topology.all_names(model.graph)}
-    return Builder(topology.opset_of(model), topology.unused_name("nms", taken))
+def _editor_for(probe: Probe, settings: Settings) -> Editor:
+    model = probe.host.proto
+    if settings.device.needs_constant_shapes:
+        model = topology.copy_of(model)
+        fold_static(model, probe)
+    return Editor(model, "nms")
+
+
+def _declared_batch(editor: Editor, network: NetworkInput) -> int | str:
+    value = next(value for value in editor.inputs if value.name == network.name)
+    return network.batch or value.type.tensor_type.shape.dim[0].dim_param
+
+
+def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, batch: int | str) -> Placement:
+    """Put `image` in the place of the network's own input."""
+    assert head.preprocessing
+    position = [value.name for value in editor.inputs].index(network.name)
+    with editor.g.stage("image"):
+        tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network)
+    editor.replace(network.name, tensor)
+    editor.inputs.insert(position, declared_frames(settings, batch))
+    return placement
+
+
+def _source(reader: Reader) -> Source:
+    classes, rotated = reader.head.scores.classes or 1, reader.head.task.rotated
+    bound = partial(score_bound, reader)
+    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, partial(decode, reader))
+
+
+def _in_frame(
+    boxes: Tensor, extras: Tensor | None, head: Head, placement: Placement | None
+) -> tuple[Tensor, Tensor | None]:
+    if placement is None:
+        return boxes, extras
+    if extras is not None and head.task.has_keypoints:
+        extras = points_to_source(extras, head.keypoints.values, placement)
+    return boxes_to_source(boxes, head.task.rotated, placement), extras
+
+
+def consumer_metadata(record: metadata.Record, found: Mapping[str, str]) -> dict[str, str]:
+    """The entries that other programs read, given those `found` in the model."""
+    if record.settings.layout != "packed":
+        return {}
+    assert record.head and record.input
+    entries = packed_metadata(record.head, record.input, record.names) | {"end2end": "True"}
+    return entries | {"stride": found.get("stride", entries["stride"])}
 
 
 def measure_extent(g: Builder, probe: Probe, head: Head) -> Extent:

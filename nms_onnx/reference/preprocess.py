@@ -1,13 +1,12 @@
 """From a photo to the network's input, and from the network's pixels back to the photo's."""
 
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
 from nms_onnx.spec.head import LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import NetworkInput
-
-_STRIP = 32  # rows resized at a time, few enough for the temporary arrays to stay in the cache
 
 
 class Placement(NamedTuple):
@@ -16,6 +15,7 @@ class Placement(NamedTuple):
     source: tuple[int, int]
     resized: tuple[int, int]
     margin: tuple[int, int]
+    padded: tuple[int, int]  # the size of that input
 
     @property
     def scale(self) -> np.ndarray:
@@ -37,61 +37,61 @@ class Placement(NamedTuple):
         return np.clip(corners, 0, np.array(self.source, np.float32)).reshape(-1, 4)
 
 
-def place(source: tuple[int, int], network: tuple[int, int], fit: Fit) -> Placement:
-    """How a photo of `source` (width, height) is fitted into an input of `network` (width, height)."""
+def place(source: tuple[int, int], network: tuple[int, int], fit: Fit, stride: int | None = None) -> Placement:
+    """How a photo of `source` (width, height) is fitted into an input of `network` (width, height).
+
+    With `stride`, that size is an upper bound, and the photo is padded only to the next multiple.
+    """
     if fit == "stretch":
-        return Placement(source, network, (0, 0))
+        return Placement(source, network, (0, 0), network)
     (width, height), (full_width, full_height) = source, network
     new_width = min(max((2 * width * full_height + height) // (2 * height), 1), full_width)
     new_height = min(max((2 * height * full_width + width) // (2 * width), 1), full_height)
+    if stride:
+        full_width, full_height = ceil(new_width / stride) * stride, ceil(new_height / stride) * stride
     margin = ((full_width - new_width) // 2, (full_height - new_height) // 2) if fit == "letterbox" else (0, 0)
-    return Placement(source, (new_width, new_height), margin)
+    return Placement(source, (new_width, new_height), margin, (full_width, full_height))
 
 
-def resize(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """uint8 [H,W,C] at `size` (width, height): bilinear between pixel centres, with no antialiasing."""
-    height, width, channels = image.shape
-    if (width, height) == size:
-        return image
-    above, below, down = _neighbours(height, size[1])
-    left, right, across = _neighbours(width, size[0], channels)
-    resized = np.empty((size[1], size[0] * channels), np.uint8)
-    for top in range(0, size[1], _STRIP):
-        strip = slice(top, top + _STRIP)
-        upper, lower = (image[rows[strip]].reshape(-1, width * channels) for rows in (above, below))
-        first, second = (
-            _blend(upper.take(columns, 1), lower.take(columns, 1), down[strip, None]) for columns in (left, right)
-        )
-        resized[strip] = _blend(first, second, across) + np.float32(0.5)
-    return resized.reshape(size[1], size[0], channels)
+def resample(image: np.ndarray, size: tuple[int, int], antialias: bool = True) -> np.ndarray:
+    """[H,W,C] at `size` (width, height), as float32.
+
+    A new pixel is the mean of evenly spread bilinear samples, as few as leave them at most two old pixels apart.
+    That is one sample unless the side shrinks by more than 2x, and always one without `antialias`.
+    """
+    rows = _resample_rows(image, size[1], antialias)
+    return _resample_rows(rows.swapaxes(0, 1), size[0], antialias).swapaxes(0, 1)
 
 
-def _neighbours(before: int, after: int, channels: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each value along a resized axis: the indices of the old ones on either side, and the second's weight."""
-    position = np.clip((np.arange(after) + 0.5) * (before / after) - 0.5, 0, before - 1).repeat(channels)
-    first, channel = position.astype(np.intp), np.tile(np.arange(channels), after)
-    second = np.minimum(first + 1, before - 1)
-    return first * channels + channel, second * channels + channel, (position - first).astype(np.float32)
+def _resample_rows(image: np.ndarray, count: int, antialias: bool) -> np.ndarray:
+    samples = ceil(len(image) / (2 * count)) if antialias else 1
+    centres = (np.arange(count * samples) + 0.5) * len(image) / (count * samples)
+    position = np.clip(centres - 0.5, 0, len(image) - 1)
+    above, below = np.floor(position).astype(int), np.ceil(position).astype(int)
+    share = (position - above).astype(np.float32)[:, None, None]
+    sampled = image[above] * (1 - share) + image[below] * share
+    return sampled.reshape(count, samples, *image.shape[1:]).mean(axis=1)
 
 
-def _blend(first: np.ndarray, second: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    first = first.astype(np.float32, copy=False)
-    return first + (second - first) * weight
+def resize(image: np.ndarray, size: tuple[int, int], antialias: bool = True) -> np.ndarray:
+    """uint8 [H,W,C] at `size` (width, height)."""
+    return np.ascontiguousarray(np.rint(resample(image, size, antialias)), np.uint8)
 
 
-def preprocess(photo: np.ndarray, steps: Preprocessing, network: NetworkInput) -> tuple[np.ndarray, Placement]:
+def preprocess(
+    photo: np.ndarray, steps: Preprocessing, network: NetworkInput, antialias: bool = True
+) -> tuple[np.ndarray, Placement]:
     """An RGB uint8 photo [H,W,3] as the network's input, a batch of one, and where it lies in that input."""
-    placement = place((photo.shape[1], photo.shape[0]), network.size, steps.fit)
+    placement = place((photo.shape[1], photo.shape[0]), network.size, steps.fit, network.stride)
     (width, height), (left, top) = placement.resized, placement.margin
-    planes = np.full((3, network.size[1], network.size[0]), steps.pad, np.float32)
-    planes[:, top : top + height, left : left + width] = resize(photo, placement.resized).transpose(2, 0, 1)
+    pixels = np.full((placement.padded[1], placement.padded[0], 3), steps.pad, np.float32)
+    pixels[top : top + height, left : left + width] = resample(photo, placement.resized, antialias)
     if network.channels == 1:
-        planes = np.tensordot(np.array([LUMA], np.float32), planes, 1)
+        pixels = pixels @ np.array(LUMA, np.float32)[:, None]
     elif steps.channels == "bgr":
-        planes = planes[::-1]
-    planes -= np.array(steps.mean, np.float32)[:, None, None]
-    planes /= np.array(steps.std, np.float32)[:, None, None]
+        pixels = pixels[..., ::-1]
+    pixels = (pixels - np.array(steps.mean, np.float32)) / np.array(steps.std, np.float32)
     if network.dtype == "uint8":
-        planes = np.rint(planes)
-    tensor = planes if network.axes.endswith("chw") else planes.transpose(1, 2, 0)
+        pixels = np.rint(pixels)
+    tensor = pixels.transpose(2, 0, 1) if network.axes.endswith("chw") else pixels
     return np.ascontiguousarray(tensor[None] if network.axes[0] == "n" else tensor, network.dtype), placement

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.reference.preprocess import Placement, place, preprocess, resize
+from nms_onnx.reference.preprocess import Placement, place
+from nms_onnx.runtime.preprocessing import placed_planes, to_tensor
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.spec.settings import Settings, parse_settings
+
+_LEAST_KEPT = 0.7  # a 4:3 photo in a 16:9 frame keeps 0.75 of its size, and a portrait one 0.56
 
 
 class Route(NamedTuple):
@@ -31,31 +34,47 @@ class Intake(NamedTuple):
         return IMAGE_INPUT if self.settings.input == "image" else self.network.name
 
     def prepare(self, photo: np.ndarray) -> tuple[np.ndarray, Route]:
-        """An RGB uint8 photo [H,W,3] as the model's input, a batch of one."""
+        """An RGB uint8 photo [H,W,3] as the model's input, a batch of one. A `frame[..., ::-1]` view is as quick."""
+        size = photo.shape[1], photo.shape[0]
         if self.settings.input == "tensor":
-            tensor, placement = preprocess(photo, self.steps, self.network)
-            return tensor, Route(ours=placement)
+            placement = self._place(size)
+            return to_tensor(photo, placement, self.steps, self.network, self.settings.antialias), Route(placement)
         ours = None
-        if self.settings.frame not in (None, (photo.shape[1], photo.shape[0])):
+        if self.settings.frame not in (None, size):
             photo, ours = self._fit_to_frame(photo)
         frame = _in_format(photo, self.settings.frame_format)[None]
         return frame, Route(ours, self.placement_in_graph(frame))
 
     def placement_in_graph(self, frames: np.ndarray) -> Placement:
-        return place((frames.shape[2], frames.shape[1]), self.network.size, self.steps.fit)
+        return self._place((frames.shape[2], frames.shape[1]))
+
+    def check_shape(self, photo: np.ndarray, label: object) -> None:
+        """Refuse a photo that would be padded into the fixed frame, and shrunk much further with it."""
+        size, frame = (photo.shape[1], photo.shape[0]), self.settings.frame
+        if frame is None or self.settings.tile:
+            return
+        longer = int(size[1] > size[0])  # rounding tells least on this side
+        in_frame = place(size, frame, self.steps.fit).resized[longer]
+        kept = in_frame / self._place(frame).scale[longer] / self._place(size).resized[longer]
+        if kept < _LEAST_KEPT:
+            raise InputError(
+                f"{label} takes frames of {frame[0]}x{frame[1]}. Padded into one, a photo of {size[0]}x{size[1]} would "
+                f"reach the network at {kept:.0%} of the size that it should. Run `nms-onnx append` without --frame."
+            )
 
     def stack(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """Prepared inputs of one shape as a batch. The last is repeated to fill a fixed batch."""
         filled = [*inputs, *[inputs[-1]] * ((self.network.batch or 0) - len(inputs))]
         return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
+    def _place(self, size: tuple[int, int]) -> Placement:
+        return place(size, self.network.size, self.steps.fit, self.network.stride)
+
     def _fit_to_frame(self, photo: np.ndarray) -> tuple[np.ndarray, Placement]:
         assert self.settings.frame
         placement = place((photo.shape[1], photo.shape[0]), self.settings.frame, self.steps.fit)
-        (width, height), (left, top) = placement.resized, placement.margin
-        frame = np.full((self.settings.frame[1], self.settings.frame[0], 3), self.steps.pad, np.uint8)
-        frame[top : top + height, left : left + width] = resize(photo, placement.resized)
-        return frame, placement
+        planes = placed_planes(photo, placement, self.steps.pad, self.settings.antialias)
+        return np.rint(planes).astype(np.uint8).transpose(1, 2, 0), placement
 
 
 def intake_of(record: Record, label: object) -> Intake:

@@ -76,7 +76,7 @@ class Masks:
     def _cell_positions(self, axis: int, start: int, stop: int) -> np.ndarray:
         """Where pixels `start:stop` of an axis (0 is x) lie among the prototypes' cells."""
         position = np.arange(start, stop) + 0.5
-        for source, resized, margin in self.placements:
+        for source, resized, margin, _ in self.placements:
             position = position * (resized[axis] / source[axis]) + margin[axis]
         cells = self.prototypes.shape[2 - axis]
         return (position * (cells / self.network[axis]) - 0.5).clip(0, cells - 1).astype(np.float32)

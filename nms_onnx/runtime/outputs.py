@@ -36,7 +36,8 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
             keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
         elif record.head.task.has_masks:
             placements = [placement for placement in route if placement]
-            masks = Masks(boxes, extras, outputs["mask_prototypes"][image], record.input.size, placements)
+            covered = placements[-1].padded if placements else record.input.size
+            masks = Masks(boxes, extras, outputs["mask_prototypes"][image], covered, placements)
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     capped = len(scores) >= record.settings.max_det
     return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact, capped)

@@ -17,14 +17,13 @@ from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.spec.record import NetworkInput, Record
 from nms_onnx.verification.samples import generated_photos
 
-_FRAME_SIZES = ((803, 451), (333, 500))  # wide and tall, and neither a round ratio
+_FRAME_SIZES = ((1403, 789), (333, 500))  # wide and tall, neither a round ratio, and one large enough to be averaged
 
 
 class Case(NamedTuple):
     label: str
     feeds: Feeds
     batch: int
-    size: tuple[int, int] = (0, 0)  # of the network's input
     frames: Sequence[np.ndarray] = ()  # RGB, with --input image
     blank: bool = False
 
@@ -39,14 +38,15 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Path]) -> I
     assert network is not None
 
     def case(label: str, pixels: list[np.ndarray], network: NetworkInput, blank: bool = False) -> Case:
-        frames = []
-        if record.settings.input == "image":
+        takes_frames = record.settings.input == "image"
+        if takes_frames or network.stride:  # a batch has one shape
             size = record.settings.frame or (pixels[0].shape[1], pixels[0].shape[0])
-            pixels = frames = [resize(photo, size) for photo in pixels]
+            pixels = [photo if photo.shape[1::-1] == size else resize(photo, size) for photo in pixels]
+        frames = pixels if takes_frames else []
         intake = Intake(network, steps_of(record), record.settings)
         batch = network.batch or len(pixels)
         feeds = {intake.name: intake.stack([intake.prepare(photo)[0] for photo in pixels])}
-        return Case(label, feeds | other_feeds(original.host.proto, batch), batch, network.size, frames, blank)
+        return Case(label, feeds | other_feeds(original.host.proto, batch), batch, frames, blank)
 
     step = network.batch or 1
     for start in track(range(0, len(photos), step), "Verifying"):
@@ -55,7 +55,9 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Path]) -> I
         yield case("a generated picture", generated_photos(step, _FRAME_SIZES[0]), network)
     yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)], network, blank=True)
     if not photos or network.free_size or not network.batch:
-        other = replace(network, size=original.runs[-1].size) if network.free_size else network
+        other = network
+        if network.free_size and record.settings.input == "tensor":
+            other = replace(network, size=original.runs[-1].size, stride=None)
         pixels = generated_photos(network.batch or 3, _FRAME_SIZES[1], seed=1)
         if len(photos) >= len(pixels):
             pixels = [read_photo(path) for path in photos[: len(pixels)]]

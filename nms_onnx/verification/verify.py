@@ -11,7 +11,7 @@ from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.reference.decode import Decoded, decode
 from nms_onnx.reference.preprocess import Placement, preprocess
-from nms_onnx.spec.record import IMAGE_INPUT, Record
+from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, detector_cases, steps_of
 from nms_onnx.verification.checking import Checker, located
@@ -20,7 +20,7 @@ from nms_onnx.verification.runtimes import OnnxRuntime, Runtime
 from nms_onnx.verification.samples import generated_boxes
 from nms_onnx.verification.selection import compare_output
 
-_GREY_LEVELS = 2.0  # runtimes resize uint8 in fixed point, and round down where the reference rounds to nearest
+_GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
 
 
 def verify_appended(
@@ -45,7 +45,9 @@ def verify_appended(
                 }
             if same_network:
                 raw = run_original(feeds)
-                truth = [decode(head, raw, case.size, image) for image in range(case.batch)]
+                truth = [
+                    decode(head, raw, _size_of(feeds[network.name], network), image) for image in range(case.batch)
+                ]
                 _compare_prototypes(outputs, raw, head.masks.prototypes, tolerance)
                 if number * case.batch < len(photos):
                     best = (np.fmax.reduce(each.scores, axis=None, initial=0) for each in truth)
@@ -82,12 +84,16 @@ def _concluded(report: Verification) -> Verification:
     return report
 
 
+def _size_of(tensor: np.ndarray, network: NetworkInput) -> tuple[int, int]:
+    return tensor.shape[network.axes.index("w")], tensor.shape[network.axes.index("h")]
+
+
 def _compare_network_input(got: np.ndarray, case: Case, record: Record, report: Verification) -> Placement:
     steps, network = steps_of(record), record.input
     assert network
     std = np.array(steps.std, np.float32).reshape(-1, *[1, 1] * network.axes.endswith("chw"))
     for image, frame in enumerate(case.frames):
-        expected, placement = preprocess(frame, steps, network)
+        expected, placement = preprocess(frame, steps, network, record.settings.antialias)
         ours = got[image : image + 1] if network.axes[0] == "n" else got
         if ours.shape != expected.shape:
             raise VerificationError(f"the network's input has shape {list(ours.shape)}, not {list(expected.shape)}.")

@@ -147,7 +147,7 @@ def test_each_form_of_network_input(axes, kind):
 
 
 def test_the_plain_pair_needs_preprocessing_for_image_input():
-    with pytest.raises(nms_onnx.InputError, match="--channels, --mean, --std, --fit"):
+    with pytest.raises(nms_onnx.InputError, match=r"channels.*mean.*std.*fit"):
         nms_onnx.append(builders.pair(), input="image")
     assert_proven(nms_onnx.append(builders.pair(), input="image", channels="rgb", mean=0, std=255, fit="stretch"))
 

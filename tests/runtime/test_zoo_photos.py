@@ -7,9 +7,9 @@ import pytest
 
 import nms_onnx
 from nms_onnx import Detections, Detector
-from nms_onnx.datasets.labels import read_labels
-from nms_onnx.datasets.results import coco_boxes
-from nms_onnx.measure.accuracy import box_ap, labelled_boxes
+from nms_onnx.datasets.labels import open_data_set
+from nms_onnx.measure.average_precision import Scorer, summarise
+from nms_onnx.measure.overlaps import BOXES, overlaps_of
 from nms_onnx.media.photos import read_photo
 from nms_onnx.reference import iou
 
@@ -43,16 +43,15 @@ def with_opencv(tensor_model, photo):
 
 
 def test_image_input_keeps_the_ap_of_opencv_preprocessing(zoo, name, head):
-    labels = read_labels(zoo / "coco/instances.json")
+    data = open_data_set(zoo / "coco/images", zoo / "coco/instances.json", None, None)
     tensor, image = (detector(zoo, name, head, input=kind, conf=0.01) for kind in ("tensor", "image"))
-    theirs, ours = [], []
-    for picture in labels.images:
-        photo = read_photo(zoo / "coco/images" / picture.file_name)
-        for boxes, found in ((theirs, with_opencv(tensor, photo)), (ours, image(photo))):
-            rows = zip(found.classes, coco_boxes(found).tolist(), found.scores.tolist(), strict=True)
-            boxes += [(str(picture.id), str(number), box, {"score": score}) for number, box, score in rows]
-    images = [str(picture.id) for picture in labels.images]
-    expected, actual = (box_ap(labelled_boxes(labels), boxes, images)[0] for boxes in (theirs, ours))
+    scorers = [Scorer(BOXES, len(data.categories)) for _ in range(2)]
+    for path in data.photos:
+        photo = read_photo(path)
+        objects = data.objects(path, photo.shape[1::-1])
+        for scorer, found in zip(scorers, (with_opencv(tensor, photo), image(photo)), strict=True):
+            scorer.add(found, objects, overlaps_of(BOXES, found, objects))
+    expected, actual = (summarise(scorer.table()).ap for scorer in scorers)
     print(f"{name}: AP {expected:.2f} with OpenCV, {actual:.2f} with --input image")
     assert expected > 15
     # On so few photos PicoDet's AP moves with the resize's last bit, and the graph's truncation lands above the band.

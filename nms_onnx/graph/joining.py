@@ -1,0 +1,22 @@
+"""The last step of writing a model: its threshold inputs, its outputs and its record."""
+
+from collections.abc import Mapping, Sequence
+
+from onnx import ModelProto, ValueInfoProto
+
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT
+from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.spec import record as metadata
+
+
+def finish_model(
+    editor: Editor, outputs: Sequence[ValueInfoProto], record: metadata.Record, entries: Mapping[str, str] = {}
+) -> ModelProto:
+    """The edited model, returning only `outputs`, with `record` and `entries` in its metadata."""
+    editor.set_outputs(outputs)
+    editor.metadata |= {**entries, metadata.KEY: metadata.encode(record)}
+    if record.settings.runtime_thresholds:
+        used = {name for node in editor.g.nodes for name in topology.reads(node)}
+        editor.inputs += [declared(name, FLOAT, [1]) for name in (record.taps.conf, record.taps.iou) if name in used]
+    return editor.finish()
