@@ -1,0 +1,1 @@
+"""Files that return final detections already, turned back into ordinary detectors."""

@@ -1,0 +1,74 @@
+"""Comparing what we would detect, with a file's own options, against what the file itself returns."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.finished.habits import Garden, Habits
+from nms_onnx.finished.rows import MARK_TOLERANCE, Rows
+from nms_onnx.reference import confidence_filter, greedy_nms
+from nms_onnx.spec.settings import Settings
+
+_LOWEST_COMPARED = 0.05  # below this, a file's shortlists by class or by level start to matter
+_LEAST_AGREEMENT = 0.9  # NMS in the file may round an overlap at the threshold the other way, or break ties otherwise
+
+
+class Agreement(NamedTuple):
+    same: int = 0
+    total: int = 0  # on the side that has more
+
+    @property
+    def holds(self) -> bool:
+        return (
+            self.total - self.same <= max(1.0, (1 - _LEAST_AGREEMENT) * self.total)
+            and (self.same or not self.total) > 0
+        )
+
+    def plus(self, other: "Agreement") -> "Agreement":
+        return Agreement(self.same + other.same, self.total + other.total)
+
+
+def agreement(theirs: Rows, boxes: np.ndarray, scores: np.ndarray, habits: Habits) -> Agreement:
+    """`theirs` has corners in pixels, or a rotated box's first four values, as `boxes` [N,4 or 5] has."""
+    floor = max(habits.conf or 0, _LOWEST_COMPARED)
+    ours = _selected(boxes, scores, habits, floor)
+    if habits.max_det in (len(ours.scores), len(theirs.scores)):  # rows that tie for the last place may differ
+        floor = max(floor, min(ours.scores, default=0), min(theirs.scores, default=0))
+    close = np.isclose(theirs.boxes[:, None], ours.boxes[None, :, :4], rtol=2e-3, atol=0.1).all(axis=2)
+    close &= np.abs(theirs.scores[:, None] - ours.scores) < MARK_TOLERANCE
+    close &= theirs.classes[:, None] == ours.classes
+    missed = ~close.any(axis=1) & (theirs.scores > floor + MARK_TOLERANCE)
+    added = ~close.any(axis=0) & (ours.scores > floor + MARK_TOLERANCE)
+    same = int(close.any(axis=0).sum())
+    return Agreement(same, same + int(max(missed.sum(), added.sum())))
+
+
+def _selected(boxes: np.ndarray, scores: np.ndarray, habits: Habits, conf: float) -> Rows:
+    found = confidence_filter(boxes, scores, Settings(conf=conf, multi_label=habits.multi_label))
+    order = np.argsort(-found.scores, kind="stable")
+    if habits.iou is not None:
+        groups = np.zeros_like(found.classes) if habits.agnostic else found.classes
+        limit = None if habits.per_class else habits.max_det
+        order = greedy_nms(boxes[found.box_index], found.scores, groups, habits.iou, limit)
+    if habits.per_class:
+        classes = found.classes[order]
+        order = order[np.tril(classes[:, None] == classes).sum(axis=1) <= habits.per_class]
+    kept = found.take(order[: habits.max_det])
+    return Rows(boxes[kept.box_index], kept.scores, kept.classes)
+
+
+def on_planted_pairs(garden: Garden, habits: Habits) -> Agreement:
+    """On pairs of boxes that overlap by more or less than the threshold, in one class or in two."""
+    total, random = Agreement(), garden.random
+    for _ in range(6):
+        scores = np.zeros((len(garden.boxes), garden.classes.stop), np.float32)
+        values = iter(random.permutation(np.arange(40, 255, 2)) / 256)
+        for box in garden.some_boxes(8):
+            partner = np.abs(garden.overlaps(box) - random.uniform(0.2, 1)).argmin()
+            label, other = random.choice(garden.classes, 2)
+            scores[box, label] = next(values)
+            scores[partner, random.choice([label, label, other])] = next(values)
+            scores[box, other] = next(values)
+        planted = [(box, label, scores[box, label]) for box, label in np.argwhere(scores)]
+        total = total.plus(agreement(garden.respond(planted), garden.boxes, scores, habits))
+    return total

@@ -1,0 +1,76 @@
+"""Computing a model's other inputs inside its graph: the picture's size, a scale factor, a mask of real pixels."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from nms_onnx.finished.trial import Trial
+from nms_onnx.host.inputs import declared_shape, required_inputs
+from nms_onnx.host.probe import Feeds
+from nms_onnx.ir.builder import Dim
+from nms_onnx.ir.editor import Editor
+
+Meaning = Literal["width", "height", "1"]
+SizeInputs = dict[str, tuple[Meaning, ...]]
+
+_LARGER = 64
+
+
+def find_size_inputs(trial: Trial, boxes_with: Callable[[Feeds], np.ndarray]) -> SizeInputs:
+    """What each value of the small inputs means. From here on, `trial` feeds them that way.
+
+    `boxes_with` gives boxes [N,4], x first. All values start at 1; the one that makes the x values grow is the width.
+    """
+    names = [value.name for value in _other_inputs(trial) if value.name not in trial.flow.body]
+    names = [name for name in names if 2 <= trial.size(name) // trial.batch <= 4]
+    found: SizeInputs = {}
+    for name in names:
+        count = trial.size(name) // trial.batch
+        found[name] = tuple(_meaning(trial, name, index, boxes_with) for index in range(count))
+    numbers = {"width": trial.network.size[0], "height": trial.network.size[1], "1": 1}
+    for name, meanings in found.items():
+        like = trial.values[name]
+        trial.values[name] = np.resize([numbers[meaning] for meaning in meanings], like.shape).astype(like.dtype)
+    return found
+
+
+def _meaning(trial: Trial, name: str, index: int, boxes_with: Callable[[Feeds], np.ndarray]) -> Meaning:
+    raised = trial.values[name].copy()
+    raised.reshape(trial.batch, -1)[:, index] = _LARGER
+    before, after = (np.abs(boxes_with(given)).reshape(-1, 2).sum(axis=0) for given in ({}, {name: raised}))
+    x_grew, y_grew = after > 2 * before
+    if x_grew == y_grew:
+        return "1"
+    return "width" if x_grew else "height"
+
+
+def feed_from_graph(trial: Trial, editor: Editor, sizes: SizeInputs, notes: list[str]) -> None:
+    """Replace the size inputs, and any mask of real pixels, so that the model takes only the picture."""
+    network, g = trial.network, editor.g
+    image = editor.tensor(network.name)
+    batch: Dim = image.dim(0) if network.axes[0] == "n" else 1
+    width, height = (image.dim(network.axes.index(axis)) for axis in "wh")
+    lengths: dict[Meaning, Dim] = {"width": width, "height": height, "1": 1}
+    for value in _other_inputs(trial):
+        name, shape = value.name, declared_shape(value)
+        if name in sizes:
+            fed = g.vector(*(lengths[meaning] for meaning in sizes[name]))
+            fed = fed.apply("Expand", g.vector(batch, *trial.shape(name)[1:])) if len(shape) > 1 else fed
+            notes.append(f"the input {name!r} is now computed in the graph, as ({', '.join(sizes[name])})")
+        elif is_pixel_mask(value):
+            fed = g.op("Expand", [1], g.vector(batch, shape[1] or height, shape[2] or width))
+            notes.append(f"the input {name!r} is now computed in the graph, and marks every pixel as real")
+        else:
+            continue
+        editor.replace(name, fed.cast(value.type.tensor_type.elem_type))
+
+
+def is_pixel_mask(value: ValueInfoProto) -> bool:
+    shape = declared_shape(value)
+    return len(shape) == 3 and all(side is None or side > 4 for side in shape[1:])
+
+
+def _other_inputs(trial: Trial) -> list[ValueInfoProto]:
+    return [value for value in required_inputs(trial.host.proto) if value.name != trial.network.name]

@@ -1,0 +1,106 @@
+"""Where a graph stops computing and starts choosing, read from its data flow alone."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+
+from onnx import ModelProto, NodeProto
+
+from nms_onnx.host.inputs import required_inputs
+from nms_onnx.ir import topology
+
+NMS = "NonMaxSuppression"
+GATHERS = ("Gather", "GatherElements", "GatherND", "Compress")
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast")
+_CHOOSERS = (NMS, "TopK", "NonZero", "Compress")
+_CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")
+_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "DynamicQuantizeMatMul", "QGemm")
+_SHAPES = ("Shape", "Size")
+
+
+class Flow:
+    """`body` names the tensors up to the last layers with weights. `tail` holds the nodes after them."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.outputs = [output.name for output in model.graph.output]
+        self.made_by = topology.producers(model.graph.node)
+        needed = topology.upstream(self.made_by, self.outputs)
+        self.nodes = [node for node in model.graph.node if needed.intersection(node.output)]
+        self._readers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in self.nodes:
+            for name in topology.reads(node):
+                self._readers[name].append(node)
+        self.live = self.downstream([value.name for value in required_inputs(model)], not_through=_SHAPES)
+        layers = [node.output[0] for node in self.nodes if self._has_weights(node)]
+        self.body = topology.upstream(self.made_by, layers)
+        self.tail = [node for node in self.nodes if self.body.isdisjoint(node.output)]
+
+    def downstream(self, names: Iterable[str], not_through: Collection[str] = ()) -> set[str]:
+        found: set[str] = set()
+        waiting = list(names)
+        while waiting:
+            name = waiting.pop()
+            if name and name not in found:
+                found.add(name)
+                waiting += [
+                    out for node in self._readers[name] if node.op_type not in not_through for out in node.output
+                ]
+        return found
+
+    @cached_property
+    def choosers(self) -> list[NodeProto]:
+        """The nodes that pick detections. Queries need no picking, so with them it is enough to pick a class."""
+        found = self._in_tail(_CHOOSERS)
+        return found or (self._in_tail(["ArgMax"]) if self.has_queries else [])
+
+    @cached_property
+    def chosen(self) -> set[str]:
+        """The tensors that depend on what is picked."""
+        return self.downstream(name for node in self.choosers for name in node.output)
+
+    @cached_property
+    def suppressors(self) -> list[NodeProto]:
+        """The NMS nodes that decide on the final detections, also those inside an If or a Loop."""
+        return [inner for node in self.choosers for inner in within(node) if inner.op_type == NMS]
+
+    @cached_property
+    def has_two_stages(self) -> bool:
+        """Whether layers with weights work on what an NMS has kept."""
+        early = [node for node in self.nodes if self.body.intersection(node.output)]
+        return any(inner.op_type == NMS for node in early for inner in within(node))
+
+    @cached_property
+    def has_queries(self) -> bool:
+        """Whether attention feeds an output with no convolution in between, as in DETR."""
+        convolutions = [node for node in self.nodes if node.op_type in _CONVOLUTIONS]
+        maps = {node.output[0] for node in convolutions} | (self.made_by.keys() - self.live)
+        for node in convolutions:  # the scale of a dynamically quantised input goes round its convolution
+            if node.op_type == "ConvInteger" and node.input[0] in self.made_by:
+                maps.update(self.made_by[node.input[0]].output)
+        late = topology.upstream(self.made_by, self.outputs, stop=maps)
+        nodes = [node for node in self.nodes if late.intersection(node.output)]
+        if any("Attention" in node.op_type for node in nodes):
+            return True
+        products = [node for node in nodes if self._multiplies_activations(node)]
+        weighed = topology.upstream(self.made_by, [name for node in products for name in node.input], stop=maps)
+        return any(node.op_type.endswith("Softmax") and node.output[0] in weighed for node in nodes)
+
+    def _in_tail(self, operators: Collection[str]) -> list[NodeProto]:
+        live = [node for node in self.tail if self.live.intersection(topology.reads(node))]
+        return [node for node in live if any(inner.op_type in operators for inner in within(node))]
+
+    def _multiplies_activations(self, node: NodeProto) -> bool:
+        factors = [node.input[0], node.input[3]] if node.op_type == "QLinearMatMul" else node.input[:2]
+        return node.op_type in (*_PRODUCTS, "Einsum") and self.live.issuperset(factors)
+
+    def _has_weights(self, node: NodeProto) -> bool:
+        is_layer = node.op_type in _CONVOLUTIONS or node.op_type in _PRODUCTS
+        return is_layer and node.output[0] in self.live and not self._multiplies_activations(node)
+
+
+def within(node: NodeProto) -> Iterator[NodeProto]:
+    """The node, and every node of its subgraphs."""
+    yield node
+    for subgraph in topology.subgraphs(node):
+        for inner in subgraph.node:
+            yield from within(inner)

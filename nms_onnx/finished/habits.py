@@ -1,0 +1,113 @@
+"""The options that a model's own selection works with, found by planting scores and watching what it returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nms_onnx.finished.flow import within
+from nms_onnx.finished.rows import Rows
+from nms_onnx.finished.trial import Trial
+from nms_onnx.reference import iou, probiou
+
+Planted = list[tuple[int, int, float]]  # box, class, score
+
+CROWD = 4000  # planted scores, to see where a model stops returning rows
+
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+
+
+@dataclass(frozen=True)
+class Habits:
+    """None where the file has no such rule, or does not show it."""
+
+    conf: float | None = None
+    iou: float | None = None  # None: it suppresses nothing
+    max_det: int | None = None
+    per_class: int | None = None
+    agnostic: bool = False
+    multi_label: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of `append` that do the same."""
+        options = {"conf": self.conf, "iou": self.iou, "max_det": self.max_det}
+        if self.iou is not None:
+            options |= {"agnostic": self.agnostic, "multi_label": self.multi_label}
+        return {key: value for key, value in options.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Garden:
+    """A model's selection, ready to have scores planted. Classes are numbered as the model returns them."""
+
+    respond: Callable[[Planted], Rows]
+    boxes: np.ndarray  # [N,4] corners or [N,5] rotated, in pixels
+    classes: range
+    survivor: int  # a box that is known to come through
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def count(self, planted: Planted) -> int:
+        return len(self.respond(planted).scores)
+
+    def overlaps(self, box: int) -> np.ndarray:
+        """[N]: with every other box."""
+        overlaps = np.nan_to_num((probiou if self.boxes.shape[1] == 5 else iou)(self.boxes[box], self.boxes))
+        overlaps[box] = 0
+        return overlaps
+
+    def some_boxes(self, count: int) -> list[int]:
+        return list(self.random.permutation(len(self.boxes))[:count])
+
+
+def find_habits(trial: Trial, garden: Garden) -> Habits:
+    first, last = garden.classes[0], garden.classes[-1]
+    conf = own_confidence(trial, lambda score: garden.count([(garden.survivor, first, score)]) > 0)
+    one, other = _closest_pair(garden)
+    threshold = own_iou(trial)
+    if threshold is None and garden.count([(one, first, 0.97), (other, first, 0.95)]) == 1:
+        threshold = max((value for value in thresholds(trial) if value != conf), default=conf)
+    agnostic = first != last and garden.count([(one, first, 0.97), (other, last, 0.95)]) == 1
+    multi_label = first != last and garden.count([(garden.survivor, first, 0.97), (garden.survivor, last, 0.95)]) == 2
+    pairs = garden.random.integers((0, first), (len(garden.boxes), last + 1), (CROWD, 2))
+    crowd = [(box, label, garden.random.uniform(0.9, 1)) for box, label in pairs]
+    max_det, per_class = own_cap(trial, garden.count(crowd)), _per_class_cap(trial)
+    if per_class is not None and per_class >= (max_det or 300):
+        per_class = None
+    return Habits(conf, threshold, max_det, per_class, agnostic, multi_label)
+
+
+def thresholds(trial: Trial) -> list[float]:
+    """Every constant between 0 and 1 that the tail compares something with, largest first."""
+    nodes = [inner for node in trial.flow.tail for inner in within(node)]
+    names = [name for node in nodes if node.op_type in _COMPARISONS for name in node.input]
+    names += [name for node in trial.flow.suppressors for name in node.input[4:]]
+    return sorted({value for value in map(trial.number, names) if value is not None and 0 < value < 1}, reverse=True)
+
+
+def own_confidence(trial: Trial, comes_through: Callable[[float], bool]) -> float | None:
+    return next((value for value in thresholds(trial) if not comes_through(value * 0.97)), None)
+
+
+def own_iou(trial: Trial) -> float | None:
+    values = [trial.number(node.input[3]) if len(node.input) > 3 else 0.0 for node in trial.flow.suppressors]
+    return values[-1] if values else None
+
+
+def own_cap(trial: Trial, returned: int) -> int | None:
+    """The most rows that the model returns, if the number `returned` from a crowd is one that its graph holds."""
+    names = {name for node in trial.flow.tail for inner in within(node) for name in inner.input}
+    return returned if returned > 0 and returned in map(trial.number, names) else None
+
+
+def _per_class_cap(trial: Trial) -> int | None:
+    by_class = [node for node in trial.flow.suppressors if trial.shape(node.input[1])[1:2] > (1,)]
+    cap = trial.number(by_class[0].input[2]) if by_class and len(by_class[0].input) > 2 else None
+    return None if cap is None else int(cap)
+
+
+def _closest_pair(garden: Garden) -> tuple[int, int]:
+    overlaps = {box: garden.overlaps(box) for box in garden.some_boxes(48)}
+    box = max(overlaps, key=lambda box: overlaps[box].max())
+    return box, int(overlaps[box].argmax())

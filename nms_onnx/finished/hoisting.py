@@ -1,0 +1,122 @@
+"""From what a model returns for the rows that it picked, to the same values for every row.
+
+    boxes = decode(Gather(offsets, picked)) * scale      becomes      boxes = decode(offsets) * scale
+
+Starting at the outputs leaves class offsets behind, since only the NMS reads those.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.finished.flow import GATHERS, RESHAPES
+from nms_onnx.finished.trial import Experiment, Trial, Unreadable
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.editor import Editor
+
+_INDICES = ("NonMaxSuppression", "TopK", "NonZero", "ArgMax", "Unique", "Range", "If", "Loop")
+_PADDING = ("Pad", "ScatterND", "ScatterElements")
+
+
+class Table(NamedTuple):
+    """A tensor on the way to an output, and its values with nothing picked."""
+
+    name: str
+    values: np.ndarray
+    rerun: Experiment  # its one result is this table
+
+
+class Hoister:
+    def __init__(self, trial: Trial, editor: Editor) -> None:
+        self.trial, self.editor = trial, editor
+        self._done: dict[str, Tensor] = {}
+
+    def every_row(self, name: str) -> Tensor:
+        if name not in self.trial.flow.chosen:
+            return self.editor.tensor(name)
+        if name not in self._done:
+            node = self.trial.flow.made_by[name]
+            self._done |= dict(zip(node.output, self._redone(node), strict=True))
+        return self._done[name]
+
+    def _redone(self, node: NodeProto) -> list[Tensor]:
+        if picks_rows(self.trial, node):
+            return [self.every_row(node.input[0])]
+        if node.op_type in _INDICES or node.op_type in _PADDING or self._cuts_rows(node) or self._joins_fields(node):
+            raise Unreadable(f"its {node.op_type} cannot be undone")
+        inputs = [self.every_row(name) if name else None for name in node.input]
+        options = topology.attributes(node)
+        is_list = node.op_type == "Concat" and options["axis"] == 0 and holds_floats(self.trial, node.output[0])
+        if is_list and len({each.name for each in inputs if each is not None}) == 1:
+            return [self.every_row(node.input[0])]  # each class picked from the same boxes
+        return self.editor.g.op_outputs(node.op_type, len(node.output), *inputs, **options)
+
+    def _joins_fields(self, node: NodeProto) -> bool:
+        """Such as box, score and class. Each is found apart."""
+        widths = {self.trial.shape(name)[-1:] for name in (node.input[0], node.output[0])}
+        is_join = node.op_type == "Concat" and holds_floats(self.trial, node.output[0])
+        return is_join and len(self.trial.shape(node.output[0])) > 1 and len(widths) > 1 and max(widths) > (4,)
+
+    def _cuts_rows(self, node: NodeProto) -> bool:
+        if node.op_type != "Slice" or not holds_floats(self.trial, node.output[0]):
+            return False
+        rank = len(self.trial.shape(node.input[0]))
+        axes = self.trial.constant(node.input[3]) if len(node.input) > 3 else None
+        return rank < 2 or axes is None or bool((axes % rank != rank - 1).any())
+
+
+def picks_rows(trial: Trial, node: NodeProto) -> bool:
+    return node.op_type == "Compress" or (node.op_type in GATHERS and node.input[1] in trial.flow.chosen)
+
+
+def holds_floats(trial: Trial, name: str) -> bool:
+    value = trial.values.get(name)
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def find_tables(trial: Trial) -> list[Table]:
+    """Walk up from each output to the first tensors that can be computed for every row."""
+    flow, tables = trial.flow, []
+    labelled = flow.downstream(node.output[0] for node in flow.tail if node.op_type == "ArgMax")
+    waiting, seen = deque(flow.outputs), set()
+    while waiting:
+        name = waiting.popleft()
+        if name in seen or name not in flow.live or name not in trial.values:
+            continue
+        seen.add(name)
+        only_labels = name in labelled and name not in flow.chosen
+        if holds_floats(trial, name) and not only_labels and (table := _table(trial, name)):
+            tables.append(table)
+        elif name in flow.made_by and flow.made_by[name].op_type not in (*_INDICES, "Shape"):
+            node = flow.made_by[name]
+            waiting += node.input[:1] if node.op_type in GATHERS else node.input
+    return tables
+
+
+def _table(trial: Trial, name: str) -> Table | None:
+    editor = trial.editor()
+    try:
+        hoisted = editor.g.op("Identity", Hoister(trial, editor).every_row(name)).name
+        rerun = trial.experiment([hoisted], editor=editor)
+        return Table(name, rerun({})[hoisted], rerun)
+    except (Unreadable, InputError):  # such as a Reshape that only the picked rows fit
+        return None
+
+
+def batched(trial: Trial, name: str) -> str:
+    """The tensor [B,N,w] that the table `name` is one image of, where there is one. Otherwise `name`."""
+    shape, current = trial.shape(name), name
+    while current in trial.flow.made_by and len(trial.shape(current)) < 3:
+        node = trial.flow.made_by[current]
+        if node.op_type not in (*RESHAPES, "Gather", "Slice", "Split") or node.op_type == "Transpose":
+            break
+        current = node.input[0]
+    while trial.shape(current)[:1] != (trial.batch,) and current in trial.flow.made_by:
+        if trial.flow.made_by[current].op_type not in ("Slice", "Split"):
+            break
+        current = trial.flow.made_by[current].input[0]
+    return current if holds_floats(trial, current) and trial.shape(current) == (trial.batch, *shape[-2:]) else name

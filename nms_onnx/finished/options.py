@@ -1,0 +1,62 @@
+"""The options that a finished model starts from, and those that it cannot honour."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
+from nms_onnx.finished.results import Cut
+from nms_onnx.spec.options import flag
+from nms_onnx.spec.settings import Settings, parse_settings, read_options
+
+
+def settings_for(cut: Cut, options: Mapping[str, Any], label: str) -> Settings:
+    given, defaults = read_options(options), cut.habits.options
+    if "max_det" in defaults:
+        defaults["max_det"] = min(defaults["max_det"], limits.MAX_DETECTIONS)
+    if "tile" in given:  # the file's cap is for one tile, and an object may lie in two
+        defaults.pop("max_det", None)
+    elif not cut.needs_nms and "iou" not in given:
+        defaults["method"] = "none"
+    if cut.kept_because:
+        defaults.pop("multi_label", None)
+    settings = parse_settings(options, defaults)
+    if cut.kept_because and (problem := _beyond_its_rows(cut, settings, given)):
+        raise InputError(
+            f"{label} keeps its own selection, since {cut.kept_because}. {problem}, or export the model again."
+        )
+    return settings
+
+
+def _beyond_its_rows(cut: Cut, settings: Settings, given: Mapping[str, Any]) -> str | None:
+    own = cut.habits
+    if own.conf is not None and min([settings.conf, *settings.class_conf.values()]) < own.conf:
+        return f"That drops scores below {own.conf:g}. Give --conf and --class-conf no lower than that"
+    if own.iou is not None and "iou" in given and settings.iou > own.iou:
+        return f"That drops boxes that overlap by more than {own.iou:g}. Give --iou no higher than that"
+    if own.max_det is not None and "max_det" in given and settings.max_det > own.max_det and not settings.tile:
+        return f"That returns {own.max_det} rows at most. Give --max-det no higher than that"
+    if own.iou is not None and settings.method not in ("greedy", "none"):
+        return f"That has dropped the boxes which --method {settings.method} works with. Leave out --method"
+    if settings.multi_label:
+        return f"That decides which classes a box gets. Leave out {flag('multi_label')}"
+    return None
+
+
+def describe_habits(cut: Cut) -> str:
+    """What the file did, and what becomes of that."""
+    own = cut.habits
+    rules = [f"{words} {value:g}" for words, value in (("confidence", own.conf), ("IoU", own.iou)) if value is not None]
+    if own.max_det:
+        rules.append(f"at most {own.max_det}")
+    if own.agnostic:
+        rules.append("across classes")
+    listed = f" ({', '.join(rules)})" if rules else ""
+    if cut.kept_because:
+        return f"its own selection{listed} stays inside, since {cut.kept_because}"
+    if own.iou is not None:
+        capped = f", without its cap of {own.per_class} for each class" if own.per_class else ""
+        return f"its own NMS{listed} is replaced{capped}"
+    if cut.needs_nms:
+        return f"its TopK{listed} only shortens the list, and is replaced"
+    return "it needs no NMS, so none is added unless --iou is given"

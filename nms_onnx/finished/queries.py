@@ -1,0 +1,64 @@
+"""DETR and its relatives, where they return a box and class scores for each query."""
+
+import numpy as np
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.finished.boxes import box_form
+from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
+from nms_onnx.finished.habits import Habits
+from nms_onnx.finished.hoisting import holds_floats
+from nms_onnx.finished.results import Cut
+from nms_onnx.finished.scores import are_logits
+from nms_onnx.finished.trial import Trial
+from nms_onnx.ir.editor import Editor
+from nms_onnx.spec.head import Head, Output, Scores
+
+
+def read_queries(trial: Trial) -> Cut | None:
+    """None where the outputs hold no boxes, as a transformer that classifies has none."""
+    tables = [name for name in trial.flow.outputs if holds_floats(trial, name) and len(trial.shape(name)) == 3]
+    narrow = [name for name in tables if trial.shape(name)[2] == 4]
+    if len(tables) == 1 and trial.shape(tables[0])[2] > 4:
+        boxes = classes = tables[0]
+        outputs = [Output(("box", "classes"), names=(boxes,))]
+    elif narrow and len(tables) > 1:
+        boxes = min(narrow, key=lambda name: (trial.values[name] < 0).mean())  # four classes' logits are negative
+        beside = [name for name in tables if name != boxes and trial.shape(name)[:2] == trial.shape(boxes)[:2]]
+        if not beside:
+            return None
+        classes = beside[0]
+        outputs = [Output(("box",), names=(boxes,)), Output(("classes",), names=(classes,))]
+    else:
+        return None
+    rerun = trial.experiment([boxes])
+    sizes = find_size_inputs(trial, lambda given: rerun(given)[boxes][0, :, :4])
+    corners = rerun({})[boxes][0, :, :4]
+    if (corners[:, 2:] < 0).mean() > 0.2:  # no box ends, or has a size, below 0
+        return None
+    scores = _score_formula(trial, trial.values[classes][0, :, 4 if classes == boxes else 0 :])
+
+    editor, notes = Editor(trial.host.proto, "dense"), []
+    editor.set_outputs(dict.fromkeys([boxes, classes]))
+    if left_out := [name for name in trial.flow.outputs if name not in (boxes, classes)]:
+        notes.append(f"left out the outputs {', '.join(map(repr, left_out))}, which hold neither boxes nor classes")
+    feed_from_graph(trial, editor, sizes, notes)
+    return Cut(editor, Head(tuple(outputs), box_form(corners), scores=scores), Habits(), notes)
+
+
+def _score_formula(trial: Trial, values: np.ndarray) -> Scores:
+    """From the scores [Q,C] for a picture of nothing. There a "no object" column wins, if the model has one."""
+    values, count = values.astype(np.float32), values.shape[1]
+    last_wins = count > 1 and (values.argmax(axis=1) == count - 1).mean() > 0.8
+    best = np.median(values.max(axis=1))
+    if not are_logits(values):
+        has_background = count > 1 and np.allclose(values.sum(axis=1), 1, atol=0.02)
+        return Scores(count - 1, background="last") if has_background else Scores(count)
+    if best < 0:
+        return Scores(count, "sigmoid")
+    if last_wins:
+        return Scores(count - 1, "softmax", "last")
+    raise InputError(
+        f"cannot tell whether the class logits of {trial.host.label} are meant for a sigmoid or a softmax: on a "
+        'picture of nothing they neither stay low nor favour a last "no object" column. Describe its outputs in a '
+        "file, as docs/finished-models.md shows, and give that with --head."
+    )

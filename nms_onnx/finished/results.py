@@ -1,0 +1,23 @@
+"""What each way of opening a finished model returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nms_onnx.finished.checking import Agreement
+from nms_onnx.finished.habits import Habits
+from nms_onnx.finished.rows import Rows
+from nms_onnx.host.probe import Feeds
+from nms_onnx.ir.editor import Editor
+from nms_onnx.spec.head import Head
+
+
+@dataclass(frozen=True)
+class Cut:
+    editor: Editor  # holds the model with its new outputs
+    head: Head
+    habits: Habits
+    notes: list[str]
+    needs_nms: bool = False
+    read: Callable[[Feeds], Rows] | None = None  # the original's own detections, in pixels, from its outputs
+    agreed: Agreement | None = None  # with them, on planted scores
+    kept_because: str | None = None  # why its own selection is still inside, if it is

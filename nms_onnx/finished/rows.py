@@ -1,0 +1,110 @@
+"""Reading a model's own final detections: which column of which output is the score, the class and the box."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.finished.trial import Unreadable
+from nms_onnx.host.probe import Feeds
+
+# Scores to plant in an experiment: far enough apart to be told after rounding to float16 or to 8 bits.
+MARKS = np.arange(250, 226, -2, dtype=np.float32) / 256
+MARK_TOLERANCE = 1 / 400
+
+
+class Column(NamedTuple):
+    """Column `index` of an output that has `width` values for each detection."""
+
+    output: str
+    index: int
+    width: int
+
+    def read(self, outputs: Feeds) -> np.ndarray:
+        return outputs[self.output].reshape(-1, self.width)[:, self.index].astype(np.float32)
+
+
+class Rows(NamedTuple):
+    boxes: np.ndarray  # [R,4], in the model's own form
+    scores: np.ndarray
+    classes: np.ndarray
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    score: Column
+    label: Column | None
+    box: tuple[Column, ...]
+
+    def read(self, outputs: Feeds, above: float = 1e-9) -> Rows:
+        """The rows whose score is above a threshold, which leaves out padding."""
+        scores = self.score.read(outputs)
+        classes = self.label.read(outputs) if self.label else np.zeros(len(scores))
+        boxes = np.stack([column.read(outputs) for column in self.box], axis=1)
+        real = scores > above
+        return Rows(boxes[real], scores[real], classes[real].astype(np.int64))
+
+
+def columns_beside(score: Column, outputs: Feeds) -> list[Column]:
+    """The other columns of every output that has a row for each score."""
+    count, found = len(score.read(outputs)), []
+    for name, values in outputs.items():
+        if count in np.cumprod(values.shape):
+            found += [Column(name, index, values.size // count) for index in range(values.size // count)]
+    return [column for column in found if column != score]
+
+
+def marked_scores(outputs: Feeds) -> list[Column]:
+    """The columns that hold some of MARKS and, apart from those, only padding."""
+    found = []
+    for column in _all_columns(outputs):
+        values = column.read(outputs)
+        marked = np.abs(values[:, None] - MARKS).min(axis=1) < MARK_TOLERANCE
+        if marked.any() and (marked | (values < 1e-6)).all():
+            found.append(column)
+    whole = {column.output for column in found if column.width == 1}
+    return [column for column in found if column.width == 1 or column.output not in whole]
+
+
+def likely_scores(outputs: Feeds) -> list[Column]:
+    """Where no score can be planted: the columns of probabilities that fall from row to row."""
+    found = []
+    for column in _all_columns(outputs):
+        values = column.read(outputs)
+        values = values[values > 0]
+        if len(np.unique(values)) > 1 and values.max() <= 1 and (np.diff(values) <= 0).all():
+            found.append(column)
+    return sorted(found, key=lambda column: column.width)[:1]
+
+
+def class_column(score: Column, outputs: Feeds) -> Column | None:
+    """Of the columns of whole numbers, the one that varies and lies nearest to the score."""
+    real = score.read(outputs) > 1e-6
+
+    def unlikeness(column: Column) -> tuple[bool, bool, float]:
+        values = column.read(outputs)[real]
+        beside = column.width == 1 or (column.output == score.output and abs(column.index - score.index) == 1)
+        return not beside, len(np.unique(values)) == 1, -float(values.max()) if np.ptp(values) == 0 else values.max()
+
+    others = [each for each in columns_beside(score, outputs) if each.width == 1 or each.output == score.output]
+    whole = [column for column in others if (column.read(outputs)[real] % 1 == 0).all()]
+    return min(whole, key=unlikeness, default=None)
+
+
+def four_in_a_row(columns: list[Column]) -> tuple[Column, ...]:
+    """The first four columns that lie side by side, in an output of their own if there is one."""
+    for first in sorted(columns, key=lambda column: column.width != 4):
+        run = tuple(Column(first.output, first.index + step, first.width) for step in range(4))
+        if set(run) <= set(columns):
+            return run
+    raise Unreadable("no four columns of its outputs hold boxes")
+
+
+def _all_columns(outputs: Feeds) -> list[Column]:
+    found = []
+    for name, values in outputs.items():
+        if values.dtype.kind == "f" and values.size and len([size for size in values.shape if size > 1]) <= 3:
+            widths = {1, values.shape[-1]} if values.ndim > 1 and prod(values.shape) < 2**22 else {1}
+            found += [Column(name, index, width) for width in sorted(widths) for index in range(width)]
+    return found

@@ -1,0 +1,145 @@
+"""Keeping a model's own selection, where it cannot be replaced, and reading the rows that it returns."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from msgspec.structs import replace
+
+from nms_onnx.finished.assembling import NO_EXTRAS, describe_extras, returned
+from nms_onnx.finished.boxes import box_form
+from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
+from nms_onnx.finished.habits import CROWD, Habits, own_cap, own_confidence, own_iou
+from nms_onnx.finished.results import Cut
+from nms_onnx.finished.rows import (
+    MARKS,
+    Column,
+    RowLayout,
+    class_column,
+    columns_beside,
+    four_in_a_row,
+    likely_scores,
+    marked_scores,
+)
+from nms_onnx.finished.scores import as_fed, score_chains
+from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.host.probe import Feeds
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT, Tensor
+from nms_onnx.ir.editor import Editor
+from nms_onnx.spec.head import Boxes, Head, Scores
+
+_MOST_ROWS = 1000  # where the file shows no cap of its own
+
+
+def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
+    """`why` says why the selection stays. `class_count` is known from elsewhere, if at all."""
+    planted: list[str] = []
+    with suppress(Unreadable):
+        planted = [chain[-1] for chain in score_chains(trial)]
+    experiment = trial.experiment(trial.flow.outputs, planted)
+    crowd = _crowd(trial, planted, MARKS)
+    outputs = experiment(crowd)
+    if not (marked := marked_scores(outputs) if planted else []):
+        planted, crowd, experiment = [], {}, trial.experiment(trial.flow.outputs)
+        outputs = experiment({})
+    layout = _layout(marked or likely_scores(outputs), outputs)
+
+    def boxes_with(given: Feeds) -> np.ndarray:
+        return layout.read(experiment(crowd | given)).boxes
+
+    form = _form(boxes_with({}))
+    sizes = find_size_inputs(trial, boxes_with)
+    rows = layout.read(experiment(crowd))
+    form = _form(rows.boxes) if sizes else form
+
+    def comes_through(score: float) -> bool:
+        return bool(len(layout.read(experiment(_crowd(trial, planted, np.array([score])))).scores))
+
+    conf = own_confidence(trial, comes_through) if planted else _least_score(trial)
+    max_det = own_cap(trial, len(layout.score.read(outputs)) // trial.batch)
+    classes = class_count or (_class_count(trial, layout, int(rows.classes.max())) if layout.label else 1)
+
+    editor, notes = Editor(trial.host.proto, "rows"), []
+    extra = _extra_columns(layout, outputs)
+    extras = describe_extras(trial, np.stack([each.read(outputs) for each in extra], axis=1)) if extra else NO_EXTRAS
+    table = _table(trial, editor, layout, extra, max_det or max(_MOST_ROWS, len(rows.scores)))
+    output = returned(editor, ("box", "objectness", "class_id", *extras.fields), table, "rows")
+    editor.set_outputs([*output.names, *filter(None, [extras.masks.prototypes])])
+    form = replace(form, coding="centre") if extras.fields == ("angle",) else form
+    read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
+    if left_out := [name for name in trial.flow.outputs if name not in read and trial.size(name) != trial.batch]:
+        notes.append(f"left out the outputs {', '.join(map(repr, left_out))}: only boxes, scores and classes are kept")
+    feed_from_graph(trial, editor, sizes, notes)
+    habits = Habits(conf, own_iou(trial), max_det, multi_label=True)
+    head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
+    return Cut(editor, head, habits, notes, kept_because=why)
+
+
+def _crowd(trial: Trial, names: list[str], scores: np.ndarray) -> Feeds:
+    """Values for the score tensors `names`, with some thousands of them drawn from `scores` and the rest 0."""
+    random, feeds = np.random.default_rng(0), {}
+    for name in names:
+        values = np.zeros(trial.size(name), np.float32)
+        places = random.permutation(len(values))[: CROWD // len(names)]
+        values[places] = random.choice(scores, len(places))
+        feeds[name] = as_fed(trial, name, values)
+    return feeds
+
+
+def _layout(scores: list[Column], outputs: Feeds) -> RowLayout:
+    if not scores:
+        raise Unreadable("nothing in its outputs shows which values are the scores")
+    score = scores[0]
+    label = class_column(score, outputs)
+    real = score.read(outputs) > 0
+    varying = [each for each in columns_beside(score, outputs) if each.width == 4 or each.read(outputs)[real].any()]
+    return RowLayout(score, label, four_in_a_row([column for column in varying if column != label]))
+
+
+def _extra_columns(layout: RowLayout, outputs: Feeds) -> list[Column]:
+    """Those that follow the box in its own output, apart from the score and the class."""
+    last = layout.box[-1]
+    after = [Column(last.output, index, last.width) for index in range(last.index + 1, last.width)]
+    after = [column for column in after if column not in (layout.score, layout.label)]
+    return after if any(column.read(outputs).any() for column in after) else []
+
+
+def _form(boxes: np.ndarray) -> Boxes:
+    """Final rows lie in no grid that could show their order. Only TensorFlow's are fractions, and it puts y first."""
+    form = box_form(boxes)
+    return replace(form, order="yx" if (form.coding, form.units) == ("corners", "fractions") else "xy")
+
+
+def _least_score(trial: Trial) -> float | None:
+    values = [trial.number(node.input[4]) for node in trial.flow.suppressors if len(node.input) > 4]
+    return next((value for value in values if value is not None and 0 < value < 1), None)
+
+
+def _class_count(trial: Trial, layout: RowLayout, highest: int) -> int:
+    """Enough for any class number: those of the widest layer of probabilities that the scores come from."""
+    feeding = topology.upstream(trial.flow.made_by, [layout.score.output], stop=trial.flow.body)
+    layers = [node for node in trial.flow.tail if node.op_type in ("Softmax", "Sigmoid") and node.output[0] in feeding]
+    shapes = [trial.shape(node.output[0]) for node in layers]
+    widths = [shape[1] if len(shape) == 4 else shape[-1] for shape in shapes if len(shape) > 1]
+    if not widths:
+        raise Unreadable("nothing shows how many classes it has. Give their names with --names")
+    return max(*widths, highest + 1)
+
+
+def _table(trial: Trial, editor: Editor, layout: RowLayout, extra: list[Column], count: int) -> Tensor:
+    """[B,count,w]: box, score, class and the `extra` columns, padded with zeros."""
+    padded = trial.shape(layout.score.output)[:1] == (trial.batch,) and len(trial.shape(layout.score.output)) > 1
+    if trial.batch > 1 and not padded:
+        raise Unreadable("it returns the rows of all images of its batch in one list. Export it with a batch of 1")
+
+    def side_by_side(columns: Sequence[Column]) -> Tensor:
+        name, axis = columns[0].output, int(padded)
+        rank = len(trial.shape(name))
+        longer = editor.tensor(name).cast(FLOAT).pad([0] * rank, [count if each == axis else 0 for each in range(rank)])
+        rows = longer.slice(0, count, axis).reshape(-1, count, columns[0].width)
+        return rows.take([column.index for column in columns], 2)
+
+    scores = side_by_side([layout.score])
+    parts = [side_by_side(layout.box), scores, side_by_side([layout.label]) if layout.label else scores * 0.0]
+    return editor.g.concat([*parts, side_by_side(extra)] if extra else parts, 2)
