@@ -49,11 +49,11 @@ class Reopened:
         """The user's `options` over the file's own. Raises InputError for one that this file cannot honour."""
         return settings_for(self._cut, options, self.host.label)
 
-    def check(self, photos: Sequence[Any] = (), steps: Preprocessing | None = None) -> str | None:
-        """Compare with the original's own detections, and say how that went. None if there is nothing to compare."""
+    def check(self, photos: Sequence[Any] = (), steps: Preprocessing | None = None) -> list[str]:
+        """Compare with the original's own detections, and say how that went if there is anything to compare."""
         cut = self._cut
         if cut.agreed is None:
-            return None
+            return []
         result = (
             f"with the original's own options, {cut.agreed.same} of its {cut.agreed.total} detections from test scores"
         )
@@ -65,7 +65,7 @@ class Reopened:
                     f"{agreed.total} detections on the photos equal its own. Export it without its TopK or NMS."
                 )
             result += f" and {agreed.same} of {agreed.total} from photos"
-        return f"{result} are the same"
+        return [f"{result} are the same"]
 
     def _on_photos(self, photos: Sequence[Any], steps: Preprocessing) -> Agreement:
         cut, trial, network, total = self._cut, self._trial, self._trial.network, Agreement()
