@@ -11,13 +11,14 @@ from nms_onnx.graph.filter import emit_thresholds
 from nms_onnx.graph.image import Placement, boxes_to_source, declared_frames, emit_image_input, points_to_source
 from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs, packed_metadata
+from nms_onnx.graph.masks import declared_masks, emit_masks
 from nms_onnx.graph.priors import level_shapes
 from nms_onnx.graph.reading import Extent, Reader
 from nms_onnx.graph.stages import Source, emit_selection
 from nms_onnx.heads.fitting import level_boxes
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
-from nms_onnx.ir.builder import FLOAT, Builder, Tensor
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.editor import builder_for as builder_for
 from nms_onnx.passes.folding import fold_static
@@ -46,6 +47,9 @@ def append_nms(
     with g.stage("output"):
         boxes, extras = _in_frame(candidates.boxes, candidates.extras, head, placement)
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)
+    if settings.masks:
+        _finish_masks(reader, settings, placement)
+        outputs.append(declared_masks(settings, batch))
     record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
     return finish_model(editor, outputs, record, consumer_metadata(record, editor.metadata)), record
 
@@ -88,6 +92,17 @@ def _in_frame(
     if extras is not None and head.task.has_keypoints:
         extras = points_to_source(extras, head.keypoints.values, placement)
     return boxes_to_source(boxes, head.task.rotated, placement), extras
+
+
+def _finish_masks(reader: Reader, settings: Settings, placement: Placement | None) -> None:
+    g, size = reader.g, (reader.extent.width, reader.extent.height)
+    with g.stage("masks"):
+        prototypes = g.tensor("mask_prototypes")
+        cells: tuple[Dim, Dim] = prototypes.dim(3), prototypes.dim(2)
+        if not reader.probe.network.free_size:
+            height, width = reader.probe.shape(str(reader.head.masks.prototypes))[2:]
+            cells = width, height
+        g.named(emit_masks(g, settings, placement or Placement(size, size, (0, 0), size), cells), "det_masks")
 
 
 def consumer_metadata(record: metadata.Record, found: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Instance masks, built on demand and only inside each box, so that their cost follows the boxes' area."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from nms_onnx.reference.preprocess import Placement
 
-_STRIP = 64  # rows built at a time: they read few cells, and their logits stay in the cache
+_STRIP = 64  # rows built at a time: they read few cells, and their values stay in the cache
 
 
 class Crop(NamedTuple):
@@ -19,12 +20,37 @@ class Crop(NamedTuple):
     pixels: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
-class Masks:
-    """`masks[i]` builds one `Crop`, and `masks.full()` builds them all at the photo's size.
+class MaskList(ABC):
+    """`masks[i]` builds one `Crop`, and `masks.full()` builds them all at the photo's size."""
 
-    A pixel belongs to a mask if its centre lies in the box and the logit, interpolated bilinearly, is above 0.
-    """
+    @property
+    @abstractmethod
+    def size(self) -> tuple[int, int]:
+        """The photo's (width, height)."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Crop: ...
+
+    @abstractmethod
+    def take(self, which: Any) -> "MaskList": ...
+
+    def __iter__(self) -> Iterator[Crop]:
+        return (self[index] for index in range(len(self)))
+
+    def full(self) -> np.ndarray:
+        """Every mask over the whole photo, bool [N,H,W]."""
+        masks = np.zeros((len(self), self.size[1], self.size[0]), bool)
+        for mask, (left, top, pixels) in zip(masks, self, strict=True):
+            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        return masks
+
+
+@dataclass(frozen=True, eq=False)
+class Masks(MaskList):
+    """From prototypes. A pixel belongs to a mask if its centre lies in the box and the bilinear logit is above 0."""
 
     boxes: np.ndarray  # [N,4] in the photo's pixels
     coefficients: np.ndarray  # [N,M]
@@ -34,41 +60,19 @@ class Masks:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The photo's (width, height)."""
         return self.placements[0].source if self.placements else self.network
 
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __iter__(self) -> Iterator[Crop]:
-        return (self[index] for index in range(len(self)))
-
     def __getitem__(self, index: int) -> Crop:
-        corners = np.ceil(self.boxes[index].reshape(2, 2) - 0.5).clip(0, self.size).astype(int)
-        (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
+        left, top, right, bottom = _pixels_inside(self.boxes[index], self.size)
         if left == right or top == bottom:
             return Crop(left, top, np.zeros((bottom - top, right - left), bool))
         x, y = self._cell_positions(0, left, right), self._cell_positions(1, top, bottom)
         window = self.prototypes[:, _span(y), _span(x)]
         logits = (self.coefficients[index] @ window.reshape(len(window), -1)).reshape(window.shape[1:])
-        x, y = x - int(x[0]), y - int(y[0])
-        before = x.astype(np.intp)
-        near, far = logits.take(before, 1), logits.take(before + 1, 1, mode="clip")
-        wide = near + (far - near) * (x % 1)  # [cells,w]
-        weights = np.maximum(1 - np.abs(y[:, None] - np.arange(len(wide), dtype=np.float32)), 0)  # [h,cells]
-        pixels = np.empty((len(y), len(x)), bool)
-        for start in range(0, len(y), _STRIP):
-            strip = slice(start, start + _STRIP)
-            cells = _span(y[strip])
-            np.greater(weights[strip, cells] @ wide[cells], 0, out=pixels[strip])
-        return Crop(left, top, pixels)
-
-    def full(self) -> np.ndarray:
-        """Every mask over the whole photo, bool [N,H,W]."""
-        masks = np.zeros((len(self), self.size[1], self.size[0]), bool)
-        for mask, (left, top, pixels) in zip(masks, self, strict=True):
-            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
-        return masks
+        return Crop(left, top, _above_zero(logits, x - int(x[0]), y - int(y[0])))
 
     def take(self, which: Any) -> "Masks":
         return replace(self, boxes=self.boxes[which], coefficients=self.coefficients[which])
@@ -78,8 +82,60 @@ class Masks:
         position = np.arange(start, stop) + 0.5
         for source, resized, margin, _ in self.placements:
             position = position * (resized[axis] / source[axis]) + margin[axis]
-        cells = self.prototypes.shape[2 - axis]
-        return (position * (cells / self.network[axis]) - 0.5).clip(0, cells - 1).astype(np.float32)
+        return _among_cells(position / self.network[axis], self.prototypes.shape[2 - axis])
+
+
+@dataclass(frozen=True, eq=False)
+class FinishedMasks(MaskList):
+    """From `det_masks`. Each is stretched bilinearly into its box, and holds the pixels above half of 255."""
+
+    boxes: np.ndarray  # [N,4] that the masks cover, in the photo's pixels. They may reach past its edges.
+    probabilities: np.ndarray  # uint8 [N,S,S]
+    photo_size: tuple[int, int]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.photo_size
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, index: int) -> Crop:
+        left, top, right, bottom = _pixels_inside(self.boxes[index], self.size)
+        if left == right or top == bottom:
+            return Crop(left, top, np.zeros((bottom - top, right - left), bool))
+        (x1, y1, x2, y2), values = self.boxes[index], self.probabilities[index] - np.float32(127.5)
+        x = _among_cells((np.arange(left, right) + 0.5 - min(x1, x2)) / abs(x2 - x1), len(values))
+        y = _among_cells((np.arange(top, bottom) + 0.5 - min(y1, y2)) / abs(y2 - y1), len(values))
+        upright = values[:: 1 if y1 < y2 else -1, :: 1 if x1 < x2 else -1]
+        return Crop(left, top, _above_zero(upright, x, y))
+
+    def take(self, which: Any) -> "FinishedMasks":
+        return replace(self, boxes=self.boxes[which], probabilities=self.probabilities[which])
+
+
+def _pixels_inside(box: np.ndarray, size: tuple[int, int]) -> list[int]:
+    """Left, top, right and bottom of the photo's pixels whose centres lie in `box`."""
+    corners = np.ceil(box.reshape(2, 2) - 0.5).clip(0, size).astype(int)
+    return np.sort(corners, axis=0).ravel().tolist()
+
+
+def _among_cells(fractions: np.ndarray, cells: int) -> np.ndarray:
+    return (fractions * cells - 0.5).clip(0, cells - 1).astype(np.float32)
+
+
+def _above_zero(values: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """bool [len(y),len(x)]: where `values`, interpolated at these rising positions, are positive."""
+    before = x.astype(np.intp)
+    near, far = values.take(before, 1), values.take(before + 1, 1, mode="clip")
+    wide = near + (far - near) * (x % 1)  # [cells,w]
+    weights = np.maximum(1 - np.abs(y[:, None] - np.arange(len(wide), dtype=np.float32)), 0)  # [h,cells]
+    pixels = np.empty((len(y), len(x)), bool)
+    for start in range(0, len(y), _STRIP):
+        strip = slice(start, start + _STRIP)
+        cells = _span(y[strip])
+        np.greater(weights[strip, cells] @ wide[cells], 0, out=pixels[strip])
+    return pixels
 
 
 def _span(positions: np.ndarray) -> slice:

@@ -8,7 +8,7 @@ import numpy as np
 from nms_onnx.base.errors import InputError
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route
-from nms_onnx.runtime.masks import Masks
+from nms_onnx.runtime.masks import FinishedMasks, MaskList, Masks
 from nms_onnx.spec.record import Record
 
 Arrays = Mapping[str, np.ndarray]
@@ -23,24 +23,42 @@ class _Found(NamedTuple):
 
 def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -> Detections:
     """The detections of batch entry `image`, in the pixels of the photo that `route` starts from."""
-    read = {"tensors": _tensors, "packed": _packed, "flat": _flat}[record.settings.layout]
-    boxes, scores, classes, extras = read(outputs, image, record)
+    boxes, scores, classes, extras = read_rows(outputs, image, record)
+    keypoints = masks = None
+    if record.head and record.head.task.has_masks:
+        masks = _masks(outputs, image, record, route, boxes, extras)
+    elif record.head and record.head.task.has_keypoints and extras is not None:
+        if extras.size != len(scores) * record.head.width("keypoints"):
+            raise InputError("the model's keypoints do not match its metadata. Run `nms-onnx append` again.")
+        keypoints = extras.reshape(len(scores), record.head.keypoints.count or 0, record.head.keypoints.values)
+        keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
     if route.ours:
         boxes = route.ours.boxes_to_source(boxes)
-    keypoints = masks = None
-    if extras is not None and record.head and record.input:
-        if record.head.task.has_keypoints:
-            if extras.size != len(scores) * record.head.width("keypoints"):
-                raise InputError("the model's keypoints do not match its metadata. Run `nms-onnx append` again.")
-            keypoints = extras.reshape(len(scores), record.head.keypoints.count or 0, record.head.keypoints.values)
-            keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
-        elif record.head.task.has_masks:
-            placements = [placement for placement in route if placement]
-            covered = placements[-1].padded if placements else record.input.size
-            masks = Masks(boxes, extras, outputs["mask_prototypes"][image], covered, placements)
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     capped = len(scores) >= record.settings.max_det
     return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact, capped)
+
+
+def read_rows(outputs: Arrays, image: int, record: Record) -> _Found:
+    """The real rows of batch entry `image`, as the model returns them."""
+    read = {"tensors": _tensors, "packed": _packed, "flat": _flat}[record.settings.layout]
+    return read(outputs, image, record)
+
+
+def _masks(
+    outputs: Arrays, image: int, record: Record, route: Route, boxes: np.ndarray, coefficients: np.ndarray | None
+) -> MaskList | None:
+    assert record.input
+    placements = [placement for placement in route if placement]
+    if "det_masks" in outputs:
+        covered = route.ours.points_to_source(boxes.reshape(-1, 2, 2)).reshape(-1, 4) if route.ours else boxes
+        size = placements[0].source if placements else record.input.size
+        return FinishedMasks(covered, outputs["det_masks"][image, : len(boxes)].copy(), size)
+    if coefficients is None:
+        return None
+    boxes = route.ours.boxes_to_source(boxes) if route.ours else boxes
+    network = placements[-1].padded if placements else record.input.size
+    return Masks(boxes, coefficients, outputs["mask_prototypes"][image], network, placements)
 
 
 def _tensors(outputs: Arrays, image: int, record: Record) -> _Found:

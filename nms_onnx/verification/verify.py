@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from onnx import TensorProto
 
 from nms_onnx.base.errors import VerificationError
@@ -15,12 +16,14 @@ from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, detector_cases, steps_of
 from nms_onnx.verification.checking import Checker, located
+from nms_onnx.verification.masks import compare_masks
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, Runtime
 from nms_onnx.verification.samples import generated_boxes
 from nms_onnx.verification.selection import compare_output
 
 _GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
+_MASK_LEVELS = {FLOAT32.name: 2, FLOAT16.name: 32}  # of 255. In float16 a sample's position is coarse.
 
 
 def verify_appended(
@@ -82,6 +85,13 @@ def _concluded(report: Verification) -> Verification:
     if not report.suppressed:
         report.notes.append("no box was suppressed even at IoU 0, so suppression itself was not exercised")
     return report
+
+
+def _check_masks(checker: Checker, case: Case, outputs: Feeds, placement: Placement) -> None:
+    record, levels = checker.record, _MASK_LEVELS[checker.tolerance.name]
+    if not compare_masks(outputs, record, placement, case.batch, levels) and not case.blank:
+        everything = replace(record.settings, conf=0.0, classes=None, class_conf={})
+        compare_masks(checker.run(case, everything), record, placement, case.batch, levels)
 
 
 def _size_of(tensor: np.ndarray, network: NetworkInput) -> tuple[int, int]:
