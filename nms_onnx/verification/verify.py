@@ -11,7 +11,7 @@ from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.reference.decode import Decoded, decode
-from nms_onnx.reference.preprocess import Placement, preprocess
+from nms_onnx.reference.preprocess import Placement, place, preprocess
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, detector_cases, steps_of
@@ -46,11 +46,12 @@ def verify_appended(
                 feeds = {name: feeds[name] for name in feeds.keys() - {IMAGE_INPUT}} | {
                     network.name: outputs[network.name]
                 }
+            size = _size_of(feeds[network.name], network)
+            if record.settings.masks:
+                _check_masks(checker, case, outputs, placement or place(size, size, "stretch"))
             if same_network:
                 raw = run_original(feeds)
-                truth = [
-                    decode(head, raw, _size_of(feeds[network.name], network), image) for image in range(case.batch)
-                ]
+                truth = [decode(head, raw, size, image) for image in range(case.batch)]
                 _compare_prototypes(outputs, raw, head.masks.prototypes, tolerance)
                 if number * case.batch < len(photos):
                     best = (np.fmax.reduce(each.scores, axis=None, initial=0) for each in truth)
