@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
+from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec.record import NetworkInput
 
@@ -29,37 +29,29 @@ def declared_shape(value: ValueInfoProto) -> list[int | None]:
     return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
 
 
-def describe_input(model: ModelProto, size: tuple[int, int] | None = None, batch: int | None = None) -> NetworkInput:
-    """The image input. `size` (width, height) and `batch` fix what is free, and must match what is not."""
+def describe_input(model: ModelProto, size: tuple[int, int] | None = None) -> NetworkInput:
+    """The image input as it is declared. `size` (width, height) is the one to use where that is free."""
     value, axes = _image_input(model)
     dims = dict(zip(axes, declared_shape(value), strict=True))
-    stated = size or _exported_size(model)
+    stated = size or exported_size(model)
     network = NetworkInput(
         name=value.name,
         axes=axes,
         dtype=_IMAGE_TYPES[value.type.tensor_type.elem_type],
         channels=1 if dims["c"] == 1 else 3,
-        batch=dims.get("n", 1) or batch,
+        batch=dims.get("n", 1),
         size=(dims["w"] or stated[0], dims["h"] or stated[1]),
-        free_size=size is None and None in (dims["w"], dims["h"]),
+        free_size=dims["w"] is None and dims["h"] is None,  # one free side is fixed too, so that probes fit
     )
-    if size not in (None, network.size):
-        raise InputError(
-            f"--size cannot change a fixed input: {value.name!r} is {network.size[0]}x{network.size[1]}. "
-            "Export the model again at that size."
-        )
-    if batch not in (None, network.batch):
-        raise InputError(
-            f"--batch cannot change a fixed batch: {value.name!r} takes {network.batch}. "
-            "Export the model again with a free batch axis."
-        )
-    if None in (dims["w"], dims["h"]) and (dims["w"] or dims["h"]):
-        network = replace(network, free_size=False)  # one free side is fixed too, so that probes fit
+    enforce_limits(network)
+    return network
+
+
+def enforce_limits(network: NetworkInput) -> None:
     limits.enforce("the input's longer side", max(network.size), limits.MAX_NETWORK_SIDE)
     limits.enforce("the batch", network.batch or 1, limits.MAX_BATCH)
     pixels = (network.batch or 1) * network.size[0] * network.size[1]
     limits.enforce("batch x height x width", pixels, limits.MAX_NETWORK_PIXELS)
-    return network
 
 
 def has_free_side(model: ModelProto, network: NetworkInput) -> bool:
@@ -72,15 +64,29 @@ def input_shape(network: NetworkInput, batch: Any, size: tuple[Any, Any]) -> lis
     return [dims[axis] for axis in network.axes]
 
 
-def declare_input(model: ModelProto, network: NetworkInput) -> None:
-    """Write the dimensions that `network` fixes into the model. Free ones keep their names."""
-    value = next(value for value in model.graph.input if value.name == network.name)
+def declare_input(editor: Editor, network: NetworkInput) -> None:
+    """Declare the image input as `network` describes it. Axes that stay free keep their names."""
+    value = next(value for value in editor.inputs if value.name == network.name)
     shape = input_shape(network, network.batch or "batch", ("width", "height") if network.free_size else network.size)
     for dim, wanted in zip(value.type.tensor_type.shape.dim, shape, strict=True):
         if isinstance(wanted, int):
             dim.dim_value = wanted
         elif dim.dim_param in ("", "?"):
             dim.dim_param = wanted
+
+
+def declare_batch(editor: Editor, network: NetworkInput, names: list[str]) -> None:
+    """Give the inputs `names` the batch axis that the image is declared with."""
+    shapes = {value.name: value.type.tensor_type.shape for value in editor.inputs}
+    for name in names:
+        shapes[name].dim[0].CopyFrom(shapes[network.name].dim[0])
+
+
+def forget_output_shapes(editor: Editor) -> None:
+    """Declared shapes are often stale, and runtimes trust them. The probe measures the real ones."""
+    for output in editor.outputs:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
 
 
 def other_feeds(model: ModelProto, batch: int) -> dict[str, np.ndarray]:
@@ -123,6 +129,6 @@ def _image_axes(value: ValueInfoProto) -> str | None:
     return None
 
 
-def _exported_size(model: ModelProto) -> tuple[int, int]:
+def exported_size(model: ModelProto) -> tuple[int, int]:
     match = re.fullmatch(r"\[([1-9]\d{1,3}), ?([1-9]\d{1,3})\]", metadata_of(model).get("imgsz", ""))
     return (int(match[2]), int(match[1])) if match else USUAL_SIZE

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
@@ -11,8 +12,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.base.sessions import check_model_file, open_session
 from nms_onnx.ir import topology
-
-Model = PathLike | ModelProto
+from nms_onnx.spec.record import Record, read_record
 
 ONE_FILE_BYTES = 2**31 - 2**27  # a protobuf holds 2 GB, and our nodes need room
 _SMALL_TENSOR_BYTES = 2**22
@@ -49,6 +49,17 @@ class Host:
             raise InputError(str(error).replace("the model", self.label, 1)) from error
 
 
+@runtime_checkable
+class HoldsModel(Protocol):
+    """What `append` and `build` return."""
+
+    @property
+    def host(self) -> Host: ...
+
+
+Model = PathLike | ModelProto | HoldsModel
+
+
 @dataclass(frozen=True)
 class ByteRange:
     """Where an external tensor's bytes lie."""
@@ -67,12 +78,14 @@ class ByteRange:
 
 
 def load(model: Model) -> Host:
+    if isinstance(model, HoldsModel):
+        return model.host.copy()
     if isinstance(model, ModelProto):
         if external_tensors(model):
             raise InputError("the ModelProto's external data is not loaded. Pass the model's path instead.")
         return _checked(Host(topology.copy_of(model), "the model"))
     if not isinstance(model, str) and not hasattr(model, "__fspath__"):
-        raise InputError(f"a model is a path or a ModelProto, not {type(model).__name__}.")
+        raise InputError(f"a model is a path, a ModelProto or a result of `append`, not {type(model).__name__}.")
     path = Path(model)
     check_model_file(path)
     try:
@@ -92,6 +105,12 @@ def load(model: Model) -> Host:
             del tensor.external_data[:]
     files = (path, *{stored.file for _, stored in outside})
     return _checked(Host(proto, str(path), files, None if fits else path.absolute().parent))
+
+
+def load_written(model: Model) -> tuple[Host, Record]:
+    """A model that nms-onnx wrote, and what it records about itself."""
+    host = load(model)
+    return host, read_record(topology.metadata_of(host.proto), host.label)
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:

@@ -1,5 +1,6 @@
 """Running a model to learn its real shapes and constants, since declared ones are often missing or wrong."""
 
+import dataclasses
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper, shape
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.sessions import reason
-from nms_onnx.host.inputs import declared_shape, input_shape, other_feeds
+from nms_onnx.host.inputs import declared_shape, exported_size, input_shape, other_feeds
 from nms_onnx.host.loading import Host
 from nms_onnx.ir import topology
 from nms_onnx.spec.record import NetworkInput
@@ -22,6 +23,7 @@ Feeds = dict[str, np.ndarray]
 
 # Every side differs, so that an axis that follows the input cannot pass for a constant one.
 _FREE_SIZES = (((320, 256), (192, 128)), ((768, 640), (512, 384)))
+_COMMON_SIDES = (640, 416, 320, 512, 608, 480, 352, 300, 256, 224, 192, 128, 768, 800, 960, 1024, 1280)
 _ODD_SIZES = ((203, 141), (208, 144))  # shows how grids round, where the model takes one
 
 
@@ -42,6 +44,14 @@ class Probe:
     runs: tuple[Run, ...]
     live: frozenset[str]  # tensors that depend on the inputs' values
     types: dict[str, int]
+    stride: int | None = None  # the multiple that each side should be; known once the size has been free
+    spare_runs: tuple[Run, ...] = ()  # made only to compare with another network
+    origin: Host | None = None  # an earlier network that computes the same outputs from the same inputs
+
+    @property
+    def reference(self) -> Host:
+        """What to verify against: the file as found, or else the first network after the last change of results."""
+        return self.origin or self.host
 
     @cached_property
     def made_by(self) -> dict[str, NodeProto]:
@@ -54,6 +64,17 @@ class Probe:
     @property
     def outputs(self) -> list[str]:
         return [output.name for output in self.host.proto.graph.output]
+
+    @property
+    def other_inputs(self) -> list[str]:
+        return [value.name for value in self.host.proto.graph.input if value.name != self.network.name]
+
+    def follows_batch(self, name: str) -> bool:
+        return all(each.shapes[name][:1] == (each.batch,) for each in self.runs)
+
+    def with_usual_size(self, size: tuple[int, int]) -> "Probe":
+        """For a network of free size: the size at which photos are given to it."""
+        return dataclasses.replace(self, network=replace(self.network, size=size))
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The tensor's shape in the first run."""
@@ -71,7 +92,10 @@ class Probe:
 
 
 def probe_feeds(host: Host, network: NetworkInput, batch: int, size: tuple[int, int]) -> Feeds:
+    """Noise. The first image is the same in every batch, and a batch of three or more repeats it second."""
     noise = np.random.default_rng(0).random(input_shape(network, batch, size), np.float32)
+    if batch > 2:
+        noise[1] = noise[0]
     image = (noise * 255 if network.dtype == "uint8" else noise).astype(network.dtype, copy=False)
     return {network.name: image, **other_feeds(host.proto, batch)}
 
@@ -83,26 +107,45 @@ def run(host: Host, session: ort.InferenceSession, feeds: Feeds) -> Feeds:
         shapes = ", ".join(str(list(value.shape)) for value in feeds.values())
         raise InputError(
             f"{host.label} does not run on an input of shape {shapes}: {reason(error)}\n"
-            "If its size is free, give one that it takes with --size. Otherwise export it again."
+            "If its size is declared free, give the size that it was exported at with --size. Or export it again."
         ) from error
 
 
-def probe(host: Host, network: NetworkInput, notes: list[str]) -> Probe:
-    """Measure `host`. An axis that is declared free but does not work as such comes back fixed."""
+def probe(host: Host, network: NetworkInput, also: Run | None = None) -> Probe:
+    """Measure `host`. An axis that is declared free but does not work as such comes back fixed.
+
+    If the network takes the input of the run `also`, it is given that too, for comparison.
+    """
     live = _live_tensors(host)
     prober = _Prober(host, network, live)
-    if network.free_size and not prober.sizes:
-        notes.append(f"fixed the size at {network.size[0]}x{network.size[1]}: the model fails at other sizes")
-        network = replace(network, free_size=False)
-    sizes = prober.sizes or [network.size]
-    runs = [prober.measure(network.batch or 1, size) for size in sizes]
+    sizes = prober.free_sizes() if network.free_size else []
+    if network.free_size and not sizes:
+        network = replace(network, size=prober.only_size(), free_size=False)
+    runs = [prober.measure(network.batch or 1, size) for size in sizes or [network.size]]
+    stride = _stride(host, *runs[:2]) if network.free_size else None
     if network.batch is None:
-        if batched := prober.try_batch(runs[-1]):
-            runs.append(batched)
-        else:
-            notes.append("fixed the batch at 1: it is declared free, but the model does not keep images apart")
+        batched = prober.try_batch(runs[-1])
+        if batched is None:
             network = replace(network, batch=1)
-    return Probe(host, network, tuple(runs), live, prober.types)
+        else:
+            runs.append(batched)
+    spare = []
+    if also and _takes(network, also) and prober.runs_at(also.batch, also.size):
+        spare.append(prober.measure(also.batch, also.size))
+    return Probe(host, network, tuple(runs), live, prober.types, stride, tuple(spare))
+
+
+def _takes(network: NetworkInput, other: Run) -> bool:
+    return network.batch in (None, other.batch) and (network.free_size or network.size == other.size)
+
+
+def _stride(host: Host, large: Run, small: Run) -> int:
+    """How many pixels more the input needs for the coarsest map to gain one cell."""
+    gains = [1]
+    for name in (node.output[0] for node in host.proto.graph.node if "Conv" in node.op_type):
+        pairs = zip(large.shapes[name][2:], small.shapes[name][2:], strict=True)
+        gains += [(large.size[0] - small.size[0]) // (more - fewer) for more, fewer in pairs if more > fewer]
+    return max(gains)
 
 
 def _live_tensors(host: Host) -> frozenset[str]:
@@ -163,17 +206,22 @@ class _Prober:
             self.done[batch, size] = Run(batch, size, shapes, {name: results[name] for name in self.kept})
         return self.done[batch, size]
 
-    @cached_property
-    def sizes(self) -> list[tuple[int, int]]:
+    def free_sizes(self) -> list[tuple[int, int]]:
         """Sizes at which a model of free size really runs."""
-        if not self.network.free_size:
-            return []
-        working = next((list(pair) for pair in _FREE_SIZES if all(map(self._runs_at, pair))), [])
-        return working + [size for size in _ODD_SIZES if working and self._runs_at(size)]
+        batch = self.network.batch or 1
+        for pair in _FREE_SIZES:
+            if all(self.runs_at(batch, size) for size in pair):
+                return [*pair, *(size for size in _ODD_SIZES if self.runs_at(batch, size))]
+        return []
 
-    def _runs_at(self, size: tuple[int, int]) -> bool:
+    def only_size(self) -> tuple[int, int]:
+        """The size that a model was exported at, if it is only declared free."""
+        guesses = [self.network.size, exported_size(self.host.proto), *((side, side) for side in _COMMON_SIDES)]
+        return next((size for size in guesses if self.runs_at(self.network.batch or 1, size)), self.network.size)
+
+    def runs_at(self, batch: int, size: tuple[int, int]) -> bool:
         with suppress(InputError):
-            return bool(self.measure(self.network.batch or 1, size))
+            return bool(self.measure(batch, size))
         return False
 
     def try_batch(self, single: Run) -> Run | None:

@@ -1,6 +1,6 @@
 """The one way to change an ONNX model: edit a private copy, write new nodes with the Builder, then `finish`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -46,6 +46,13 @@ class Editor:
 
     def tensor(self, name: str) -> Tensor:
         return self.g.tensor(name)
+
+    def all_nodes(self) -> Iterator[NodeProto]:
+        """`nodes`, and the nodes of their subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in topology.subgraphs(node):
+                yield from (inner for graph in topology.all_graphs(subgraph) for inner in graph.node)
 
     def array(self, name: str) -> np.ndarray:
         return numpy_helper.to_array(self.weights[name])

@@ -7,8 +7,10 @@ from onnx import TensorProto
 
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe, probe_feeds, run
+from nms_onnx.ir import topology
 
-FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 3e-2
+_LEAST_SCALE = 1e-3  # Sigmoid is only good to 2e-7, however small its result
+_MOST_RANKED_ROWS = 5000
 
 
 def same_outputs(before: Probe, after: Probe) -> None:
@@ -16,11 +18,10 @@ def same_outputs(before: Probe, after: Probe) -> None:
     names = [name for name in before.outputs if name in after.outputs]
     if not names:
         raise VerificationError("the rewritten network has none of the original's outputs.")
-    halves = TensorProto.FLOAT16 in before.types.values()
     pairs = [
         (old.values, new.values)
         for old in before.runs
-        for new in after.runs
+        for new in (*after.runs, *after.spare_runs)
         if (old.batch, old.size) == (new.batch, new.size)
     ]
     if not pairs:
@@ -28,33 +29,62 @@ def same_outputs(before: Probe, after: Probe) -> None:
         batch = before.network.batch or after.network.batch or 1
         pairs = [(outputs_at(before, batch, size), outputs_at(after, batch, size))]
     for old, new in pairs:
-        compare_outputs({name: old[name] for name in names}, new, FLOAT16_TOLERANCE if halves else FLOAT32_TOLERANCE)
+        compare_outputs({name: old[name] for name in names}, new, before)
+
+
+def tolerance_of(probe: Probe) -> float:
+    """As a share of a value's scale."""
+    return 3e-2 if TensorProto.FLOAT16 in probe.types.values() else 1e-3
 
 
 def outputs_at(probe: Probe, batch: int, size: tuple[int, int]) -> dict[str, np.ndarray]:
     """The outputs for the probe's own generated input."""
-    for each in probe.runs:
+    for each in (*probe.runs, *probe.spare_runs):
         if (each.batch, each.size) == (batch, size):
             return each.values
     host = probe.host
     return run(host, host.session(optimise=False), probe_feeds(host, probe.network, batch, size))
 
 
-def compare_outputs(expected: Mapping[str, np.ndarray], got: Mapping[str, np.ndarray], tolerance: float) -> None:
+def compare_outputs(expected: Mapping[str, np.ndarray], got: Mapping[str, np.ndarray], like: Probe) -> None:
+    """Raises VerificationError. The network `like` says how precise the outputs can be."""
+    tolerance = tolerance_of(like)
     for name, wanted in expected.items():
         found = got[name]
         if found.shape != wanted.shape:
             raise VerificationError(
                 f"the rewritten network's output {name!r} has shape {list(found.shape)}, not {list(wanted.shape)}."
             )
-        wanted, found = wanted.astype(np.float32, copy=False), found.astype(np.float32, copy=False)
-        close = np.isclose(found, wanted, 0, tolerance * _magnitudes(wanted), equal_nan=True)
-        if not close.all():
+        close = is_close(found, wanted, tolerance)
+        if not close.all() and not (_is_ranked(like, name) and _same_rows(found, wanted, tolerance)):
             place = tuple(int(index) for index in np.unravel_index(close.argmin(), close.shape))
             raise VerificationError(
                 f"the rewritten network's output {name!r} holds {found[place]:.6g} at {list(place)}, "
                 f"not {wanted[place]:.6g}."
             )
+
+
+def _is_ranked(probe: Probe, output: str) -> bool:
+    nodes = map(probe.made_by.get, topology.upstream(probe.made_by, [output]))
+    return any(node is not None and node.op_type == "TopK" for node in nodes)
+
+
+def _same_rows(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
+    """Rounding reorders rows whose scores nearly tie, and changes which come last. Nearly all must still be there."""
+    if wanted.ndim < 2 or not 1 < wanted.shape[1] <= _MOST_RANKED_ROWS:
+        return False
+    shape = (*wanted.shape[:2], -1)
+    wanted, found = wanted.reshape(shape).astype(np.float32), found.reshape(shape).astype(np.float32)
+    margins = tolerance * np.maximum(np.abs(wanted).max((0, 1)), _LEAST_SCALE)
+    present = [
+        (np.abs(rows - row) <= margins).all(1).any() for image, rows in zip(wanted, found, strict=True) for row in image
+    ]
+    return bool(np.mean(present) >= 0.9)
+
+
+def is_close(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> np.ndarray:
+    wanted, found = wanted.astype(np.float32, copy=False), found.astype(np.float32, copy=False)
+    return np.isclose(found, wanted, 0, tolerance * _magnitudes(wanted), equal_nan=True)
 
 
 def _magnitudes(values: np.ndarray) -> np.ndarray:
@@ -69,4 +99,4 @@ def _magnitudes(values: np.ndarray) -> np.ndarray:
         if 1 < length <= sizes.size // 8:  # a few values say little about a scale
             others = tuple(each for each in range(sizes.ndim) if each != axis)
             scale = np.minimum(scale, sizes.max(others, keepdims=True))
-    return np.maximum(scale, 1e-3)  # Sigmoid is only good to 2e-7
+    return np.maximum(scale, _LEAST_SCALE)

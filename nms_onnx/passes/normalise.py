@@ -1,83 +1,116 @@
-"""Bringing a model as found into the regular form that later steps expect, without changing its results."""
+"""Bringing a model as found into the regular form that later steps expect, and checking that against the file."""
 
-import numpy as np
-from onnx import ModelProto, helper, inliner, version_converter
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.host.inputs import required_inputs
+from onnx import ModelProto, inliner
+
+from nms_onnx.base.errors import InputError, VerificationError
+from nms_onnx.host.inputs import declare_input, describe_input, forget_output_shapes, required_inputs
 from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import probe_feeds, run
+from nms_onnx.host.probe import Probe, probe, probe_feeds, run
 from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor
+from nms_onnx.passes.equality import compare_outputs
+from nms_onnx.passes.opset import at_opset, converted
+from nms_onnx.passes.repair import recover_scores
+from nms_onnx.spec import record as metadata
 from nms_onnx.spec.record import NetworkInput
+from nms_onnx.spec.settings import Settings
 
 MIN_OPSET = 11
 MIN_IR_VERSION = 6
-_NEW_RESIZE_OPSET = 11
 
 
-def normalise(host: Host, network: NetworkInput, notes: list[str]) -> Host:
-    """`host`, edited to be sorted, free of local functions and declared shapes, and at opset 11 or later."""
-    model = host.proto
-    if model.functions:
-        try:
-            model.CopyFrom(inliner.inline_local_functions(model, convert_version=True))
-            notes.append("inlined the model's local functions")
-        except RuntimeError:
-            pass  # they still run as calls; only pushdown stops at them
-    _raise_ir_version(model, MIN_IR_VERSION, notes)
-    required = required_inputs(model)
-    if count := len(model.graph.input) - len(required):
-        notes.append(f"made {count} weights constant that were listed as inputs")
-        model.graph.ClearField("input")
-        model.graph.input.extend(required)
-    topology.sort_nodes(model.graph)
-    _forget_shapes(host)
-    return raise_opset(host, network, MIN_OPSET, notes)
+def regular(found: Host, settings: Settings, notes: list[str]) -> Probe:
+    """A probed copy: sorted, at opset 11 or later, and with no local functions, stale shapes or names of ours."""
+    new_names = _names_to_free(found.proto, settings, notes)
+    host = found.with_proto(_tidied(found.proto, new_names, settings.fixed_size, notes))
+    raised = converted(host, MIN_OPSET)
+    if raised is not None:
+        host = host.with_proto(raised.model)
+        notes += raised.notes
+    repairs: list[str] = []
+    recover_scores(host, repairs)
+    if repairs:
+        host = host.with_proto(Editor(host.proto).finish())
+    notes += repairs
+    measured = _declared_as_measured(probe(host, describe_input(host.proto, settings.fixed_size)))
+    if repairs or _same_nodes_and_weights(found.proto, host.proto):
+        return measured
+    return _checked_against(found, measured, new_names)
 
 
 def raise_opset(host: Host, network: NetworkInput, wanted: int, notes: list[str]) -> Host:
-    """`host` at opset `wanted` or later, checked to give the same outputs."""
-    if (opset := topology.opset_of(host.proto)) >= wanted:
-        return host
-    advice = f"Export {host.label} again at opset {wanted} or later."
-    feeds = probe_feeds(host, network, network.batch or 1, network.size)
-    before = run(host, host.session(optimise=False), feeds)
+    return host if topology.opset_of(host.proto) >= wanted else at_opset(probe(host, network), wanted, notes).host
+
+
+def _names_to_free(model: ModelProto, settings: Settings, notes: list[str]) -> dict[str, str]:
+    ours = {*metadata.OUTPUT_NAMES, metadata.CONF_INPUT, metadata.IOU_INPUT}
+    if settings.input == "image":
+        ours.add(metadata.IMAGE_INPUT)
+    taken, new_names = topology.all_names(model.graph), {}
+    for name in sorted(taken & ours):
+        new_names[name] = next(new for number in count(1) if (new := f"{name}_{number}") not in taken)
+        if name != metadata.IMAGE_INPUT and any(value.name == name for value in required_inputs(model)):
+            notes.append(f"renamed the input {name!r} to {new_names[name]!r}")
+    return new_names
+
+
+def _tidied(model: ModelProto, new_names: dict[str, str], size: tuple[int, int] | None, notes: list[str]) -> ModelProto:
+    if model.functions:
+        with suppress(RuntimeError):  # they still run as calls; only pushdown stops at them
+            model = inliner.inline_local_functions(model, convert_version=True)
+            notes.append("inlined the model's local functions")
+    editor = Editor(model)
+    if editor.ir_version < MIN_IR_VERSION:
+        notes.append(f"raised the IR version from {editor.ir_version} to {MIN_IR_VERSION}")
+        editor.ir_version = MIN_IR_VERSION
+    editor.inputs = [value for value in editor.inputs if value.name not in editor.weights]
+    if listed := len(model.graph.input) - len(editor.inputs):
+        notes.append(f"made {listed} weights constant that were listed as inputs")
+    declare_input(editor, describe_input(model, size))
+    forget_output_shapes(editor)
+    editor.rename(new_names)
+    return editor.finish()
+
+
+def _declared_as_measured(measured: Probe) -> Probe:
+    """With the axes fixed that are declared free but do not work as such."""
+    declared, network = describe_input(measured.host.proto), measured.network
+    if (declared.batch, declared.free_size) == (network.batch, network.free_size):
+        return measured
+    editor = Editor(measured.host.proto)
+    declare_input(editor, network)
+    return replace(measured, host=measured.host.with_proto(editor.finish()))
+
+
+def _same_nodes_and_weights(found: ModelProto, tidied: ModelProto) -> bool:
+    """Then the copy is the file as found, and there is nothing to learn from running both."""
+    return (
+        found.opset_import == tidied.opset_import
+        and found.graph.node == tidied.graph.node
+        and found.graph.initializer == tidied.graph.initializer
+    )
+
+
+def _checked_against(found: Host, measured: Probe, new_names: dict[str, str]) -> Probe:
+    first, old_names = measured.runs[0], {new: old for old, new in new_names.items()}
+    feeds = probe_feeds(measured.host, measured.network, first.batch, first.size)
+    feeds = {old_names.get(name, name): value for name, value in feeds.items()}
     try:
-        raised = host.with_proto(version_converter.convert_version(host.proto, wanted))
-    except Exception as error:  # the converter's C++ errors share no base class
-        raise InputError(f"cannot raise the opset: {error}. {advice}") from error
-    if opset < _NEW_RESIZE_OPSET:
-        _keep_old_resizing(raised)
-    _forget_shapes(raised)
-    for name, after in run(raised, raised.session(optimise=False), feeds).items():
-        if after.shape != before[name].shape or not np.allclose(after, before[name], 1e-4, 1e-5, equal_nan=True):
-            raise InputError(f"raising the opset would change the output {name!r}. {advice}")
-    notes.append(f"raised the opset from {opset} to {wanted}; outputs are unchanged")
-    _raise_ir_version(raised.proto, helper.find_min_ir_version_for([helper.make_opsetid("", wanted)]), notes)
-    return raised
-
-
-def _raise_ir_version(model: ModelProto, wanted: int, notes: list[str]) -> None:
-    if model.ir_version < wanted:
-        notes.append(f"raised the IR version from {model.ir_version} to {wanted}")
-        model.ir_version = wanted
-
-
-def _forget_shapes(host: Host) -> None:
-    """Declared shapes are often stale, and runtimes trust them. The probe measures the real ones."""
-    host.proto.graph.ClearField("value_info")
-    for output in host.proto.graph.output:
-        if output.type.HasField("tensor_type"):
-            output.type.tensor_type.ClearField("shape")
-
-
-def _keep_old_resizing(host: Host) -> None:
-    """Before opset 11, Resize and Upsample aligned corners at the top left. The converter forgets that."""
-    for node in topology.all_nodes(host.proto):
-        if node.op_type == "Resize":
-            wanted = topology.attributes(node) | {
-                "coordinate_transformation_mode": "asymmetric",
-                "nearest_mode": "floor",
-            }
-            del node.attribute[:]
-            node.attribute.extend(helper.make_attribute(key, value) for key, value in wanted.items())
+        results = run(found, found.session(optimise=False), feeds)
+    except InputError:
+        return measured  # as found it does not run at all, as with some wrongly declared shapes
+    expected = {new_names.get(name, name): value for name, value in results.items()}
+    try:
+        compare_outputs(expected, first.values, measured)
+    except VerificationError as error:
+        raise InputError(
+            f"{found.label} cannot be brought into a regular form: {error} "
+            f"Export it again at opset {MIN_OPSET} or later."
+        ) from error
+    # Stale shapes, which one run may survive, can fail a run at another size or in another runtime.
+    is_free = measured.network.free_size or measured.network.batch is None
+    return measured if new_names or is_free else replace(measured, origin=found)

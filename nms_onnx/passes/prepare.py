@@ -1,49 +1,60 @@
-"""From a model as found to a regular, measured one."""
+"""From a model as found to a regular, measured one that takes the size and batch that were asked for."""
 
-from itertools import count
+from contextlib import suppress
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.host.inputs import declare_input, describe_input, has_free_side, required_inputs
+from nms_onnx.host.inputs import describe_input, exported_size, has_free_side
 from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Probe, probe
+from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
-from nms_onnx.passes.normalise import normalise
-from nms_onnx.passes.repair import recover_scores
+from nms_onnx.passes.dequantise import dequantise
+from nms_onnx.passes.freeing.factors import CannotResize
+from nms_onnx.passes.normalise import regular
+from nms_onnx.passes.sizing import is_placeholder, resized, rounded_up, stride_of
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.settings import Settings
 
 
 def prepare(found: Host, settings: Settings, notes: list[str]) -> Probe:
-    """Probe a regular copy of `found`, with what `settings` fixes fixed. Each change is added to `notes`."""
+    """Probe a regular copy of `found`, at the size and batch of `settings`. Each change is added to `notes`."""
     _refuse_existing_nms(found)
-    host = found.copy()
-    _free_our_names(host, settings, notes)
-    network = describe_input(host.proto, settings.fixed_size, settings.fixed_batch)
-    if settings.input == "image":
-        network = describe_input(host.proto, network.size, settings.fixed_batch)
-    if not network.free_size and not settings.fixed_size and has_free_side(host.proto, network):
-        notes.append(f"fixed the network's size at {network.size[0]}x{network.size[1]}; --size chooses another")
-    host = normalise(host, network, notes)
-    declare_input(host.proto, network)
-    recover_scores(host, notes)
-    topology.prune(host.proto.graph)
-    topology.sort_nodes(host.proto.graph)
-    measured = probe(host, network, notes)
-    declare_input(host.proto, measured.network)
-    return measured
+    probe = dequantise(regular(found, settings, notes), settings, notes)
+    probe = _as_declared(probe, found, settings, notes)
+    size = settings.size
+    if settings.input == "image" and size != "free":
+        size = size or probe.network.size
+        may_trim = settings.trim_padding is not False and not settings.device.needs_constant_shapes
+        if may_trim and (probe.network.free_size or size != probe.network.size):
+            # The size is then only the largest that a frame is given. It is fixed later, unless padding is trimmed.
+            probe = resized(probe, notes, "free", settings.batch)
+            return probe.with_usual_size(rounded_up(size, stride_of(probe), notes))
+    return resized(probe, notes, size, settings.batch)
 
 
-def _free_our_names(host: Host, settings: Settings, notes: list[str]) -> None:
-    graph = host.proto.graph
-    ours = {*metadata.OUTPUT_NAMES, metadata.CONF_INPUT, metadata.IOU_INPUT}
-    taken = topology.all_names(graph)
-    new_names = {}
-    for name in taken & (ours | {metadata.IMAGE_INPUT} if settings.input == "image" else ours):
-        new_names[name] = next(new for number in count(1) if (new := f"{name}_{number}") not in taken)
-        if name != metadata.IMAGE_INPUT and any(value.name == name for value in required_inputs(host.proto)):
-            notes.append(f"renamed the input {name!r} to {new_names[name]!r}")
-    if new_names:
-        topology.rename(graph, new_names)
+def _as_declared(probe: Probe, found: Host, settings: Settings, notes: list[str]) -> Probe:
+    """Free what is declared free but fixed inside, and what is declared fixed at a size that is no use."""
+    declared, (width, height) = describe_input(found.proto), probe.network.size
+    if is_placeholder(probe):
+        with suppress(CannotResize):
+            probe = resized(probe, [], "free", "free" if "n" in declared.axes else None)
+            notes.append(f"freed the size and batch: the declared {width}x{height} is too small to be meant")
+            return probe.with_usual_size(settings.fixed_size or exported_size(found.proto))
+    may_be_free = not settings.device.needs_constant_shapes
+    if settings.size is None and not probe.network.free_size and has_free_side(found.proto, declared):
+        why = "--size chooses another"
+        if declared.free_size and may_be_free:
+            try:
+                probe = resized(probe, notes, size="free")
+            except CannotResize as error:
+                why = f"it is declared free, but {error.reason}"
+        if not probe.network.free_size:
+            notes.append(f"fixed the network's size at {width}x{height}; {why}")
+    if settings.batch is None and declared.batch is None and probe.network.batch and may_be_free:
+        try:
+            probe = resized(probe, notes, batch="free")
+        except CannotResize as error:
+            notes.append(f"fixed the batch at 1: it is declared free, but {error.reason}")
+    return probe
 
 
 def _refuse_existing_nms(host: Host) -> None:

@@ -1,7 +1,7 @@
 """Running a pass, which turns one network into another, and checking its result against its input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto
 
@@ -27,12 +27,29 @@ def run_pass(before: Probe, rewrite: Pass, notes: list[str], check: Check = same
     result = rewrite(before)
     if result is None:
         return before
-    found = list(result.notes)
+    host, network = before.host.with_proto(result.model), result.network or before.network
     try:
-        after = probe(before.host.with_proto(result.model), result.network or before.network, found)
+        after = probe(host, network, also=before.runs[0])
     except InputError as error:
         cause = str(error).splitlines()[0]
         raise VerificationError(f"the rewritten network does not run: {cause}") from error
+    if after.network.free_size != network.free_size:
+        raise VerificationError("the rewritten network runs at one size only.")
+    if after.network.batch != network.batch:
+        raise VerificationError("the rewritten network does not keep the images of a batch apart.")
     check(before, after)
-    notes += found
-    return after
+    notes += result.notes
+    origin = before.reference if check is same_outputs and _stands_for(before, after) else None
+    return replace(after, origin=origin, stride=before.stride or after.stride)
+
+
+def _stands_for(before: Probe, after: Probe) -> bool:
+    """Whether `before` takes whatever `after` takes, and gives all that it gives."""
+    old, new = before.network, after.network
+    return (
+        (old.name, old.axes, old.dtype) == (new.name, new.axes, new.dtype)
+        and old.batch in (None, new.batch)
+        and (old.free_size or (old.size == new.size and not new.free_size))
+        and len(before.host.proto.graph.input) == len(after.host.proto.graph.input)
+        and set(after.outputs) <= set(before.outputs)
+    )

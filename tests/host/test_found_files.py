@@ -126,20 +126,19 @@ def test_wrong_declared_shapes():
     assert_like_clean(nms_onnx.append(host))
 
 
-def test_a_batch_that_is_only_declared_free_is_fixed():
+def test_a_batch_that_is_only_declared_free_is_freed():
     host = builders.yolov5()
     host.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     result = nms_onnx.append(host)
-    assert result.inputs == {"images": "float32 [1,3,64,96]"}
-    assert "fixed the batch at 1" in str(result.notes)
+    assert result.inputs == {"images": "float32 [batch,3,64,96]"}
     assert_like_clean(result, builders.yolov5())
 
 
-def test_a_size_that_is_only_declared_free_needs_stating():
+def test_an_uncommon_size_that_is_only_declared_free_needs_stating():
     host = builders.ultraface()
     for dim in host.graph.input[0].type.tensor_type.shape.dim[2:]:
         dim.dim_param = "side"
-    with pytest.raises(InputError, match="--size"):
+    with pytest.raises(InputError, match="give the size that it was exported at"):
         nms_onnx.append(host)
     assert_like_clean(nms_onnx.append(host, size="96x64"), builders.ultraface())
 

@@ -1,0 +1,1 @@
+"""Making a network that was exported at one size or batch take any (docs/sizes.md)."""
