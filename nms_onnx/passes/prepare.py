@@ -17,7 +17,7 @@ from nms_onnx.spec.settings import Settings
 
 def prepare(found: Host, settings: Settings, notes: list[str]) -> Probe:
     """Probe a regular copy of `found`, at the size and batch of `settings`. Each change is added to `notes`."""
-    _refuse_existing_nms(found)
+    _refuse_our_own(found)
     probe = dequantise(regular(found, settings, notes), settings, notes)
     probe = _as_declared(probe, found, settings, notes)
     size = settings.size
@@ -57,12 +57,6 @@ def _as_declared(probe: Probe, found: Host, settings: Settings, notes: list[str]
     return probe
 
 
-def _refuse_existing_nms(host: Host) -> None:
+def _refuse_our_own(host: Host) -> None:
     if metadata.KEY in topology.metadata_of(host.proto):
         raise InputError(f"{host.label} already has NMS: nms-onnx wrote it. Start from the original model.")
-    for node in topology.all_nodes(host.proto):
-        if node.op_type == "NonMaxSuppression" or "nms" in node.op_type.lower():
-            raise InputError(
-                f"{host.label} already has NMS: it holds a {node.op_type} node. "
-                "Use it as it is, or export it without NMS."
-            )
