@@ -1,7 +1,7 @@
 """Doing the next pieces of work on other threads while the caller uses the last, in order and in flat memory."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,15 +10,43 @@ Made = TypeVar("Made")
 
 
 def map_ahead(work: Callable[[Item], Made], items: Iterable[Item], threads: int = 1) -> Generator[Made, None, None]:
-    """`map(work, items)`, with `threads` at work on the results that come next."""
+    """`map(work, items)`, with `threads` at work on the results that come next.
+
+    If `items` fails, the results of those that it gave come before the error, as they would from `map`.
+    """
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Made]] = deque()
+    failures: list[Exception] = []
     try:
-        for item in items:
+        for item in _until_failure(items, failures):
             pending.append(pool.submit(work, item))
-            if len(pending) > threads:
+            while pending and (len(pending) > threads or pending[0].done()):  # a camera's next item may be far off
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+    if failures:
+        raise failures[0]
+
+
+def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Lists of `size`, and then the rest, which also comes before any error from `items`."""
+    failures: list[Exception] = []
+    batch = []
+    for item in _until_failure(items, failures):
+        batch.append(item)
+        if len(batch) == size:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+    if failures:
+        raise failures[0]
+
+
+def _until_failure(items: Iterable[Item], failures: list[Exception]) -> Iterator[Item]:
+    try:
+        yield from items
+    except Exception as error:
+        failures.append(error)

@@ -1,15 +1,34 @@
 """A progress bar on standard error, shown only in a terminal."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
 
 
-def track(items: Sequence[Item], description: str) -> Iterable[Item]:
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int | None], object]]:
+    """A function to call with how many items are done, and of how many if that is known."""
     if not sys.stderr.isatty():
-        return items
+        yield lambda done, total: None
+        return
     from rich import console, progress
 
-    return progress.track(items, description, console=console.Console(stderr=True), transient=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def track(items: Sequence[Item], description: str) -> Iterator[Item]:
+    with progress_bar(description) as show:
+        for done, item in enumerate(items):
+            show(done, len(items))
+            yield item

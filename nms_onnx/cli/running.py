@@ -1,5 +1,6 @@
 """What the commands that run a model on photos share."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -21,6 +22,7 @@ def allow_large_photos() -> None:
     from nms_onnx.base import limits
 
     Image.MAX_IMAGE_PIXELS = limits.MAX_PHOTO_PIXELS
+    warnings.filterwarnings("ignore", module="PIL")  # about mistyped tags, which do the pixels no harm
 
 
 def report_skipped(reasons: Sequence[str]) -> None:

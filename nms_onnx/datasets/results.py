@@ -9,25 +9,30 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
-from nms_onnx.datasets.labels import Id, match_categories, match_photos, read_labels
+from nms_onnx.datasets.coco import read_labels
+from nms_onnx.datasets.dataset import Id
+from nms_onnx.datasets.matching import match_categories, match_photos
+from nms_onnx.datasets.rle import compressed_rle
+from nms_onnx.media.frames import Frame
+from nms_onnx.media.sources import Source
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.masks import Crop
 
 
 class Ids(NamedTuple):
-    images: Mapping[Path, Id]
+    images: Mapping[Source, Id]
     categories: Mapping[int, Id] | None = None  # None: the class numbers. A class that is missing here is left out.
 
 
-def choose_ids(photos: Sequence[Path], detector: Detector, labels: PathLike | None) -> Ids:
+def choose_ids(photos: Sequence[Source], detector: Detector, labels: PathLike | None) -> Ids:
     """The ids of a label file. Without one, photos go by the numbers that name them, as in COCO, or else from 1."""
+    files = [photo for photo in photos if isinstance(photo, Path)]
     if labels is None:
-        numbers = [int(photo.stem) for photo in photos if photo.stem.isdecimal()]
-        usable = len(set(numbers)) == len(photos) and max(numbers) < 2**53
+        numbers = [int(file.stem) for file in files if file.stem.isdecimal()]
+        usable = len(set(numbers)) == len(photos) and max(numbers, default=0) < 2**52
         return Ids(dict(zip(photos, numbers if usable else range(1, len(photos) + 1), strict=True)))
     listed = read_labels(labels)
-    pictures = match_photos(listed, photos, labels)
+    pictures = match_photos(listed, files, labels)
     if unlisted := [photo for photo in photos if photo not in pictures]:
         raise InputError(f"{unlisted[0]} is not listed in {labels}. Give only listed photos, or leave out --labels.")
     categories = match_categories(listed, detector.record, detector.label)
@@ -35,19 +40,36 @@ def choose_ids(photos: Sequence[Path], detector: Detector, labels: PathLike | No
 
 
 class ResultsWriter:
-    """Writes a JSON list with one detection on each line."""
+    """Writes a JSON list with one detection on each line, and nothing at all until a photo or frame is added."""
 
     def __init__(self, stream: BinaryIO, ids: Ids) -> None:
-        self._stream, self._ids, self._separator = stream, ids, b"\n"
-        stream.write(b"[")
+        self.added = 0
+        self._stream, self._ids, self._separator = stream, ids, "[\n"
+        self._last_id = max((each for each in ids.images.values() if isinstance(each, int)), default=0)
 
-    def add(self, photo: Path, found: Detections) -> None:
-        for entry in _entries(photo, found, self._ids):
-            self._stream.write(self._separator + json.dumps(entry).encode())
-            self._separator = b",\n"
+    def add_photo(self, photo: Source, found: Detections) -> None:
+        origin: dict[str, Any] = {"image_id": self._ids.images[photo]}
+        if isinstance(photo, Path):
+            self._add(origin | {"file_name": photo.as_posix()}, found)
+        else:
+            self._add(origin | {"file_name": photo.path.as_posix(), "frame": photo.number}, found)
+
+    def add_frame(self, video: str, frame: Frame, found: Detections) -> None:
+        self._last_id += 1
+        self._add({"image_id": self._last_id, "file_name": video, "frame": frame.number, "time": frame.time}, found)
 
     def finish(self) -> None:
-        self._stream.write(b"\n]\n")
+        self._stream.write(b"[\n]\n" if self._separator == "[\n" else b"\n]\n")
+        self._stream.flush()
+
+    def _add(self, origin: dict[str, Any], found: Detections) -> None:
+        lines = [json.dumps(origin | entry) for entry in _entries(found, self._ids.categories)]
+        if lines:  # in one piece, so that an interruption cannot fall inside a line
+            text = (self._separator + ",\n".join(lines)).encode()
+            self._separator = ",\n"
+            self._stream.write(text)
+            self._stream.flush()
+        self.added += 1
 
 
 def holds_results(path: Path) -> bool:
@@ -63,26 +85,17 @@ def coco_boxes(found: Detections) -> np.ndarray:
     return np.hstack([np.minimum(boxes[:, :2], boxes[:, 2:]), np.abs(boxes[:, 2:] - boxes[:, :2])])
 
 
-def run_lengths(crop: Crop, size: tuple[int, int]) -> list[int]:
-    """COCO's uncompressed RLE of a mask in a photo of `size`: runs of 0 and 1 in turn, column by column."""
-    width, height = size
-    column, row = np.nonzero(np.diff(crop.pixels.T, axis=1, prepend=False, append=False))
-    edges, times = np.unique((column + crop.left) * height + row + crop.top, return_counts=True)
-    edges = edges[(times == 1) & (edges < width * height)]  # a run that goes on in the next column has no edge there
-    return np.diff(edges, prepend=0, append=width * height).tolist()
-
-
-def _entries(photo: Path, found: Detections, ids: Ids) -> Iterator[dict[str, Any]]:
+def _entries(found: Detections, categories: Mapping[int, Id] | None) -> Iterator[dict[str, Any]]:
     rows = zip(
         found.classes.tolist(), found.labels, _rounded(coco_boxes(found)), _rounded(found.scores, 5), strict=True
     )
     corners = found.corners
+    flags = {name: True for name in ("inexact", "capped") if getattr(found, name)}
     for index, (number, name, box, score) in enumerate(rows):
-        category = number if ids.categories is None else ids.categories.get(number)
+        category = number if categories is None else categories.get(number)
         if category is None:
             continue
-        entry = {"image_id": ids.images[photo], "file_name": photo.as_posix(), "category_id": category}
-        entry |= {"category_name": name, "bbox": box, "score": score}
+        entry = {"category_id": category, "category_name": name, "bbox": box, "score": score}
         if found.rotated:
             entry["rotated_box"] = _rounded(found.boxes[index], 4)
             entry["segmentation"] = [_rounded(corners[index].ravel())]
@@ -90,9 +103,8 @@ def _entries(photo: Path, found: Detections, ids: Ids) -> Iterator[dict[str, Any
             points = found.keypoints[index]
             entry["keypoints"] = _rounded(np.pad(points, [(0, 0), (0, 3 - points.shape[1])], constant_values=1).ravel())
         if found.masks is not None:
-            size = found.masks.size
-            entry["segmentation"] = {"size": size[::-1], "counts": run_lengths(found.masks[index], size)}
-        yield entry | {"inexact": True} if found.inexact else entry
+            entry["segmentation"] = compressed_rle(found.masks[index], found.masks.size)
+        yield entry | flags
 
 
 def _rounded(values: np.ndarray, digits: int = 2) -> Any:

@@ -1,8 +1,8 @@
 """Drawing detections on a photo, with strokes and text in proportion to its size."""
 
 import colorsys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -10,11 +10,7 @@ from PIL import Image, ImageDraw
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.draw.captions import Colour, draw_captions
-from nms_onnx.media.photos import Photo, as_pixels
-from nms_onnx.runtime.masks import Crop
-
-if TYPE_CHECKING:
-    from nms_onnx.runtime.detections import Detections
+from nms_onnx.media.listing import DRAWN_MARK
 
 # The limbs between COCO's 17 body keypoints: face, arms, trunk, legs.
 _BODY_POINTS = 17
@@ -30,31 +26,41 @@ _MASK_OPACITY, _RIM_OPACITY = 110, 170
 _WHITE = (255, 255, 255)
 
 
-def draw(found: "Detections", photo: Photo, labels: bool, zoom: int) -> Image.Image:
+class Marks(NamedTuple):
+    """What to draw, in the photo's pixels. The best comes last, and lies on top."""
+
+    corners: np.ndarray  # [N,4,2]
+    rotated: bool
+    classes: list[int]
+    names: list[str]
+    scores: list[float]
+    keypoints: np.ndarray | None
+    masks: Iterable[tuple[int, int, np.ndarray]] | None  # left, top and bool pixels
+
+
+def draw(marks: Marks, photo: np.ndarray, labels: bool, zoom: int) -> Image.Image:
     picture = _canvas(photo, zoom)
     unit = max((picture.width * picture.height) ** 0.5, max(picture.size) / 3) / 560  # 1 at about 640x480
     width = max(round(unit * (2.2 if labels else 1.4)), 1)
-    found = found[np.isfinite(found.boxes).all(axis=1)]
-    found = found[np.argsort(found.scores, kind="stable")]  # the best is drawn last, on top
-    colours = [class_colour(number) for number in found.classes.tolist()]
+    colours = [class_colour(number) for number in marks.classes]
     reach = 4 * max(picture.size)  # Pillow's coordinates overflow far outside the picture
-    corners = (found.corners * zoom).clip(-reach, reach)
-    for crop, colour in zip(found.masks or (), colours, strict=False):
-        _tint(picture, crop, zoom, max(width // 2, 1), colour)
+    corners = (marks.corners * zoom).clip(-reach, reach)
+    for index, crop in enumerate(marks.masks or (), 1):  # a colour each, so that neighbours of one class stay apart
+        _tint(picture, crop, zoom, max(width // 2, 1), class_colour(len(corners) - index))
     for outline, colour in zip(corners, colours, strict=True):
-        if found.rotated:
+        if marks.rotated:
             _stroke(picture, np.stack([outline, np.roll(outline, 1, axis=0)], axis=1), width, colour)
         else:
             bounds = np.rint([outline.min(axis=0), outline.max(axis=0) - 1])
             ImageDraw.Draw(picture).rectangle(np.sort(bounds, axis=0).ravel().tolist(), outline=colour, width=width)
-    if found.keypoints is not None:
-        for points, outline, colour in zip(found.keypoints, corners, colours, strict=True):
+    if marks.keypoints is not None:
+        for points, outline, colour in zip(marks.keypoints, corners, colours, strict=True):
             extent = float(np.ptp(outline, axis=0).max())
             _pose(picture, points, zoom, min(max(extent / 30, width), max(2.5 * width, 4)), colour)
     if labels:
-        names = [f"class {label}" for label in found.labels] if found.names is None else found.labels
-        captions = zip(names, found.scores.tolist(), corners, colours, strict=True)
+        captions = zip(marks.names, marks.scores, corners, colours, strict=True)
         draw_captions(picture, list(captions)[::-1], max(round(13 * unit), 11))
+    picture.info["comment"] = DRAWN_MARK  # Pillow saves this in a JPEG
     return picture
 
 
@@ -64,23 +70,24 @@ def class_colour(number: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def _canvas(photo: Photo, zoom: int) -> Image.Image:
-    if not isinstance(zoom, int) or zoom < 1:
+def _canvas(photo: np.ndarray, zoom: int) -> Image.Image:
+    if not isinstance(zoom, int | np.integer) or zoom < 1:
         raise InputError(f"zoom cannot be {zoom!r}: expected a whole number from 1.")
-    picture = Image.fromarray(as_pixels(photo))
+    picture = Image.fromarray(photo)
     limits.enforce("the picture's pixel count", picture.width * picture.height * zoom**2, limits.MAX_PHOTO_PIXELS)
     return picture if zoom == 1 else picture.resize((picture.width * zoom, picture.height * zoom))
 
 
-def _tint(picture: Image.Image, crop: Crop, zoom: int, rim: int, colour: Colour) -> None:
-    """Colour a mask, and give it a light rim so that neighbours of one class stay apart."""
-    if crop.pixels.size:
-        soft = Image.fromarray(crop.pixels * np.uint8(255))
+def _tint(picture: Image.Image, crop: tuple[int, int, np.ndarray], zoom: int, rim: int, colour: Colour) -> None:
+    """Colour a mask, and give it a light rim."""
+    left, top, pixels = crop
+    if pixels.size:
+        soft = Image.fromarray(pixels * np.uint8(255))
         mask = np.asarray(soft.resize((soft.width * zoom, soft.height * zoom), Image.Resampling.BILINEAR)) > 127
         padded, near, far = np.pad(mask, rim), slice(-2 * rim), slice(2 * rim, None)
         inner = padded[near, near] & padded[near, far] & padded[far, near] & padded[far, far]
         for part, ink, opacity in ((mask, colour, _MASK_OPACITY), (mask & ~inner, _WHITE, _RIM_OPACITY)):
-            picture.paste(ink, (crop.left * zoom, crop.top * zoom), Image.fromarray(part * np.uint8(opacity)))
+            picture.paste(ink, (left * zoom, top * zoom), Image.fromarray(part * np.uint8(opacity)))
 
 
 def _pose(picture: Image.Image, points: np.ndarray, zoom: int, dot: float, colour: Colour) -> None:

@@ -1,61 +1,92 @@
-"""Saving drawn pictures: where each goes, so that none replaces anything but an earlier picture."""
+"""Saving drawn pictures and videos: where each goes, so that none replaces anything but an earlier one."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import atomic_writer, make_folder, refuse_overwrite
-from nms_onnx.runtime.detections import Detections
+from nms_onnx.media.listing import DRAWN_MARK, is_drawn
+from nms_onnx.media.sources import Source
+from nms_onnx.media.video import label_of
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
-_COMMENT = "drawn by nms-onnx"
 _SMALLEST_SIDE = 400  # below this, captions would cover the photo
 
 
-def picture_paths(photos: Sequence[Path], folder: Path, other_inputs: Sequence[Path]) -> dict[Path, Path]:
-    """A path under `folder` for each photo. The photos' own folders are mirrored from the point where they differ."""
-    sources = [photo.parent.resolve() / photo.name for photo in photos]
-    root = os.path.commonpath([source.parent for source in sources])
-    inputs = {path.stat().st_ino: path for path in (*photos, *other_inputs) if path.exists()}
+def drawn_paths(
+    photos: Sequence[Source], videos: Sequence[Path | str], given: Sequence[Path], folder: Path, kept: Sequence[Path]
+) -> dict[Source | str, Path]:
+    """A path under `folder` for each photo and video, which the user named by the files and folders `given`.
+
+    No input may be replaced, and none of the files `kept`.
+    """
+    files = {item: item if isinstance(item, Path) else item.path for item in photos}
+    files |= {video: video for video in videos if isinstance(video, Path)}
+    places = _relative_places(files.values(), given)
+    wanted: list[tuple[Source | str, Path, str]] = []
+    for photo in photos:
+        place = places[files[photo]]
+        wanted.append((photo, place if isinstance(photo, Path) else Path(f"{place}.{photo.number}"), ".jpg"))
+    for video in videos:
+        place = places[video] if isinstance(video, Path) else Path(re.sub(r"\W+", "-", label_of(video))[:100])
+        wanted.append((video, place.with_suffix(".mp4"), ".mp4"))
+    inputs = {path.stat().st_ino: path for path in (*files.values(), *kept) if path.exists()}
     paths, taken = {}, set()
-    for photo, source in zip(photos, sources, strict=True):
-        path = folder / source.relative_to(root)
-        while path.suffix.lower() not in _FORMATS or str(path).casefold() in taken:
-            path = path.with_name(path.name + ".jpg")
+    for item, place, suffix in wanted:
+        path, suffixes = folder / place, _FORMATS if suffix == ".jpg" else [suffix]
+        while path.suffix.lower() not in suffixes or str(path).casefold() in taken:
+            path = path.with_name(path.name + suffix)
         taken.add(str(path).casefold())
         if os.path.exists(path):  # noqa: PTH110  (this one never raises)
             refuse_overwrite(path, filter(None, [inputs.get(path.stat().st_ino)]))
             if not is_drawn(path):
                 raise InputError(f"--draw would replace {path}, which it did not draw. Choose another folder.")
-        paths[photo] = path
+        paths[item] = path
     return paths
 
 
-def is_drawn(path: Path) -> bool:
-    """Whether a file carries the comment that `save_picture` writes."""
-    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
-        return image.info.get("comment") in (_COMMENT, _COMMENT.encode())
-    return False
+def zoom_for(shape: tuple[int, ...]) -> int:
+    """How many times to enlarge a photo of this array shape."""
+    return -(-_SMALLEST_SIDE // max(shape[:2]))
 
 
-def save_picture(path: Path, photo: np.ndarray, found: Detections) -> None:
-    picture = found.draw(photo, zoom=-(-_SMALLEST_SIDE // max(photo.shape[:2])))
+def save_picture(path: Path, picture: Image.Image) -> None:
     make_folder(path.parent)
     notes = PngInfo()
-    notes.add_text("comment", _COMMENT)
+    notes.add_text("comment", DRAWN_MARK)
     options: dict[str, Any] = {
         "quality": 92,
         "subsampling": 0,
-        "comment": _COMMENT,
+        "comment": DRAWN_MARK,
         "compress_level": 3,
         "pnginfo": notes,
     }
     with atomic_writer(path) as stream:
         picture.save(stream, _FORMATS[path.suffix.lower()], **options)
+
+
+def _relative_places(files: Iterable[Path], given: Sequence[Path]) -> dict[Path, Path]:
+    """Subfolders of a given folder are kept. Of the folders above, only enough names to tell several apart."""
+    folders = {path for path in given if path.is_dir()}
+    groups = defaultdict(list)
+    for file in files:
+        start = next((parent for parent in reversed(file.parents) if parent in folders), file.parent)
+        groups[start.resolve()].append((file, file.relative_to(start)))
+    if len(groups) == 1:
+        (members,) = groups.values()
+        shared = os.path.commonpath([below.parent for _, below in members])
+        return {file: below.relative_to(shared) for file, below in members}
+    tails = Counter(start.parts[-depth:] for start in groups for depth in range(1, len(start.parts)))
+    places = {}
+    for start, members in groups.items():
+        own = (start.parts[-depth:] for depth in range(1, len(start.parts)) if tails[start.parts[-depth:]] == 1)
+        prefix = Path(*next(own, [start.name]))
+        places |= {file: prefix / below for file, below in members}
+    return places

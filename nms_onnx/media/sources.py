@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nms_onnx.base.files import PathLike
-from nms_onnx.media.photos import find_photos
-from nms_onnx.media.stills import Still, stills_of
-from nms_onnx.media.video import is_video
+from nms_onnx.media.listing import list_media
+from nms_onnx.media.stills import Still, pages_of, stills_of
 
 Source = Path | Still  # each has a `name` and prints as where it comes from; `read_photo` reads it
 
@@ -14,10 +13,11 @@ VIDEO_STILLS = 128
 
 
 def find_sources(paths: PathLike | Iterable[PathLike], stills: int = VIDEO_STILLS) -> list[Source]:
-    """The photos among `paths`, and about `stills` evenly spread frames that the videos among them share."""
-    files = find_photos(paths)
-    videos = set(filter(is_video, files))
+    """The photos and pages among `paths`, and about `stills` evenly spread frames that the videos among them share."""
+    listing = list_media(paths)
     sources: list[Source] = []
-    for file in files:
-        sources += stills_of(file, -(-stills // len(videos))) if file in videos else [file]
+    for photo in listing.photos:
+        sources += pages_of(photo, stills) or [photo]
+    for video in listing.videos:
+        sources += stills_of(video, -(-stills // len(listing.videos)))
     return sources

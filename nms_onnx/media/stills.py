@@ -1,9 +1,10 @@
-"""Evenly spread frames of a video, each decoded only when it is read."""
+"""Evenly spread frames of a video or pages of a file, each decoded only when it is read."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from threading import Lock
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.media.video import open_video, pyav, upright_pixels
 
 
@@ -21,7 +23,7 @@ class Still:
 
     path: Path
     number: int  # from 0
-    reader: "_Reader" = field(compare=False, repr=False)
+    read: Callable[[], np.ndarray] = field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -30,27 +32,59 @@ class Still:
     def __str__(self) -> str:
         return f"{self.path} frame {self.number}"
 
-    def read(self) -> np.ndarray:
-        return self.reader.read(self.number)
+
+def pages_of(path: Path, count: int | None = None) -> list[Still]:
+    """The pages of a multi-page TIFF or an animation, or `count` of them. Any other file has none."""
+    pages = []
+    if path.suffix.lower() not in (".jpg", ".jpeg"):  # most photos need not be opened to tell
+        with suppress(InputError), open_photo(path) as image:  # whoever reads it will say what is wrong
+            pages = page_numbers(image)
+    if len(pages) < 2:
+        return []
+    numbers = _spread(0, len(pages), count or len(pages))
+    reader = _PageReader(path, pages[numbers[-1]])
+    return [Still(path, number, partial(reader.read, pages[number])) for number in numbers]
 
 
 def stills_of(path: Path, count: int) -> list[Still]:
-    """Up to `count` frames, from the middles of equal parts of the video."""
+    """Up to `count` frames of a video."""
     with open_video(path) as stream:
         is_key = [packet.is_keyframe for packet in _packets(stream)]
     if not is_key:
         raise InputError(f"{path} has no frame that can be read. Copy or record it again.")
     keyframes = np.flatnonzero(is_key).tolist() or [0]
-    total = len(is_key) - keyframes[0]
-    numbers = {keyframes[0] + (2 * part + 1) * total // (2 * count) for part in range(count)}
-    quicker = {_keyframe_before(number, keyframes) for number in numbers}
+    numbers = _spread(keyframes[0], len(is_key), count)
+    quicker = sorted({_keyframe_before(number, keyframes) for number in numbers})
     if len(quicker) == len(numbers):  # as well spread, and each decodes without the frames before it
         numbers = quicker
-    reader = _Reader(path, keyframes)
-    return [Still(path, number, reader) for number in sorted(numbers)]
+    reader = _VideoReader(path, keyframes)
+    return [Still(path, number, partial(reader.read, number)) for number in numbers]
 
 
-class _Reader:
+def _spread(start: int, stop: int, count: int) -> list[int]:
+    """The middles of `count` equal parts."""
+    return sorted({start + (2 * part + 1) * (stop - start) // (2 * count) for part in range(count)})
+
+
+class _PageReader:
+    """Keeps the file open until its `last` page is read, since an animation's pages build on the ones before."""
+
+    def __init__(self, path: Path, last: int) -> None:
+        self._path, self._last = path, last
+        self._lock, self._open_file = Lock(), ExitStack()
+        self._image: Any = None
+
+    def read(self, page: int) -> np.ndarray:
+        with self._lock, self._open_file as held:
+            image, self._image = self._image or held.enter_context(open_photo(self._path)), None
+            image.seek(page)
+            pixels = pixels_of(image, self._path)
+            if page != self._last:
+                self._image, self._open_file = image, held.pop_all()
+            return pixels
+
+
+class _VideoReader:
     """Decodes onwards from where it is, so that stills read in order cost at most one decoding of the video.
 
     It counts packets instead of seeking, which raw streams and damaged files do not allow.

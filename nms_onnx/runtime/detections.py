@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.draw.drawing import Marks, draw
+from nms_onnx.media.photos import Photo, as_pixels, is_bgr
 from nms_onnx.runtime.masks import Masks
-
-if TYPE_CHECKING:
-    from PIL import Image
-
-    from nms_onnx.media.photos import Photo
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +84,14 @@ class Detections:
         """Upright boxes [N,4]: `boxes` itself, or the bounds of rotated ones."""
         return np.hstack([self.corners.min(axis=1), self.corners.max(axis=1)]) if self.rotated else self.boxes
 
-    def draw(self, photo: "Photo", *, labels: bool = True, zoom: int = 1) -> "Image.Image":
-        """A copy of `photo`, `zoom` times as large, with these detections drawn on it."""
-        from nms_onnx.draw.drawing import draw
-
-        return draw(self, photo, labels, zoom)
+    def draw(self, photo: Photo, *, labels: bool = True, zoom: int = 1, channels: str = "rgb") -> Image.Image:
+        """A copy of `photo`, `zoom` times as large, with these detections on it. `channels` is an array's order."""
+        shown = self[np.isfinite(self.boxes).all(axis=1)]
+        shown = shown[np.argsort(shown.scores, kind="stable")]
+        names = [f"class {label}" for label in shown.labels] if shown.names is None else shown.labels
+        numbers, scores = shown.classes.tolist(), shown.scores.tolist()
+        marks = Marks(shown.corners, shown.rotated, numbers, names, scores, shown.keypoints, shown.masks)
+        return draw(marks, as_pixels(photo, is_bgr(channels)), labels, zoom)
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`, with full-size masks. Its `data` holds names, keypoints and rotated corners."""

@@ -1,67 +1,79 @@
-"""Photos in, detections out, for any model that nms-onnx wrote."""
+"""Photos and video in, detections out, for any model that nms-onnx wrote."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from itertools import islice
-from pathlib import Path
-from typing import Any, overload
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from types import NoneType
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.background import in_batches, map_ahead
+from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike
-from nms_onnx.base.sessions import open_session, run_session
-from nms_onnx.media.photos import Photo, as_pixels, is_photo
+from nms_onnx.base.sessions import CPU, open_session, run_session
+from nms_onnx.media.frames import Frame, Frames
+from nms_onnx.media.photos import Photo, as_pixels, is_bgr, is_photo
+from nms_onnx.media.video import Video
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import Intake, Route, batch_size, intake_of
+from nms_onnx.runtime.intake import Route, batch_size, intake_of
+from nms_onnx.runtime.opening import record_of, source_of
 from nms_onnx.runtime.outputs import read_detections
-from nms_onnx.runtime.thresholds import plan_thresholds
-from nms_onnx.spec.record import IMAGE_INPUT, read_record
+from nms_onnx.runtime.thresholds import Overrides, plan_thresholds
+from nms_onnx.spec.record import IMAGE_INPUT
+
+Tag = TypeVar("Tag")
+
+_WORTH_PAIRING = 48  # runs that repay opening a second session
 
 
 class Detector:
     """Runs a written model from its metadata alone. One Detector can be shared by threads, and pickled.
 
-    `model` is a path or the file's bytes, with any external data in `data_folder`. `conf` and `iou` take effect or are
-    refused. `batch` is how many photos of a list share a run, where the model leaves that free. `feeds` holds values
-    for any further inputs of the original detector.
+    `model` is a path, the result of `append`, or the file's bytes with any external data in `data_folder`. `conf` and
+    `iou` take effect or are refused. `channels` is the order of the arrays that it will be given: "bgr" for OpenCV's.
+    `batch` is how many photos share a run, where the model leaves that free. `feeds` holds values for any further
+    inputs of the original detector.
     """
 
     def __init__(
         self,
-        model: PathLike | bytes,
+        model: PathLike | bytes | Any,
         *,
         providers: Sequence[str] | str | None = None,
         threads: int | None = None,
         conf: float | None = None,
         iou: float | None = None,
+        channels: Literal["rgb", "bgr"] = "rgb",
         batch: int | None = None,
         feeds: Mapping[str, np.ndarray] | None = None,
-        data_folder: Path | None = None,
+        data_folder: PathLike | None = None,
     ) -> None:
-        if hasattr(model, "SerializeToString"):  # a ModelProto, recognised without importing onnx
-            model = model.SerializeToString()
-        providers = [providers] if isinstance(providers, str) else providers
-        self.label = "the model" if isinstance(model, bytes) else str(model)
-        self.session = open_session(model, providers=providers, threads=threads, data_folder=data_folder)
-        self.record = read_record(self.session.get_modelmeta().custom_metadata_map, self.label)
+        expect("feeds", feeds, (Mapping, NoneType), "a dict of arrays by input name")
+        source = source_of(model, data_folder)
+        self._source, self._stamp, self.label = source, source.stamp, source.label
+        self._bgr, self._threads, self._conf, self._iou = is_bgr(channels), threads, conf, iou
+        self._open = partial(open_session, providers=providers, data_folder=source.data_folder)
+        self.session = self._open(source.model if isinstance(source.model, bytes) else model, threads=threads)
+        self.record = record_of(self.session, self.label)
         self.batch = batch_size(self.record.input.batch if self.record.input else None, batch, self.label)
         self._thresholds = plan_thresholds(self.record, conf, iou, self.label)
-        self._feeds = {**(feeds or {}), **self._thresholds.feeds}
+        self._feeds = dict(feeds or {})
         self._input_names = [tensor.name for tensor in self.session.get_inputs()]
         self._output_names = [tensor.name for tensor in self.session.get_outputs()]
         self._reopen = partial(
             type(self),
-            model if isinstance(model, bytes) else Path(model).absolute(),
+            source.model,
             providers=providers,
             threads=threads,
             conf=conf,
             iou=iou,
+            channels=channels,
             batch=batch,
             feeds=feeds,
-            data_folder=data_folder,
+            data_folder=source.data_folder,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,25 +87,48 @@ class Detector:
         return self.record.names
 
     @overload
-    def __call__(self, photos: Photo) -> Detections: ...  # type: ignore[overload-overlap]
+    def __call__(  # type: ignore[overload-overlap]
+        self, photos: Photo, *, conf: float | None = None, iou: float | None = None
+    ) -> Detections: ...
     @overload
-    def __call__(self, photos: Iterable[Photo]) -> list[Detections]: ...
-    def __call__(self, photos: Any) -> Detections | list[Detections]:
+    def __call__(
+        self, photos: Iterable[Photo], *, conf: float | None = None, iou: float | None = None
+    ) -> list[Detections]: ...
+    def __call__(self, photos: Any, *, conf: float | None = None, iou: float | None = None) -> Any:
         """The detections in a photo, or a list of them for several photos or a [B,H,W,3] array.
 
-        A photo is a path, a PIL image or an RGB uint8 array [H,W,3], whatever channel order the model takes.
+        A photo is a path, a PIL image or a uint8 array [H,W,3]. `conf` and `iou` hold for this call only.
         """
-        intake = intake_of(self.record, self.label)
-        if is_photo(photos) or not isinstance(photos, Iterable):
-            return self._detect([photos], intake)[0]
-        waiting, found = iter(photos), []
-        while some := list(islice(waiting, self.batch)):
-            found += self._detect(some, intake)
-        return found
+        intake_of(self.record, self.label)
+        thresholds, read = self._for_call(conf, iou), partial(as_pixels, bgr=self._bgr)
+        if is_photo(photos):
+            return self._detect([read(photos)], thresholds, self.session)[0]
+        if isinstance(photos, Sequence | np.ndarray) and len(photos) > self.batch:
+            results = self.overlapped(enumerate(map(read, photos)), len(photos), thresholds)
+            return [found for _, _, found in results]
+        # No reading ahead here: a generator may fill the same array again.
+        batches = in_batches(map(read, photos), self.batch)
+        return [found for batch in batches for found in self._detect(batch, thresholds, self.session)]
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> list[Detections]:
+    def video(
+        self, source: Video, *, conf: float | None = None, iou: float | None = None
+    ) -> Iterator[tuple[Frame, Detections]]:
+        """Each frame with its detections, in order and in flat memory. A frame has `number`, `time` and RGB `pixels`.
+
+        `source` is a video file, an address such as rtsp://camera/1, an open binary file, or a photo file of many
+        pages. If it is damaged, the frames that can be read come first, and then an InputError.
+        """
+        intake_of(self.record, self.label)
+        frames = ((frame, frame.pixels) for frame in Frames(source))
+        return ((frame, found) for frame, _, found in self.overlapped(frames, None, self._for_call(conf, iou)))
+
+    def run(
+        self, feeds: Mapping[str, np.ndarray], *, conf: float | None = None, iou: float | None = None
+    ) -> list[Detections]:
         """The detections of each batch entry for inputs that are ready for the model, in those inputs' pixels."""
-        outputs = self._run(feeds)
+        expect("feeds", feeds, Mapping, f"a dict with an array for {self._input_names[0]!r}")
+        thresholds = self._for_call(conf, iou)
+        outputs = self._run({**thresholds.feeds, **feeds}, self.session)
         network, route = self.record.input, Route()
         if network is None:
             count = len(feeds["boxes"])
@@ -102,29 +137,67 @@ class Detector:
             route = Route(graphs=intake_of(self.record, self.label).placement_in_graph(feeds[IMAGE_INPUT]))
         else:
             sides = dict(zip(network.axes, np.shape(feeds[network.name]), strict=True))
-            count = sides.get("n", 1)
-            route = Route(graphs=place((sides["w"], sides["h"]), network.size, "stretch"))
-        return [self._read(outputs, image, route) for image in range(count)]
+            count, size = sides.get("n", 1), (sides["w"], sides["h"])
+            route = Route(graphs=place(size, network.size, "stretch"))
+        return [thresholds.apply(read_detections(outputs, image, self.record, route)) for image in range(count)]
 
-    def _detect(self, photos: Sequence[Photo], intake: Intake) -> list[Detections]:
-        inputs, routes = zip(*(intake.prepare(as_pixels(photo)) for photo in photos), strict=True)
+    def overlapped(
+        self, photos: Iterable[tuple[Tag, np.ndarray]], count: int | None = None, thresholds: Overrides | None = None
+    ) -> Generator[tuple[Tag, np.ndarray, Detections], None, None]:
+        """Adds its detections to each of `count` tagged RGB arrays. The model runs while the next ones are read."""
+        long = count is None or count >= _WORTH_PAIRING * self.batch
+        session, runs = self._pairing if long else (self.session, 1)
+
+        def detect(batch: list[tuple[Tag, np.ndarray]]) -> list[tuple[Tag, np.ndarray, Detections]]:
+            tags, pixels = zip(*batch, strict=True)
+            return list(zip(tags, pixels, self._detect(pixels, thresholds or self._thresholds, session), strict=True))
+
+        for results in map_ahead(detect, in_batches(photos, self.batch), runs):
+            yield from results
+
+    @cached_property
+    def _pairing(self) -> tuple[Any, int]:
+        """The session for long jobs, and how many runs it does at once.
+
+        Two runs on half the threads each keep the cores busier than one on all, whose threads wait at every layer.
+        """
+        threads = self._threads or _cores()
+        suits = self.session.get_providers() == [CPU] and not self.record.settings.tile  # a tiled run is large
+        if threads < 2 or not suits or self._source.stamp != self._stamp:
+            return self.session, 1
+        return self._open(self._source.model, threads=threads // 2), 2
+
+    def _for_call(self, conf: float | None, iou: float | None) -> Overrides:
+        if conf is None and iou is None:
+            return self._thresholds
+        conf, iou = self._conf if conf is None else conf, self._iou if iou is None else iou
+        return plan_thresholds(self.record, conf, iou, self.label)
+
+    def _detect(self, photos: Sequence[np.ndarray], thresholds: Overrides, session: Any) -> list[Detections]:
+        intake = intake_of(self.record, self.label)
+        for photo in photos:
+            intake.check_shape(photo, self.label)
+        inputs, routes = zip(*map(intake.prepare, photos), strict=True)
         alike = defaultdict(list)  # frames of different sizes cannot share a run
         for index, array in enumerate(inputs):
             alike[array.shape].append(index)
         found: dict[int, Detections] = {}
         for indices in alike.values():
-            outputs = self._run({intake.name: intake.stack([inputs[index] for index in indices])})
-            found |= {index: self._read(outputs, image, routes[index]) for image, index in enumerate(indices)}
+            stacked = intake.stack([inputs[index] for index in indices])
+            outputs = self._run({**thresholds.feeds, intake.name: stacked}, session)
+            for image, index in enumerate(indices):
+                found[index] = thresholds.apply(read_detections(outputs, image, self.record, routes[index]))
         return [found[index] for index in range(len(photos))]
 
-    def _run(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _run(self, feeds: Mapping[str, np.ndarray], session: Any) -> dict[str, np.ndarray]:
         feeds = {**self._feeds, **feeds}
         if missing := [name for name in self._input_names if name not in feeds]:
             raise InputError(
                 f"{self.label} has an input {missing[0]!r} that has no value. "
                 f"In Python, give it one with Detector(..., feeds={{{missing[0]!r}: array}})."
             )
-        return dict(zip(self._output_names, run_session(self.session, feeds, self.label), strict=True))
+        return dict(zip(self._output_names, run_session(session, feeds, self.label), strict=True))
 
-    def _read(self, outputs: Mapping[str, np.ndarray], image: int, route: Route) -> Detections:
-        return self._thresholds.apply(read_detections(outputs, image, self.record, route))
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,41 +1,62 @@
 """Running a Detector over many files, past any that cannot be read. The next ones are decoded meanwhile."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from nms_onnx.base.background import map_ahead
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.progress import track
+from nms_onnx.base.progress import progress_bar
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
+from nms_onnx.runtime.intake import intake_of
 
 Named = TypeVar("Named", bound=Source)
+
+
+def sweep(
+    detector: Detector, photos: Sequence[Named], unreadable: Callable[[str], object]
+) -> Generator[tuple[Named, np.ndarray, Detections], None, None]:
+    """Each photo with its pixels and detections, in order. `unreadable` gets the reason for each that is left out."""
+    with progress_bar("Detecting") as show:
+        results = detector.overlapped(_fitting(detector, _readable(photos, unreadable), unreadable), len(photos))
+        for done, result in enumerate(results):
+            show(done, len(photos))
+            yield result
 
 
 def read_ahead(
     photos: Sequence[Named], unreadable: Callable[[str], object], description: str = "Detecting"
 ) -> Iterator[tuple[Named, np.ndarray]]:
-    """Each photo with its pixels, under a progress bar. `unreadable` gets the reason for each that is passed over."""
-    for photo, pixels in zip(track(photos, description), map_ahead(_read, photos), strict=True):
+    """As `sweep`, for a caller that runs the model itself."""
+    with progress_bar(description) as show:
+        for done, result in enumerate(_readable(photos, unreadable)):
+            show(done, len(photos))
+            yield result
+
+
+def _readable(photos: Sequence[Named], unreadable: Callable[[str], object]) -> Iterator[tuple[Named, np.ndarray]]:
+    for photo, pixels in zip(photos, map_ahead(_read, photos), strict=True):
         if isinstance(pixels, InputError):
             unreadable(str(pixels))
         else:
             yield photo, pixels
 
 
-def sweep(
-    detector: Detector, photos: Sequence[Named], unreadable: Callable[[str], object]
-) -> Iterator[tuple[Named, np.ndarray, Detections]]:
-    """Each photo with its pixels and detections, in order."""
-    waiting = read_ahead(photos, unreadable)
-    while some := list(islice(waiting, detector.batch)):
-        names, pixels = zip(*some, strict=True)
-        yield from zip(names, pixels, detector(pixels), strict=True)
+def _fitting(
+    detector: Detector, photos: Iterator[tuple[Named, np.ndarray]], unfit: Callable[[str], object]
+) -> Iterator[tuple[Named, np.ndarray]]:
+    intake = intake_of(detector.record, detector.label)
+    for photo, pixels in photos:
+        try:
+            intake.check_shape(pixels, detector.label)
+        except InputError as error:
+            unfit(f"{photo} was left out: {error}")
+        else:
+            yield photo, pixels
 
 
 def _read(photo: Source) -> np.ndarray | InputError:

@@ -7,10 +7,11 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.runtime.detections import Detections
+from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
 
-_REMEDY = "Run `nms-onnx append` on the original again with that value, or with --runtime-thresholds."
+_REMEDY = "Run `nms-onnx append` again with that value, or with --runtime-thresholds."
 
 
 class Overrides(NamedTuple):
@@ -28,6 +29,12 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     given = {
         name: np.float32(getattr(parsed, name)) for name, value in (("conf", conf), ("iou", iou)) if value is not None
     }
+    method = METHODS[saved.method]
+    if "iou" in given and not method.uses_iou:
+        raise InputError(
+            f"iou would have no effect: {label} was appended with --method {method.name}, which has no such threshold. "
+            "Leave it out, or run `nms-onnx append` again with --method greedy."
+        )
     if "conf" in given and _every_class_has_its_own(record):
         raise InputError(
             f"conf would have no effect: {label} has a threshold of its own for every class. "
@@ -43,6 +50,10 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     if changed["conf"] < np.float32(saved.conf):
         raise InputError(
             f"conf cannot be {parsed.conf:g}: {label} has {saved.conf:g} built in, which can only be raised. {_REMEDY}"
+        )
+    if method.blends_boxes:
+        raise InputError(
+            f"conf cannot be {parsed.conf:g}: {label} has blended boxes down to {saved.conf:g} into its own. {_REMEDY}"
         )
     # A box affects only those with lower scores, so cutting off the tail is exact. A class that keeps a lower
     # threshold would have lost boxes to the ones that are cut, by suppression or by the cap.

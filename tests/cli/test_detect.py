@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from nms_onnx.media.photos import read_photo
 from tests import patches, support
 
 
@@ -24,7 +25,7 @@ def run(capsys):
 
 
 def save(name, **options):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(patches.photo(**options)).save(name)
 
 
@@ -63,7 +64,7 @@ def test_json_holds_keypoints_masks_and_rotated_boxes(run):
 
     np.testing.assert_allclose(first("pose")["keypoints"], [96, 13, 1, 192, 64, 1], atol=1)
     np.testing.assert_allclose(first("obb")["rotated_box"], [144, 38.5, 96, 51, patches.ANGLE], atol=1)
-    decoded = mask.decode(mask.frPyObjects(first("segment")["segmentation"], 128, 192))
+    decoded = mask.decode(first("segment")["segmentation"])
     assert (decoded == (patches.photo()[..., 2] > 0)).mean() > 0.98
 
 
@@ -73,7 +74,8 @@ def test_an_unreadable_photo_is_reported_and_the_rest_are_kept(run, host_batch):
     Path("photos/3.jpg").write_text("no photo")
     Path("photos/notes.txt").write_text("no photo")
     status, _, err = run("detect m.onnx photos --json out.json --draw drawn")
-    assert (status, len(err.splitlines()), "photos/3.jpg" in err) == (2, 1, True)
+    assert (status, len(err.splitlines()), "photos/3.jpg" in err) == (2, 2, True)
+    assert "not photos: 1, such as photos/notes.txt" in err
     assert (len(results()), sorted(path.name for path in Path("drawn").iterdir())) == (6, ["12.PNG", "7.png"])
 
 
@@ -132,18 +134,51 @@ def test_inexact_results_are_flagged(run):
     assert (status, "inexact on 2 of 2 photos" in err, results()[0]["inexact"]) == (0, True, True)
 
 
-def test_eval_sets_models_side_by_side(run):
-    patches.saved(Path("swapped.onnx"), channels="bgr")
-    command = "eval m.onnx swapped.onnx --images photos --labels labels.json"
-    status, out, _ = run(command)
-    assert (status, [line.split()[2] for line in out.splitlines()]) == (0, ["AP50", "100.0", "33.3"])
-    Path("photos/7.png").write_text("no photo")
-    status, out, err = run(f"{command} --json")
-    assert (status, [each["photos"] for each in json.loads(out)], "7.png" in err) == (2, [1, 1], True)
+def test_the_cap_is_said(run):
+    patches.saved(Path("m.onnx"), max_det=2)
+    save("photos/one.png", classes=[0])
+    status, out, err = run("detect m.onnx photos --json out.json")
+    assert (status, out.count("at least 1 blue, 1 red"), out.count("2+")) == (0, 2, 2)
+    assert "cap of 2 detections was reached on 2 of 3 photos" in err and "--max-det" in err
+    assert [each.get("capped") for each in results()] == [True] * 4 + [None]
 
 
-def test_bench_prints_a_table_or_json(run):
-    status, out, _ = run("bench m.onnx m.onnx --images photos --runs 2")
-    assert (status, len(out.splitlines()), out.splitlines()[1].split()[-1]) == (0, 3, "1.00x")
-    (timing,) = json.loads(run("bench m.onnx --runs 2 --json")[1])
-    assert timing.keys() == {"name", "median_ms", "p95_ms", "ratio", "runs"}
+def test_a_run_that_read_no_photo_keeps_earlier_results(run):
+    run("detect m.onnx photos --json out.json")
+    Path("broken.jpg").write_text("no photo")
+    status, out, _ = run("detect m.onnx broken.jpg --json out.json")
+    assert (status, out, len(results())) == (2, "", 6)
+
+
+def test_results_may_go_into_the_new_folder_of_pictures_and_pictures_are_not_read_back(run):
+    for _ in range(2):
+        status, _, err = run("detect m.onnx photos --draw photos/out --json photos/out/r.json")
+        assert (status, len(json.loads(Path("photos/out/r.json").read_text()))) == (0, 6)
+    assert "drawn by nms-onnx: 2" in err
+    assert "out/" not in run("detect m.onnx photos")[1]
+
+
+def test_folders_above_those_given_are_not_mirrored(run):
+    for name in ("far/away/day/images/1.png", "night/images/1.png", "night/images/deeper/1.png"):
+        save(name)
+    folders = " ".join(str(Path(name).absolute()) for name in ("far/away/day/images", "night/images", "photos/7.png"))
+    assert run(f"detect m.onnx {folders} --draw drawn")[0] == 0
+    assert sorted(path.relative_to("drawn").as_posix() for path in Path("drawn").rglob("*.png")) == [
+        *("day/images/1.png", "night/images/1.png", "night/images/deeper/1.png", "photos/7.png")
+    ]
+
+
+def test_every_page_is_a_photo(run):
+    first, *later = (Image.fromarray(patches.photo(classes=[number])) for number in (2, 0, 1))
+    first.save("scan.tif", save_all=True, append_images=later)
+    assert run("detect m.onnx scan.tif --json out.json --draw drawn")[0] == 0
+    rows = [(each["image_id"], each["frame"], each["category_id"]) for each in results()]
+    assert rows == [(1, 0, 2), (2, 1, 0), (3, 2, 1)]
+    assert sorted(path.name for path in Path("drawn").iterdir()) == [f"scan.tif.{page}.jpg" for page in range(3)]
+
+
+def test_labels_can_be_hidden(run):
+    run("detect m.onnx photos/7.png --draw with")
+    run("detect m.onnx photos/7.png --draw without --hide-labels")
+    shown, hidden = (read_photo(f"{folder}/7.png")[:30].any() for folder in ("with", "without"))
+    assert (shown, hidden) == (True, False)

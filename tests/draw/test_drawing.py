@@ -40,6 +40,23 @@ def test_captions_stay_in_the_picture_and_apart():
     assert (tuple(two[95, 101]), tuple(two[108, 101])) == (class_colour(0), class_colour(1))
 
 
+def test_captions_thin_out_in_a_crowd_and_hide_no_box():
+    corners = np.mgrid[20:620:24, 20:460:24].reshape(2, -1).T
+    boxes = np.hstack([corners, corners + 18])
+    found = Detections(boxes, np.linspace(0.9, 0.3, len(boxes)), [0] * len(boxes), ["face"])
+    picture = drawn(found, (640, 480))
+    hidden = [picture[y1 + 3 : y2 - 3, x1 + 3 : x2 - 3].any(axis=2).mean() > 0.3 for x1, y1, x2, y2 in boxes]
+    assert sum(hidden) <= 3
+    assert picture[3:18].any()  # the free edge has captions
+
+
+def test_each_mask_of_one_class_has_its_own_colour():
+    boxes = np.float32([[10 + 60 * i, 100, 60 + 60 * i, 200] for i in range(6)])
+    masks = Masks(boxes, np.ones((6, 1), np.float32), np.ones((1, 3, 4), np.float32), (400, 300), [])
+    picture = drawn(Detections(boxes, [0.9] * 6, [0] * 6, masks=masks), labels=False)
+    assert len({tuple(picture[150, 35 + 60 * i]) for i in range(6)}) == 6
+
+
 def test_masks_keypoints_and_rotated_boxes_are_drawn():
     prototypes = np.tile(np.float32([1, 1, -1, -1]), (1, 3, 1))
     masks = Masks(np.float32([BOX]), np.ones((1, 1), np.float32), prototypes, (400, 300), [])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
-from nms_onnx.datasets.results import run_lengths
+from nms_onnx.datasets.rle import compressed_rle, run_lengths
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.masks import Crop, Masks
 
@@ -19,7 +19,7 @@ def random_masks(size, fit, count=6):
 @pytest.mark.parametrize("size", [(301, 117), (90, 203), (9, 7), (1, 1)])
 def test_crops_equal_masks_interpolated_over_the_whole_photo(size, fit):
     masks = random_masks(size, fit)
-    _, resized, margin = masks.placements[0]
+    _, resized, margin, _ = masks.placements[0]
     x, y = (np.arange(side) + 0.5 for side in size)
     across, down = ((at * resized[i] / size[i] + margin[i]) / 4 - 0.5 for i, at in enumerate((x, y)))
     for (x1, y1, x2, y2), weights, mask in zip(masks.boxes, masks.coefficients, masks.full(), strict=True):
@@ -40,6 +40,20 @@ def test_run_lengths_decode_to_the_mask():
         runs = run_lengths(Crop(left, top, whole[top:bottom, left:right]), (4, 3))
         assert all(runs[1:])
         np.testing.assert_array_equal(np.repeat(np.arange(len(runs)) % 2, runs), whole.T.ravel())
+
+
+def test_compressed_masks_equal_the_coco_librarys():
+    from faster_coco_eval.core import mask
+
+    random = np.random.default_rng(0)
+    for share in (0, 0.02, 0.5, 0.98, 1):
+        for width, height in [(1, 1), (40, 30), (1900, 700)]:
+            whole = np.zeros((height, width), np.uint8, order="F")
+            left, top = width // 2, height // 3
+            part = whole[top : top + 25, left : left + 25]
+            part[:] = random.random(part.shape) < share
+            ours = compressed_rle(Crop(left, top, part > 0), (width, height))
+            assert (ours["size"], ours["counts"].encode()) == ([height, width], mask.encode(whole)["counts"])
 
 
 def test_indexing_keeps_every_field_in_step():

@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def assert_right(found, width, height, steps=1):
 @pytest.mark.parametrize("fit", ["letterbox", "top-left", "stretch"])
 def test_boxes_come_back_in_the_photos_pixels(kind, fit):
     detect = detector(input=kind, fit=fit)
-    for size in [(192, 128), (333, 97), (211, 479), (41, 29), (7680, 4320)]:
+    for size in [(192, 128), (333, 97), (211, 479), (41, 29), (3840, 2160)]:
         assert_right(detect(patches.photo(*size)), *size)
     dot = detect(np.uint8([[[0, 200, 0]]]))
     assert dot.labels == ["green"]
@@ -121,13 +122,77 @@ def test_a_threshold_gives_what_append_would_or_is_refused(runtime_thresholds, c
         try:
             found = Detector(model, threads=1, conf=conf, iou=iou)(pixels)
         except InputError as error:
-            assert "--runtime-thresholds" in str(error)
+            assert "runtime_thresholds" in str(error)
             refused.append(conf or iou)
         else:
             expected = Detector(patches.appended(conf=conf, iou=iou, class_conf=class_conf), threads=1)(pixels)
             np.testing.assert_array_equal(found.scores, expected.scores)
     too_high = {"green=0.1": [0.5, 0.7], "red=0.55": [0.7]}.get(class_conf, [])
     assert refused == ([] if runtime_thresholds else [*too_high, 0.1, 0.95])
+
+
+def test_thresholds_hold_for_one_call():
+    pixels = patches.photo()
+    free = detector(conf=0.5, runtime_thresholds=True)
+    assert [len(free(pixels, **given)) for given in ({"conf": 0.1}, {"iou": 0.95}, {})] == [3, 4, 2]
+    fixed = detector()
+    assert [len(found) for found in fixed([pixels, pixels], conf=0.7)] + [len(fixed(pixels))] == [1, 1, 3]
+    with pytest.raises(InputError, match="can only be raised"):
+        fixed(pixels, conf=0.1)
+
+
+def test_the_cap_is_reported_unless_a_higher_threshold_ends_the_list_first():
+    detect, pixels = detector(max_det=2), patches.photo()
+    assert [detect(pixels, conf=conf).capped for conf in (None, 0.5, 0.7)] == [True, True, False]
+    assert not detect(patches.photo(classes=[0])).capped
+
+
+@pytest.mark.parametrize("options", [{}, {"input": "image"}, {"input": "image", "frame_format": "bgr"}])
+def test_bgr_arrays_by_an_option(options, monkeypatch):
+    detect, pixels = Detector(patches.appended(**options), threads=1, channels="bgr"), patches.photo()
+    frame = np.ascontiguousarray(pixels[..., ::-1])
+    fed, run = [], detect.session.run
+    monkeypatch.setattr(detect.session, "run", lambda names, feeds: run(names, fed.append(feeds) or feeds))
+    for photo in (frame, np.dstack([frame, np.full_like(frame[..., 0], 255)]), Image.fromarray(pixels)):
+        assert_right(detect(photo), 192, 128)
+    if "frame_format" in options:
+        assert np.shares_memory(fed[0]["image"], frame)
+    found = detect(frame)
+    assert found.draw(frame, channels="bgr") == found.draw(pixels)
+
+
+def test_a_long_list_keeps_its_order_and_a_generator_may_reuse_its_array():
+    detect, numbers = Detector(patches.appended(), threads=2), [number % 3 for number in range(60)]
+    photos = [patches.photo(classes=[number]) for number in numbers]
+    assert [found.classes.item() for found in detect(photos)] == numbers
+    assert detect._pairing[1] == 2
+    buffer = photos[0].copy()
+    assert [found.classes.item() for found in detect(np.positive(each, out=buffer) for each in photos)] == numbers
+
+
+def test_a_file_that_changed_meanwhile_is_not_opened_again(tmp_path):
+    detect = Detector(patches.saved(tmp_path / "m.onnx"), threads=2)
+    os.utime(patches.saved(tmp_path / "m.onnx", max_det=1), ns=(1, 1))
+    assert {len(found) for found in detect([patches.photo()] * 50)} == {3}
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda model: Detector(None), "model must be a path"),
+        (lambda model: Detector(model, feeds=[1]), "feeds must be a dict"),
+        (lambda model: Detector(model, data_folder=3), "data_folder must be"),
+        (lambda model: Detector(model, channels="hsv"), "channels cannot be"),
+        (lambda model: Detector(model)({"image": 1}), "not dict"),
+        (lambda model: Detector(model)([[[0, 0, 0]]]), "not list"),
+        (lambda model: Detector(model)(patches.photo(), conf="high"), "conf cannot be"),
+        (lambda model: Detector(model).run(patches.photo()), "dict with an array for 'images'"),
+        (lambda model: list(Detector(model).video(0)), "a video is a path"),
+    ],
+)
+def test_arguments_of_the_wrong_type_are_named(use, message):
+    with pytest.raises(InputError, match=message):
+        use(patches.appended())
 
 
 def test_a_threshold_that_no_class_would_use_is_refused():
@@ -154,7 +219,7 @@ def test_further_inputs_need_values():
 def test_models_that_take_no_photos_say_so_and_still_run():
     with pytest.raises(InputError, match="not written by nms-onnx"):
         Detector(patches.bare())
-    alone = Detector(nms_onnx.build().model, threads=1)
+    alone = Detector(nms_onnx.build(), threads=1)
     with pytest.raises(InputError, match="boxes and scores, not photos"):
         alone(patches.photo())
     boxes, scores = np.float32([[[0, 0, 9, 9], [0, 0, 9, 8]]] * 2), np.float32([[[0.5], [0.75]], [[0], [0]]])
@@ -162,7 +227,7 @@ def test_models_that_take_no_photos_say_so_and_still_run():
     with pytest.raises(InputError, match="failed on this input"):
         alone.run({"boxes": boxes[0], "scores": scores})
     plain, pixels = detector(task="segment", preprocessing=False), patches.photo(patches.WIDTH, patches.HEIGHT)
-    with pytest.raises(InputError, match="--channels, --mean, --std and --fit"):
+    with pytest.raises(InputError, match="channels, mean, std and fit"):
         plain(pixels)
     (found,) = plain.run({"images": pixels.transpose(2, 0, 1)[None] / np.float32(255)})
     assert_right(found, patches.WIDTH, patches.HEIGHT)

@@ -1,0 +1,137 @@
+"""One run of `nms-onnx detect`. All that can be refused is, before any file is written."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import make_folder, refuse_overwrite
+from nms_onnx.base.progress import progress_bar
+from nms_onnx.base.salvage import salvaging
+from nms_onnx.base.text import visible
+from nms_onnx.cli.detect_report import Report
+from nms_onnx.datasets.results import ResultsWriter, choose_ids, holds_results
+from nms_onnx.draw.pictures import drawn_paths, save_picture, zoom_for
+from nms_onnx.media.frames import Frame, Frames
+from nms_onnx.media.listing import Listing, is_drawn, list_media
+from nms_onnx.media.recording import Recording
+from nms_onnx.media.sources import Source
+from nms_onnx.media.stills import pages_of
+from nms_onnx.media.video import is_address, label_of, pyav
+from nms_onnx.runtime.detector import Detector
+from nms_onnx.runtime.sweep import sweep
+
+_STANDARD_OUTPUT = Path("-")
+
+
+class Job:
+    def __init__(
+        self,
+        detector: Detector,
+        sources: Sequence[str],
+        *,
+        model: Path,
+        json: Path | None,
+        labels: Path | None,
+        draw: Path | None,
+        captions: bool,
+    ) -> None:
+        self.detector, self.json, self.draw, self.captions = detector, json, draw, captions
+        given = [Path(source) for source in sources if not is_address(source)]
+        listing = list_media(given) if given else Listing([], [], "")
+        files = _without_earlier_drawings([*listing.photos, *listing.videos], draw)
+        self.photos: list[Source] = []
+        for photo in filter(files.__contains__, listing.photos):
+            self.photos += pages_of(photo) or [photo]
+        self.videos: list[Path | str] = [*filter(files.__contains__, listing.videos), *filter(is_address, sources)]
+        if self.videos:
+            pyav()
+            if labels:
+                raise InputError(
+                    f"{labels} lists photos, and {label_of(self.videos[0])} is a video. Leave out --labels."
+                )
+        others = [model, labels] if labels else [model]
+        self.drawn = drawn_paths(self.photos, self.videos, given, draw, others) if draw else {}
+        if json and json != _STANDARD_OUTPUT:
+            _check_results_path(json, [*others, *files])
+        self.ids = choose_ids(self.photos, detector, labels) if json else None
+        self.report = Report(detector.record.settings.max_det, listing.passed_over, quiet=json == _STANDARD_OUTPUT)
+        self.skipped: list[str] = []
+
+    def run(self) -> None:
+        with self._results() as results:
+            self._detect_photos(results)
+            for video in self.videos:
+                self._detect_video(video, results)
+
+    def _detect_photos(self, results: ResultsWriter | None) -> None:
+        with closing(sweep(self.detector, self.photos, self.skipped.append)) as each:
+            for photo, pixels, found in each:
+                if self.draw:
+                    picture = found.draw(pixels, labels=self.captions, zoom=zoom_for(pixels.shape))
+                    save_picture(self.drawn[photo], picture)
+                    if self.draw not in self.report.written:
+                        self.report.written.append(self.draw)
+                if results:
+                    results.add_photo(photo, found)
+                self.report.add_photo(photo, found, alone=len(self.photos) + len(self.videos) == 1)
+
+    def _detect_video(self, video: Path | str, results: ResultsWriter | None) -> None:
+        frames, recording = Frames(video), None
+        with ExitStack() as stack:
+            if self.draw:
+                make_folder(self.drawn[video].parent)
+                recording = stack.enter_context(salvaging(self.drawn[video], Recording, self.report.written))
+            show = stack.enter_context(progress_bar(visible(frames.label)))
+            for frame, pixels, found in stack.enter_context(closing(self.detector.overlapped(self._readable(frames)))):
+                if recording:
+                    picture = np.asarray(found.draw(pixels, labels=self.captions))
+                    recording.add(picture, frame.time or 0, frames.rate, frames.pixel_aspect)
+                if results:
+                    results.add_frame(frames.label, frame, found)
+                self.report.add_frame(frames.label, frame, found)
+                show(frame.number + 1, frames.count)
+
+    def _readable(self, frames: Frames) -> Iterator[tuple[Frame, np.ndarray]]:
+        try:
+            yield from ((frame, frame.pixels) for frame in frames)
+        except InputError as error:
+            self.skipped.append(str(error))
+
+    @contextmanager
+    def _results(self) -> Iterator[ResultsWriter | None]:
+        if self.json is None or self.ids is None:
+            yield None
+        elif self.json == _STANDARD_OUTPUT:
+            writer = ResultsWriter(sys.stdout.buffer, self.ids)
+            try:
+                yield writer
+            finally:
+                writer.finish()
+        else:
+            if self.draw and self.json.resolve().parent.is_relative_to(self.draw.resolve()):
+                make_folder(self.json.parent)
+            with salvaging(self.json, partial(ResultsWriter, ids=self.ids), self.report.written) as writer:
+                yield writer
+
+
+def _without_earlier_drawings(files: Sequence[Path], draw: Path | None) -> set[Path]:
+    """A pattern that the shell expanded may name them. Folders are searched without them anyway."""
+    if draw is None:
+        return set(files)
+    folder = draw.resolve()
+    return {file for file in files if not (file.resolve().is_relative_to(folder) and is_drawn(file))} or set(files)
+
+
+def _check_results_path(path: Path, inputs: Sequence[Path]) -> None:
+    if path.exists():
+        refuse_overwrite(path, inputs)
+    # `--json a.jpg` and `--json labels.json` are easy slips, since --json takes no value in other commands.
+    if path.name.startswith("--"):
+        raise InputError(f"--json needs a file name before {path}, such as results.json, or - to print.")
+    if path.is_file() and not holds_results(path):
+        raise InputError(f"--json would replace {path}, which holds something other than results. Give a new name.")

@@ -1,0 +1,64 @@
+"""Writing pictures as an MP4 video, each at its own time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.media.listing import DRAWN_MARK
+from nms_onnx.media.video import pyav
+
+_TICK = Fraction(1, 90_000)  # of a second; every usual frame rate is a whole number of these
+_BT601 = 6  # FFmpeg's number for the colours that it converts RGB to. Unless told, players assume others for HD.
+_H264 = {"preset": "superfast", "crf": "21"}
+
+
+class Recording:
+    """H.264 with no sound, at the size of the first picture."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.added = 0
+        self._name = file.name
+        self._stream: Any = None
+        self._last_tick = -1
+
+    def add(self, pixels: np.ndarray, time: float, rate: Fraction, pixel_aspect: Fraction | None) -> None:
+        """RGB uint8 `pixels` [H,W,3], to be shown `time` seconds from the start of a video of about this `rate`."""
+        if pixels.shape[0] % 2 or pixels.shape[1] % 2:  # players need even sides
+            pixels = np.pad(pixels, [(0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
+        with _explained():
+            if self._stream is None:
+                self._start(pixels.shape[1], pixels.shape[0], rate, pixel_aspect)
+            frame = pyav().VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = self._last_tick = max(round(time / _TICK), self._last_tick + 1)
+            frame.time_base = _TICK
+            self._stream.container.mux(self._stream.encode(frame))
+        self.added += 1
+
+    def finish(self) -> None:
+        with _explained(), self._stream.container as container:
+            container.mux(self._stream.encode())
+
+    def _start(self, width: int, height: int, rate: Fraction, pixel_aspect: Fraction | None) -> None:
+        container = pyav().open(self._name, "w", format="mp4")
+        container.metadata["comment"] = DRAWN_MARK
+        stream = container.add_stream("h264", rate, dict(_H264))
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        stream.time_base = stream.codec_context.time_base = _TICK
+        stream.codec_context.colorspace = _BT601
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
+        self._stream = stream
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise  # a full disk, which whoever opened the file reports with its name
+    except (pyav().FFmpegError, ValueError) as error:
+        raise InputError(f"FFmpeg cannot write this video as H.264: {error}. Leave out --draw.") from error

@@ -1,0 +1,89 @@
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from nms_onnx import Detector, InputError
+from nms_onnx.cli.detect_report import Report
+from nms_onnx.media.frames import Frames
+from tests import patches, support
+from tests.videos import write_video
+
+CLASSES = [0, 1, 2, 2, 1, 0, 0]
+TIMES = [0, 40, 60, 300, 340, 900, 940]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # the command changes it
+    patches.saved(tmp_path / "m.onnx")
+    on_its_side = [np.rot90(patches.photo(classes=[number]), -1) for number in CLASSES]
+    write_video(tmp_path / "clip.mp4", on_its_side, milliseconds=TIMES, rotation=90, movflags="faststart")
+    return lambda command: support.cli(capsys, *command.split())
+
+
+def rows(name="out.json"):
+    return [(each["frame"], round(1000 * each["time"]), each["category_id"]) for each in json.loads(read(name))]
+
+
+def read(name):
+    return Path(name).read_text()
+
+
+@pytest.mark.parametrize("options", ["--threads 1", "--threads 2 --batch 3"])
+def test_a_video_gives_results_and_a_drawn_video_with_the_same_times(run, options):
+    status, out, _ = run(f"detect m.onnx clip.mp4 --json out.json --draw drawn {options}")
+    assert (status, out.splitlines()[1].split()[-2:]) == (0, ["7", "0.9"])
+    assert rows() == list(zip(range(7), TIMES, CLASSES, strict=True))
+    np.testing.assert_allclose(json.loads(read("out.json"))[2]["bbox"], [96, 13, 96, 51], atol=2)
+    drawn = list(Frames("drawn/clip.mp4"))
+    assert [(round(1000 * frame.time), frame.pixels.shape) for frame in drawn] == [(t, (128, 192, 3)) for t in TIMES]
+    np.testing.assert_allclose(drawn[0].pixels[80, 50], [153, 0, 0], atol=8)
+    assert drawn[0].pixels[10:24, 20:60].max() > 150  # the caption
+    assert "drawn" not in run("detect m.onnx .")[1]
+
+
+def test_frames_get_ids_of_their_own_after_the_photos(run):
+    Image.fromarray(patches.photo(classes=[0])).save("5.png")
+    assert [each["image_id"] for each in json.loads(run("detect m.onnx clip.mp4 5.png --json -")[1])] == [*range(5, 13)]
+
+
+def test_the_video_itself_is_never_replaced(run):
+    before = Path("clip.mp4").read_bytes()
+    for options in ("--draw .", "--json clip.mp4"):
+        assert (run(f"detect m.onnx clip.mp4 {options}")[0], Path("clip.mp4").read_bytes()) == (2, before)
+
+
+def test_a_damaged_tail_keeps_what_was_done(run):
+    Path("clip.mp4").write_bytes(Path("clip.mp4").read_bytes()[:-10])
+    status, _, err = run("detect m.onnx clip.mp4 --json out.json --draw drawn --batch 4")
+    assert (status, "clip.mp4 is damaged" in err, len(rows()) >= 6) == (2, True, True)
+    assert len(list(Frames("drawn/clip.mp4"))) >= 6
+    seen = []
+    with pytest.raises(InputError, match="damaged"):
+        seen.extend(found.classes[0] for _, found in Detector("m.onnx", batch=4).video("clip.mp4"))
+    assert seen[:5] == CLASSES[:5]
+
+
+def test_an_interruption_keeps_what_was_done_and_earlier_files_too(run, monkeypatch):
+    def interrupt(self, video, frame, found):
+        if frame.number == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Report, "add_frame", interrupt)
+    status, out, _ = run("detect m.onnx clip.mp4 --json out.json --draw drawn")
+    assert (status, len(rows()), len(list(Frames("drawn/clip.mp4"))), "Wrote out.json" in out) == (130, 3, 3, True)
+    before = read("out.json")
+    assert run("detect m.onnx clip.mp4 --json out.json --conf 0.5")[0] == 130
+    assert (read("out.json"), len(rows("out.unfinished-1.json"))) == (before, 2)
+    assert not list(Path().rglob(".*"))
+
+
+def test_python_gets_frames_with_their_detections(run):
+    results = list(Detector("m.onnx", channels="bgr").video("clip.mp4", conf=0.5))
+    assert [(frame.number, frame.pixels.shape) for frame, _ in results] == [(n, (128, 192, 3)) for n in range(7)]
+    assert [found.classes.tolist() for _, found in results] == [[0], [], [2], [2], [], [0], [0]]
