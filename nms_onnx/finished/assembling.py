@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.finished.flow import RESHAPES
-from nms_onnx.finished.hoisting import holds_floats
 from nms_onnx.finished.scores import DenseScores
 from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.heads.fitting import within_unit
@@ -91,9 +90,9 @@ def _joined(trial: Trial, scores: DenseScores, parts: list[np.ndarray]) -> tuple
     wanted = np.hstack([parts[0], scores.read(trial), *parts[1:]])
     found: tuple[str, Layout] | None = None
     node = trial.flow.made_by.get(scores.names[0])
-    while node is not None and node.op_type in (*RESHAPES, "Slice", "Split", "Gather"):
+    while node is not None and node.op_type in (*RESHAPES, "Slice", "Split", "Gather", "Concat"):
         name = node.input[0]
-        if holds_floats(trial, name) and len(trial.shape(name)) == 3:
+        if trial.holds_floats(name) and len(trial.shape(name)) == 3:
             image = trial.values[name][0]
             if np.array_equal(image, wanted, equal_nan=True):
                 found = name, "rows"

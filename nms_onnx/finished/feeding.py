@@ -46,8 +46,9 @@ def _meaning(trial: Trial, name: str, index: int, boxes_with: Callable[[Feeds], 
     return "width" if x_grew else "height"
 
 
-def feed_from_graph(trial: Trial, editor: Editor, sizes: SizeInputs, notes: list[str]) -> None:
-    """Replace the size inputs, and any mask of real pixels, so that the model takes only the picture."""
+def feed_from_graph(trial: Trial, editor: Editor, sizes: SizeInputs) -> list[str]:
+    """Replace size inputs and masks of real pixels, so that the model takes only the picture. Returns notes."""
+    notes = []
     network, g = trial.network, editor.g
     image = editor.tensor(network.name)
     batch: Dim = image.dim(0) if network.axes[0] == "n" else 1
@@ -65,6 +66,7 @@ def feed_from_graph(trial: Trial, editor: Editor, sizes: SizeInputs, notes: list
         else:
             continue
         editor.replace(name, fed.cast(value.type.tensor_type.elem_type))
+    return notes
 
 
 def is_pixel_mask(value: ValueInfoProto) -> bool:

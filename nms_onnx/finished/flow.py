@@ -59,6 +59,14 @@ class Flow:
         return self.downstream(name for node in self.choosers for name in node.output)
 
     @cached_property
+    def overlap_tables(self) -> set[str]:
+        """Chosen tensors that only lead to a mask. An NMS made of plain operators has many, of [K,K] each."""
+        rankers = [node for node in self.choosers if node.op_type != "NonZero"]
+        wanted = [*self.outputs, *(name for node in rankers for name in topology.reads(node))]
+        picks = {name for node in self.choosers for name in node.output}
+        return self.chosen - topology.upstream(self.made_by, wanted, stop=picks)
+
+    @cached_property
     def suppressors(self) -> list[NodeProto]:
         """The NMS nodes that decide on the final detections, also those inside an If or a Loop."""
         return [inner for node in self.choosers for inner in within(node) if inner.op_type == NMS]

@@ -5,16 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
-from nms_onnx.finished.flow import within
+from nms_onnx.finished.flow import NMS, within
+from nms_onnx.finished.hoisting import cuts_rows
 from nms_onnx.finished.rows import Rows
 from nms_onnx.finished.trial import Trial
+from nms_onnx.ir import topology
 from nms_onnx.reference import iou, probiou
 
 Planted = list[tuple[int, int, float]]  # box, class, score
 
 CROWD = 4000  # planted scores, to see where a model stops returning rows
 
+_NO_CAP = 100_000
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -46,6 +50,7 @@ class Garden:
     boxes: np.ndarray  # [N,4] corners or [N,5] rotated, in pixels
     classes: range
     survivor: int  # a box that is known to come through
+    slots: int | None  # the number of rows that the model pads its result to
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
 
     def count(self, planted: Planted) -> int:
@@ -72,10 +77,27 @@ def find_habits(trial: Trial, garden: Garden) -> Habits:
     multi_label = first != last and garden.count([(garden.survivor, first, 0.97), (garden.survivor, last, 0.95)]) == 2
     pairs = garden.random.integers((0, first), (len(garden.boxes), last + 1), (CROWD, 2))
     crowd = [(box, label, garden.random.uniform(0.9, 1)) for box, label in pairs]
-    max_det, per_class = own_cap(trial, garden.count(crowd)), _per_class_cap(trial)
+    max_det = garden.slots or own_cap(trial, garden.count(crowd))
+    per_class = _per_class_cap(trial)
     if per_class is not None and per_class >= (max_det or 300):
         per_class = None
     return Habits(conf, threshold, max_det, per_class, agnostic, multi_label)
+
+
+def repeats_boxes(garden: Garden, scores: np.ndarray) -> bool:
+    """Whether several cells vote for each object, given their real `scores` [N,C], so that NMS is needed.
+
+    The boxes that nearly equal a peak's own then add up to 1 to 6 times its score. Trained to need no NMS, or not
+    trained at all, they add up to a hundredth of it.
+    """
+    best = np.nan_to_num(scores).max(axis=1)
+    shares: list[float] = []
+    while len(shares) < 5 and best.max() > 0:
+        peak = int(best.argmax())
+        overlaps = garden.overlaps(peak)
+        shares.append(scores[overlaps > 0.9, scores[peak].argmax()].sum() / best[peak])
+        best[peak] = best[overlaps > 0.4] = 0
+    return bool(shares) and bool(np.median(shares) > 0.5)
 
 
 def thresholds(trial: Trial) -> list[float]:
@@ -96,13 +118,26 @@ def own_iou(trial: Trial) -> float | None:
 
 
 def own_cap(trial: Trial, returned: int) -> int | None:
-    """The most rows that the model returns, if the number `returned` from a crowd is one that its graph holds."""
-    names = {name for node in trial.flow.tail for inner in within(node) for name in inner.input}
-    return returned if returned > 0 and returned in map(trial.number, names) else None
+    """The most rows that the model returns: the lowest cap in its last step that lets `returned` rows through."""
+    flow = trial.flow
+    last = [node for node in flow.choosers if any(inner.op_type == NMS for inner in within(node))] or flow.choosers
+    after = flow.downstream(name for node in last for name in node.output)
+    names = [node.input[2] for node in flow.suppressors if len(node.input) > 2 and not _is_by_class(trial, node)]
+    for node in flow.tail:
+        if node.output[0] in after and node.op_type == "TopK":
+            names += topology.upstream(flow.made_by, node.input[1:], stop=flow.live)
+        elif node.output[0] in after and cuts_rows(trial, node):
+            names += topology.upstream(flow.made_by, node.input[2:3], stop=flow.live)
+    constants = [trial.number(name) for name in names if name not in flow.chosen]
+    return min((int(cap) for cap in constants if cap and max(returned, 1) <= cap < _NO_CAP), default=None)
+
+
+def _is_by_class(trial: Trial, suppressor: NodeProto) -> bool:
+    return trial.shape(suppressor.input[1])[1:2] > (1,)
 
 
 def _per_class_cap(trial: Trial) -> int | None:
-    by_class = [node for node in trial.flow.suppressors if trial.shape(node.input[1])[1:2] > (1,)]
+    by_class = [node for node in trial.flow.suppressors if _is_by_class(trial, node)]
     cap = trial.number(by_class[0].input[2]) if by_class and len(by_class[0].input) > 2 else None
     return None if cap is None else int(cap)
 

@@ -6,6 +6,7 @@ Starting at the outputs leaves class offsets behind, since only the NMS reads th
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from onnx import NodeProto
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.finished.flow import GATHERS, RESHAPES
-from nms_onnx.finished.trial import Experiment, Trial, Unreadable
+from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.host.probe import Feeds
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
@@ -27,7 +29,7 @@ class Table(NamedTuple):
 
     name: str
     values: np.ndarray
-    rerun: Experiment  # its one result is this table
+    rerun: Callable[[Feeds], np.ndarray]  # with other values for the model's inputs
 
 
 class Hoister:
@@ -46,11 +48,16 @@ class Hoister:
     def _redone(self, node: NodeProto) -> list[Tensor]:
         if picks_rows(self.trial, node):
             return [self.every_row(node.input[0])]
-        if node.op_type in _INDICES or node.op_type in _PADDING or self._cuts_rows(node) or self._joins_fields(node):
+        if (
+            node.op_type in _INDICES
+            or node.op_type in _PADDING
+            or cuts_rows(self.trial, node)
+            or self._joins_fields(node)
+        ):
             raise Unreadable(f"its {node.op_type} cannot be undone")
         inputs = [self.every_row(name) if name else None for name in node.input]
         options = topology.attributes(node)
-        is_list = node.op_type == "Concat" and options["axis"] == 0 and holds_floats(self.trial, node.output[0])
+        is_list = node.op_type == "Concat" and options["axis"] == 0 and self.trial.holds_floats(node.output[0])
         if is_list and len({each.name for each in inputs if each is not None}) == 1:
             return [self.every_row(node.input[0])]  # each class picked from the same boxes
         return self.editor.g.op_outputs(node.op_type, len(node.output), *inputs, **options)
@@ -58,24 +65,21 @@ class Hoister:
     def _joins_fields(self, node: NodeProto) -> bool:
         """Such as box, score and class. Each is found apart."""
         widths = {self.trial.shape(name)[-1:] for name in (node.input[0], node.output[0])}
-        is_join = node.op_type == "Concat" and holds_floats(self.trial, node.output[0])
+        is_join = node.op_type == "Concat" and self.trial.holds_floats(node.output[0])
         return is_join and len(self.trial.shape(node.output[0])) > 1 and len(widths) > 1 and max(widths) > (4,)
 
-    def _cuts_rows(self, node: NodeProto) -> bool:
-        if node.op_type != "Slice" or not holds_floats(self.trial, node.output[0]):
-            return False
-        rank = len(self.trial.shape(node.input[0]))
-        axes = self.trial.constant(node.input[3]) if len(node.input) > 3 else None
-        return rank < 2 or axes is None or bool((axes % rank != rank - 1).any())
+
+def cuts_rows(trial: Trial, node: NodeProto) -> bool:
+    """Whether the node keeps the first so many rows, rather than some columns or a part of a shape."""
+    if node.op_type != "Slice" or node.input[0] not in trial.flow.live:
+        return False
+    rank = len(trial.shape(node.input[0]))
+    axes = trial.constant(node.input[3]) if len(node.input) > 3 else None
+    return rank < 2 or axes is None or bool((axes % rank != rank - 1).any())
 
 
 def picks_rows(trial: Trial, node: NodeProto) -> bool:
     return node.op_type == "Compress" or (node.op_type in GATHERS and node.input[1] in trial.flow.chosen)
-
-
-def holds_floats(trial: Trial, name: str) -> bool:
-    value = trial.values.get(name)
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
 def find_tables(trial: Trial) -> list[Table]:
@@ -89,7 +93,7 @@ def find_tables(trial: Trial) -> list[Table]:
             continue
         seen.add(name)
         only_labels = name in labelled and name not in flow.chosen
-        if holds_floats(trial, name) and not only_labels and (table := _table(trial, name)):
+        if trial.holds_floats(name) and not only_labels and (table := _table(trial, name)):
             tables.append(table)
         elif name in flow.made_by and flow.made_by[name].op_type not in (*_INDICES, "Shape"):
             node = flow.made_by[name]
@@ -101,8 +105,8 @@ def _table(trial: Trial, name: str) -> Table | None:
     editor = trial.editor()
     try:
         hoisted = editor.g.op("Identity", Hoister(trial, editor).every_row(name)).name
-        rerun = trial.experiment([hoisted], editor=editor)
-        return Table(name, rerun({})[hoisted], rerun)
+        experiment = trial.experiment([hoisted], editor=editor)
+        return Table(name, experiment({})[hoisted], lambda given: experiment(given)[hoisted])
     except (Unreadable, InputError):  # such as a Reshape that only the picked rows fit
         return None
 
@@ -119,4 +123,4 @@ def batched(trial: Trial, name: str) -> str:
         if trial.flow.made_by[current].op_type not in ("Slice", "Split"):
             break
         current = trial.flow.made_by[current].input[0]
-    return current if holds_floats(trial, current) and trial.shape(current) == (trial.batch, *shape[-2:]) else name
+    return current if trial.holds_floats(current) and trial.shape(current) == (trial.batch, *shape[-2:]) else name

@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
+from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.finished.assembling import OUTPUT_PREFIX
 from nms_onnx.finished.checking import Agreement, agreement
 from nms_onnx.finished.families import likely_preprocessing
 from nms_onnx.finished.flow import Flow
 from nms_onnx.finished.options import describe_habits, settings_for
+from nms_onnx.finished.origins import OnlyShortens
 from nms_onnx.finished.plugins import find_plugin, replace_plugin, without_plugin
 from nms_onnx.finished.queries import read_queries
-from nms_onnx.finished.replacing import OnlyShortens, replace_selection
+from nms_onnx.finished.replacing import replace_selection
 from nms_onnx.finished.results import Cut
+from nms_onnx.finished.scores import images_scored
 from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.finished.wrapping import wrap_rows
 from nms_onnx.heads.files import HeadSource, is_preset, read_forms
@@ -72,9 +74,7 @@ class Reopened:
         assert cut.read is not None
         sessions = [(host, host.session(optimise=False)) for host in (trial.host, self.host)]
         for photo in photos:
-            tensor = preprocess(read_photo(photo), steps, network)[0]
-            image = tensor if trial.batch == 1 else np.concatenate([tensor, *[0 * tensor] * (trial.batch - 1)])
-            values = trial.values | {network.name: image}
+            values = trial.values | {network.name: trial.as_batch(preprocess(read_photo(photo), steps, network)[0])}
             theirs, raw = (
                 run(host, session, {each.name: values[each.name] for each in session.get_inputs()})
                 for host, session in sessions
@@ -93,7 +93,8 @@ def reopen(
     plugin, flow = find_plugin(found.proto), Flow(found.proto)
     if not (plugin or flow.choosers or flow.has_queries or flow.has_two_stages or found.proto.functions):
         return None
-    if not (plugin or flow.suppressors) and _describes_original(head):
+    described = _describes_original(head)
+    if described and flow.choosers and not flow.suppressors:
         return None
     notes: list[str] = []
     try:
@@ -102,8 +103,10 @@ def reopen(
         if network.free_size and settings.fixed_size:
             network = replace(network, size=settings.fixed_size)
         trial = Trial(normalise(host, network, notes), network)
+        if network.batch is None and images_scored(trial) > 1:
+            trial = Trial(trial.host, network, min(images_scored(trial), limits.MAX_BATCH))
         class_count = class_count or len(stored_names(metadata_of(found.proto)) or ())
-        cut = replace_plugin(trial, plugin) if plugin else _cut(trial, class_count)
+        cut = replace_plugin(trial, plugin) if plugin else _cut(trial, described, class_count)
     except Unreadable as error:
         raise InputError(
             f"cannot take over the final step of {found.label}: {error}. Otherwise export it without NMS."
@@ -117,11 +120,11 @@ def reopen(
     return Reopened(found.with_proto(cut.editor.finish()), finding, [*notes, *cut.notes], cut, trial)
 
 
-def _cut(trial: Trial, class_count: int | None) -> Cut | None:
+def _cut(trial: Trial, described: bool, class_count: int | None) -> Cut | None:
     if trial.flow.has_two_stages:
         return wrap_rows(trial, "its second stage works on the boxes that its first NMS keeps", class_count)
     if not trial.flow.choosers:
-        return read_queries(trial) if trial.flow.has_queries else None
+        return read_queries(trial, described) if trial.flow.has_queries else None
     try:
         return replace_selection(trial)
     except OnlyShortens:

@@ -16,7 +16,7 @@ def settings_for(cut: Cut, options: Mapping[str, Any], label: str) -> Settings:
         defaults["max_det"] = min(defaults["max_det"], limits.MAX_DETECTIONS)
     if "tile" in given:  # the file's cap is for one tile, and an object may lie in two
         defaults.pop("max_det", None)
-    elif not cut.needs_nms and "iou" not in given:
+    elif not cut.needs_nms and not _asks_for_nms(cut, given):
         defaults["method"] = "none"
     if cut.kept_because:
         defaults.pop("multi_label", None)
@@ -26,6 +26,12 @@ def settings_for(cut: Cut, options: Mapping[str, Any], label: str) -> Settings:
             f"{label} keeps its own selection, since {cut.kept_because}. {problem}, or export the model again."
         )
     return settings
+
+
+def _asks_for_nms(cut: Cut, given: Mapping[str, Any]) -> bool:
+    """After a model's own NMS, another way to measure overlaps is a reason too."""
+    stricter = given.get("agnostic") or "overlap" in given
+    return "iou" in given or bool(stricter and cut.habits.iou is not None)
 
 
 def _beyond_its_rows(cut: Cut, settings: Settings, given: Mapping[str, Any]) -> str | None:
@@ -58,5 +64,5 @@ def describe_habits(cut: Cut) -> str:
         capped = f", without its cap of {own.per_class} for each class" if own.per_class else ""
         return f"its own NMS{listed} is replaced{capped}"
     if cut.needs_nms:
-        return f"its TopK{listed} only shortens the list, and is replaced"
+        return f"its TopK{listed} only shortens a list that repeats each object, so NMS takes its place"
     return "it needs no NMS, so none is added unless --iou is given"

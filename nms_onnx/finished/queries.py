@@ -6,17 +6,16 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.finished.boxes import box_form
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
 from nms_onnx.finished.habits import Habits
-from nms_onnx.finished.hoisting import holds_floats
-from nms_onnx.finished.results import Cut
+from nms_onnx.finished.results import Cut, left_out_note
 from nms_onnx.finished.scores import are_logits
 from nms_onnx.finished.trial import Trial
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Head, Output, Scores
 
 
-def read_queries(trial: Trial) -> Cut | None:
-    """None where the outputs hold no boxes, as a transformer that classifies has none."""
-    tables = [name for name in trial.flow.outputs if holds_floats(trial, name) and len(trial.shape(name)) == 3]
+def read_queries(trial: Trial, described: bool) -> Cut | None:
+    """None where the outputs hold no boxes. If the user has `described` them, the head here will not be used."""
+    tables = [name for name in trial.flow.outputs if trial.holds_floats(name) and len(trial.shape(name)) == 3]
     narrow = [name for name in tables if trial.shape(name)[2] == 4]
     if len(tables) == 1 and trial.shape(tables[0])[2] > 4:
         boxes = classes = tables[0]
@@ -35,13 +34,14 @@ def read_queries(trial: Trial) -> Cut | None:
     corners = rerun({})[boxes][0, :, :4]
     if (corners[:, 2:] < 0).mean() > 0.2:  # no box ends, or has a size, below 0
         return None
-    scores = _score_formula(trial, trial.values[classes][0, :, 4 if classes == boxes else 0 :])
+    logits = trial.values[classes][0, :, 4:] if classes == boxes else trial.values[classes][0]
+    scores = Scores() if described else _score_formula(trial, logits)
 
-    editor, notes = Editor(trial.host.proto, "dense"), []
-    editor.set_outputs(dict.fromkeys([boxes, classes]))
-    if left_out := [name for name in trial.flow.outputs if name not in (boxes, classes)]:
-        notes.append(f"left out the outputs {', '.join(map(repr, left_out))}, which hold neither boxes nor classes")
-    feed_from_graph(trial, editor, sizes, notes)
+    editor = Editor(trial.host.proto, "dense")
+    kept = trial.flow.outputs if described else dict.fromkeys([boxes, classes])
+    editor.set_outputs(kept)
+    notes = left_out_note([name for name in trial.flow.outputs if name not in kept])
+    notes += feed_from_graph(trial, editor, sizes)
     return Cut(editor, Head(tuple(outputs), box_form(corners), scores=scores), Habits(), notes)
 
 

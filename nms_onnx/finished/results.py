@@ -21,3 +21,7 @@ class Cut:
     read: Callable[[Feeds], Rows] | None = None  # the original's own detections, in pixels, from its outputs
     agreed: Agreement | None = None  # with them, on planted scores
     kept_because: str | None = None  # why its own selection is still inside, if it is
+
+
+def left_out_note(outputs: list[str]) -> list[str]:
+    return [f"left out what else the file returns in {', '.join(map(repr, outputs))}"] if outputs else []

@@ -14,7 +14,8 @@ MARKS = np.arange(250, 226, -2, dtype=np.float32) / 256
 MARK_TOLERANCE = 1 / 400
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True)
+class Column:
     """Column `index` of an output that has `width` values for each detection."""
 
     output: str

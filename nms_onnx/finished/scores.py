@@ -1,11 +1,13 @@
 """Finding the scores, for every box and class, that a model ranks its detections by."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import NodeProto
 
 from nms_onnx.finished.flow import NMS, RESHAPES, within
-from nms_onnx.finished.hoisting import holds_floats, picks_rows
+from nms_onnx.finished.hoisting import picks_rows
 from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.host.quantised import QUANTISERS
@@ -67,8 +69,17 @@ def score_chains(trial: Trial) -> list[Chain]:
         wholes = [_whole(trial, chain[-1]) for chain in chains]
         if all(wholes) and len({whole[-1] for whole in wholes}) == 1:
             chains = wholes[:1]
-    chains = [[name for name in chain if holds_floats(trial, name)] for chain in chains]
+    chains = [[name for name in chain if trial.holds_floats(name)] for chain in chains]
     return chains if all(chains) else []
+
+
+def images_scored(trial: Trial) -> int:
+    """A free batch may be padded to the one that the exporter ran, whose images the graph then takes one by one."""
+    with suppress(Unreadable):
+        for chain in score_chains(trial):
+            if len(trial.shape(chain[-1])) == 3:
+                return trial.shape(chain[-1])[0]
+    return trial.batch
 
 
 def dense_scores(trial: Trial, boxes: int) -> DenseScores:
@@ -128,9 +139,23 @@ def _chain(trial: Trial, name: str) -> Chain:
         return [name]
     if node.op_type in _KEEPING or (node.op_type in _NARROWING and trial.size(name) == trial.size(node.input[0])):
         return [name, *_chain(trial, node.input[0])]
+    if masked := _masked_input(trial, node):
+        return [name, *_chain(trial, masked)]
     whole = _whole(trial, name)  # a background column may have been cut off
     top = trial.flow.made_by.get(whole[-1]) if whole else None
     return whole if top is not None and top.op_type in ("Sigmoid", "Softmax") else [name]
+
+
+def _masked_input(trial: Trial, node: NodeProto) -> str | None:
+    """The scores, if the node only blanks some of them: Where(mask, scores, 0) or scores * Cast(mask)."""
+    if node.op_type == "Where" and len(live := trial.flow.live.intersection(node.input[1:])) == 1:
+        return min(live)
+    if node.op_type == "Mul":
+        for scores, mask in (node.input, node.input[::-1]):
+            cast = trial.flow.made_by.get(mask)
+            if cast is not None and cast.op_type == "Cast" and trial.kind(cast.input[0]) == "b":
+                return scores
+    return None
 
 
 def _whole(trial: Trial, name: str) -> Chain:

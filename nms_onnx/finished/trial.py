@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from onnx import helper, numpy_helper
+from PIL import Image, ImageDraw
 
 from nms_onnx.finished.flow import RESHAPES, Flow
-from nms_onnx.host.inputs import required_inputs
+from nms_onnx.host.inputs import other_feeds, required_inputs
 from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Feeds, probe_feeds, run
+from nms_onnx.host.probe import Feeds, run
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
+from nms_onnx.reference.preprocess import preprocess
+from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.record import NetworkInput
 
 Experiment = Callable[[Mapping[str, np.ndarray]], Feeds]
@@ -21,17 +24,19 @@ class Unreadable(Exception):
 
 
 class Trial:
-    """`values` holds every tensor of the tail, and all that the tail reads, from a run on noise."""
+    """`values` holds every tensor of the tail, and all that the tail reads, from a run on a picture of discs."""
 
-    def __init__(self, host: Host, network: NetworkInput) -> None:
+    def __init__(self, host: Host, network: NetworkInput, batch: int = 1) -> None:
         self.host, self.network, self.flow = host, network, Flow(host.proto)
-        self.batch = network.batch or 1
+        self.batch = network.batch or batch
         made = {name for node in self.flow.tail for name in node.output if name}
         read = {name for node in self.flow.tail for name in topology.reads(node)} | set(self.flow.outputs)
         border = sorted((read & self.flow.made_by.keys()) - made)
-        self.values = probe_feeds(host, network, self.batch, network.size)
+        steps = Preprocessing("rgb", (0,), (1 if network.dtype == "uint8" else 255,), "stretch")
+        self.values = other_feeds(host.proto, self.batch)
+        self.values[network.name] = self.as_batch(preprocess(_discs(), steps, network)[0])
         editor = Editor(host.proto)
-        editor.expose([*border, *sorted(made)])
+        editor.expose([*border, *sorted(made - self.flow.overlap_tables)])
         exposed = host.with_proto(editor.finish())
         self.values |= run(host, exposed.session(optimise=False), self.values)
         self._weights = {t.name: t for graph in topology.all_graphs(host.proto.graph) for t in graph.initializer}
@@ -41,6 +46,10 @@ class Trial:
         for name in border:
             self._cut(editor, name)
         self._tail = editor.finish(drop_unused_inputs=True)
+
+    def as_batch(self, image: np.ndarray) -> np.ndarray:
+        """A batch of one, filled up with black images."""
+        return np.concatenate([image, *(np.zeros_like(image) for _ in range(self.batch - 1))])
 
     def editor(self) -> Editor:
         """Of the tail alone."""
@@ -81,5 +90,23 @@ class Trial:
     def size(self, name: str) -> int:
         return int(getattr(self.values.get(name), "size", 0))
 
+    def kind(self, name: str) -> str:
+        """NumPy's letter for the tensor's type, such as "f"."""
+        value = self.values.get(name)
+        return value.dtype.kind if isinstance(value, np.ndarray) else ""
+
+    def holds_floats(self, name: str) -> bool:
+        return self.kind(name) == "f"
+
     def _cut(self, editor: Editor, name: str) -> None:
         editor.cut(name, helper.np_dtype_to_tensor_dtype(self.values[name].dtype))
+
+
+def _discs() -> np.ndarray:
+    """Coloured ellipses on grey. Unlike noise, these look a little like objects to any detector."""
+    random = np.random.default_rng(0)
+    picture = Image.new("RGB", (640, 640), (114, 114, 114))
+    for _ in range(12):
+        centre, radii, colour = random.uniform(60, 580, 2), random.uniform(20, 110, 2), random.uniform(0, 255, 3)
+        ImageDraw.Draw(picture).ellipse([*(centre - radii), *(centre + radii)], tuple(map(int, colour)))
+    return np.asarray(picture)

@@ -10,7 +10,7 @@ from nms_onnx.finished.assembling import NO_EXTRAS, describe_extras, returned
 from nms_onnx.finished.boxes import box_form
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
 from nms_onnx.finished.habits import CROWD, Habits, own_cap, own_confidence, own_iou
-from nms_onnx.finished.results import Cut
+from nms_onnx.finished.results import Cut, left_out_note
 from nms_onnx.finished.rows import (
     MARKS,
     Column,
@@ -57,20 +57,20 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
         return bool(len(layout.read(experiment(_crowd(trial, planted, np.array([score])))).scores))
 
     conf = own_confidence(trial, comes_through) if planted else _least_score(trial)
-    max_det = own_cap(trial, len(layout.score.read(outputs)) // trial.batch)
+    slots = len(layout.score.read(outputs)) // trial.batch
+    max_det = own_cap(trial, slots)
     classes = class_count or (_class_count(trial, layout, int(rows.classes.max())) if layout.label else 1)
 
-    editor, notes = Editor(trial.host.proto, "rows"), []
+    editor = Editor(trial.host.proto, "rows")
     extra = _extra_columns(layout, outputs)
     extras = describe_extras(trial, np.stack([each.read(outputs) for each in extra], axis=1)) if extra else NO_EXTRAS
-    table = _table(trial, editor, layout, extra, max_det or max(_MOST_ROWS, len(rows.scores)))
+    table = _table(trial, editor, layout, extra, max_det or max(_MOST_ROWS, slots))
     output = returned(editor, ("box", "objectness", "class_id", *extras.fields), table, "rows")
     editor.set_outputs([*output.names, *filter(None, [extras.masks.prototypes])])
     form = replace(form, coding="centre") if extras.fields == ("angle",) else form
     read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
-    if left_out := [name for name in trial.flow.outputs if name not in read and trial.size(name) != trial.batch]:
-        notes.append(f"left out the outputs {', '.join(map(repr, left_out))}: only boxes, scores and classes are kept")
-    feed_from_graph(trial, editor, sizes, notes)
+    notes = left_out_note([name for name in trial.flow.outputs if name not in read and trial.size(name) != trial.batch])
+    notes += feed_from_graph(trial, editor, sizes)
     habits = Habits(conf, own_iou(trial), max_det, multi_label=True)
     head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
     return Cut(editor, head, habits, notes, kept_because=why)
