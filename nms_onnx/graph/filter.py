@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.graph.decode import Decoded
-from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
+from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor, is_one
 from nms_onnx.spec.record import CONF_INPUT, IOU_INPUT
 from nms_onnx.spec.settings import Settings
+
+NO_SCORE = -1.0  # of what is no candidate: below every threshold, where 0 could equal one
 
 
 class Thresholds(NamedTuple):
@@ -18,7 +20,7 @@ class Thresholds(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """Rows of boxes. A score is 0 unless its (box, class) is a candidate."""
+    """Rows of boxes. A score is NO_SCORE unless its (box, class) is a candidate."""
 
     boxes: Tensor  # [n,4 or 5]
     scores: Tensor  # [n,1] of the best class, or [n,C] with --multi-label
@@ -57,24 +59,69 @@ def gate(bound: Tensor, thresholds: Thresholds) -> Tensor:
 
 def filter_candidates(decoded: Decoded, thresholds: Thresholds, settings: Settings, class_count: Dim) -> Candidates:
     boxes, scores, extras = decoded
-    g, classes = boxes.g, None
+    classes = None
     if not settings.multi_label and not is_one(class_count):
-        scores = scores.apply("ThresholdedRelu", alpha=0.0)  # NaN becomes 0, which passes no threshold
-        classes = scores.apply("ArgMax", axis=1, keepdims=1)
-        scores = scores.take_along(classes, 1)
-    limit = thresholds.conf
-    if thresholds.by_class is not None:
-        which = g.arange(class_count) if classes is None else classes
-        if not isinstance(class_count, int):
-            which = g.where(which < thresholds.by_class.dim(0), which, thresholds.by_class.dim(0) - 1)
-        limit = thresholds.by_class.take(which)
+        scores, classes = _best_class(_without_nan(scores), 1)
     broken = (boxes - boxes).sum(1)  # NaN for a box that is not finite, else 0
-    return Candidates(boxes, g.where(scores + broken > limit, scores, 0.0), classes, extras)
+    return Candidates(boxes, thresholded(scores + broken, classes, thresholds, class_count), classes, extras)
 
 
-def with_blank_row(table: Tensor, rank: int = 2) -> Tensor:
+def filters_late(settings: Settings) -> bool:
+    """Whether the best boxes can be picked first, and the threshold applied to those alone."""
+    return settings.device.caps_candidates and not settings.multi_label and not settings.mentioned_classes
+
+
+def best_classes(decoded: Decoded, class_count: Dim, box_width: int) -> Candidates:
+    """In place of the filter, where `filters_late`: scores and classes are [1,n], and no threshold has been applied.
+
+    From ThresholdedRelu to the TopK that follows there is no operator that CoreML or NNAPI would take back.
+    """
+    boxes, scores, extras = decoded
+    scores = _without_nan((scores + nan_unless_finite(boxes, box_width)).transpose(1, 0))
+    if is_one(class_count):
+        return Candidates(boxes, scores, None, extras)
+    return Candidates(boxes, *_best_class(scores, 0), extras)
+
+
+def thresholded(scores: Tensor, classes: Tensor | None, thresholds: Thresholds, class_count: Dim) -> Tensor:
+    """`scores` where they are above the threshold of their class, which is their column if `classes` is None."""
+    g = scores.g
+    floors = class_floors(g.arange(class_count) if classes is None else classes, thresholds, class_count)
+    return g.where(scores > floors, scores, NO_SCORE)
+
+
+def class_floors(classes: Tensor, thresholds: Thresholds, class_count: Dim) -> Tensor:
+    """The threshold of each of `classes`."""
+    if thresholds.by_class is None:
+        return thresholds.conf
+    if not isinstance(class_count, int):
+        last = thresholds.by_class.dim(0) - 1
+        classes = classes.g.where(classes.cast(INT64) < last, classes.cast(INT64), last)
+    return classes.g.op("Gather", thresholds.by_class, classes)
+
+
+def _without_nan(scores: Tensor) -> Tensor:
+    return scores.apply("ThresholdedRelu", alpha=0.0)  # NaN becomes 0, which passes no threshold
+
+
+def _best_class(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    classes = scores.apply("ArgMax", axis=axis, keepdims=1)
+    return scores.take_along(classes, axis), classes
+
+
+def nan_unless_finite(boxes: Tensor, width: int) -> Tensor:
+    """[n,1]: 0 for a finite box."""
+    return total(boxes - boxes, width)
+
+
+def total(values: Tensor, length: int) -> Tensor:
+    """The sum along the last axis, which is kept. It is a product, since NNAPI has no ReduceSum."""
+    return values @ np.ones((length, 1), np.float32)
+
+
+def with_blank_row(table: Tensor, rank: int = 2, value: float | None = None) -> Tensor:
     """`table` after one row of zeros. Row 0 then stands for "nothing", which pads the outputs and is never empty."""
-    return table.pad([1] + [0] * (rank - 1), [0] * rank)
+    return table.pad([1] + [0] * (rank - 1), [0] * rank, value)
 
 
 def as_count(flags: Tensor) -> Tensor:

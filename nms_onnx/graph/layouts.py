@@ -6,7 +6,7 @@ from onnx import ValueInfoProto, helper
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.graph.filter import with_blank_row
-from nms_onnx.graph.suppress import Selection
+from nms_onnx.graph.selection import Selection
 from nms_onnx.ir.builder import FLOAT, INT32, Tensor
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput
@@ -42,16 +42,17 @@ def emit_outputs(
     g, limit = boxes.g, settings.max_det
     task = head.task if head else DETECT
     outputs = {
-        "num_dets": Emitted((selection.scores > 0.0).cast(INT32).sum(1), INT32, [1]),
-        "det_boxes": Emitted(with_blank_row(boxes).take(selection.rows), FLOAT, [limit, task.box_width]),
+        "num_dets": Emitted(selection.found, INT32, [1]),
+        "det_boxes": Emitted(with_blank_row(boxes).take(selection.box_rows), FLOAT, [limit, task.box_width]),
         "det_scores": Emitted(selection.scores, FLOAT, [limit]),
-        "det_classes": Emitted(selection.classes.cast(INT32), INT32, [limit]),
+        "det_classes": Emitted(selection.classes, INT32, [limit]),
     }
     if head and extras is not None:
         shape: Shape = (
             [head.keypoints.count or 0, head.keypoints.values] if task.has_keypoints else [head.width("masks")]
         )
-        taken = with_blank_row(extras, 1 + len(shape)).take(selection.rows)
+        rows = selection.box_rows if task.has_keypoints else selection.rows
+        taken = with_blank_row(extras, 1 + len(shape)).take(rows)
         outputs[str(task.output)] = Emitted(taken, FLOAT, [limit, *shape])
     if settings.layout != "tensors":
         outputs = {"detections": _packed(outputs, head, limit)}

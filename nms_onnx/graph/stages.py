@@ -1,17 +1,13 @@
-"""The stages that `append` and `build` share, from gate to selection, and joining them to a model."""
+"""The stages that `append` and `build` share, from gate to selection."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
-from onnx import ModelProto, ValueInfoProto, helper
-
 from nms_onnx.graph.decode import Decoded
-from nms_onnx.graph.filter import Candidates, Thresholds, filter_candidates, gate
+from nms_onnx.graph.filter import Candidates, Thresholds, best_classes, filter_candidates, filters_late, gate
 from nms_onnx.graph.reading import Rows
-from nms_onnx.graph.suppress import Selection, suppress
-from nms_onnx.graph.suppress_fixed import suppress_fixed
-from nms_onnx.ir import topology
-from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.graph.selection import Form, Selection, select
+from nms_onnx.ir.builder import Dim, Tensor
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.settings import Settings
 
@@ -26,6 +22,11 @@ class Source(NamedTuple):
     bound: Callable[[], Tensor]  # [B,N], at least each box's best score
     select: Callable[[Tensor], Rows]
     decode: Callable[[Rows | None], Decoded]
+    keypoints: tuple[int, int] | None = None
+
+    @property
+    def form(self) -> Form:
+        return Form(self.batch, self.boxes, self.classes, self.rotated, self.keypoints)
 
 
 def emit_selection(
@@ -38,38 +39,15 @@ def emit_selection(
     with g.stage("decode"):
         decoded = source.decode(rows)
     with g.stage("filter"):
-        candidates = filter_candidates(decoded, thresholds, settings, source.classes)
-    with g.stage("suppress"):
-        if rows:
-            selection = suppress(
-                candidates, rows, thresholds.iou, settings, source.batch, source.classes, source.rotated
-            )
+        if filters_late(settings):
+            candidates = best_classes(decoded, source.classes, 5 if source.rotated else 4)
         else:
-            sizes = source.batch, source.boxes, source.classes
-            selection = suppress_fixed(candidates, thresholds.iou, settings, *sizes, source.rotated)
-    tapped = {**candidates._asdict(), "mask": rows and rows.mask}
+            candidates = filter_candidates(decoded, thresholds, settings, source.classes)
+    mask = None if rows is None else rows.mask
+    with g.stage("suppress"):
+        selection = select(candidates, mask, thresholds, settings, source.form)
+    tapped = {**candidates._asdict(), "mask": mask}
     names = {role: tensor.name for role, tensor in tapped.items() if tensor is not None}
     stored = None if thresholds.stored is None else thresholds.stored.name
-    return candidates, selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)
-
-
-def attach(
-    model: ModelProto,
-    g: Builder,
-    outputs: list[ValueInfoProto],
-    record: metadata.Record,
-    entries: Mapping[str, str] = {},
-) -> None:
-    """Add the builder's nodes to `model`, make `outputs` its outputs, drop what is not needed and store `record`."""
-    graph = model.graph
-    graph.node.extend(g.nodes)
-    graph.initializer.extend(g.initializers)
-    if record.settings.runtime_thresholds:
-        graph.input.extend(
-            helper.make_tensor_value_info(name, FLOAT, [1]) for name in (record.taps.conf, record.taps.iou)
-        )
-    graph.ClearField("output")
-    graph.output.extend(outputs)
-    topology.prune(graph)
-    topology.sort_nodes(graph)
-    helper.set_model_props(model, {**topology.metadata_of(model), **entries, metadata.KEY: metadata.encode(record)})
+    final = candidates._replace(boxes=selection.boxes, extras=selection.extras)
+    return final, selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)

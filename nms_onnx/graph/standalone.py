@@ -5,10 +5,12 @@ from onnx import ModelProto, helper
 from nms_onnx import __version__
 from nms_onnx.graph.decode import Decoded
 from nms_onnx.graph.filter import emit_thresholds
+from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import emit_outputs
 from nms_onnx.graph.reading import Rows, largest, select_rows
-from nms_onnx.graph.stages import Source, attach, emit_selection
-from nms_onnx.ir.builder import FLOAT, Builder
+from nms_onnx.graph.stages import Source, emit_selection
+from nms_onnx.ir.builder import FLOAT
+from nms_onnx.ir.editor import Editor
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.settings import Settings
 
@@ -18,7 +20,8 @@ OPSET, IR_VERSION = 13, 7
 def build_standalone(
     settings: Settings, names: tuple[str, ...] | None, shape: tuple[int, int, int] | None
 ) -> tuple[ModelProto, metadata.Record]:
-    g = Builder(OPSET)
+    editor = Editor(_empty_model(), "nms")
+    g = editor.g
     boxes, scores = g.tensor("boxes"), g.tensor("scores")
     batch, count, classes = shape or (scores.dim(0), scores.dim(1), scores.dim(2))
     if shape is None:
@@ -36,17 +39,17 @@ def build_standalone(
     declared = shape or ("batch", "boxes", "classes")
     with g.stage("output"):
         outputs = emit_outputs(selection, candidates.boxes, None, None, None, settings, declared[0])
-    inputs = [
-        helper.make_tensor_value_info("boxes", FLOAT, [*declared[:2], 4]),
-        helper.make_tensor_value_info("scores", FLOAT, declared),
-    ]
-    model = helper.make_model(
-        helper.make_graph([], "nms", inputs, []),
+    editor.cut("boxes", FLOAT, [*declared[:2], 4])
+    editor.cut("scores", FLOAT, declared)
+    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps)
+    return finish_model(editor, outputs, record), record
+
+
+def _empty_model() -> ModelProto:
+    return helper.make_model(
+        helper.make_graph([], "nms", [], []),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="nms-onnx",
         producer_version=__version__,
     )
-    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps)
-    attach(model, g, outputs, record)
-    return model, record

@@ -55,7 +55,7 @@ def resolve(
     while True:
         best = order[:count]
         if method.decays_scores:
-            rows, final = _decayed(rivals, best, scores[best], _floors(classes, scores, settings), settings, choose)
+            rows, final = _decayed(rivals, best, scores[best], floors(classes, scores, settings), settings, choose)
         else:
             rows = _greedy(rivals, best, settings.iou, settings.max_det) if method.uses_iou else best
             rows = rows[: settings.max_det]
@@ -115,16 +115,16 @@ def _means(values: np.ndarray, scores: np.ndarray, clusters: list[np.ndarray]) -
     return np.array(means, values.dtype).reshape(len(clusters), *values.shape[1:])
 
 
-def _floors(classes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.ndarray:
+def floors(classes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.ndarray:
     """Each candidate's confidence threshold."""
-    floors = np.full_like(scores, settings.conf)
+    result = np.full_like(scores, settings.conf)
     for number, own in settings.class_conf.items():
-        floors[classes == int(number)] = own
-    return floors
+        result[classes == int(number)] = own
+    return result
 
 
 def _decayed(
-    rivals: _Rivals, waiting: np.ndarray, scores: np.ndarray, floors: np.ndarray, settings: Settings, choose: Choose
+    rivals: _Rivals, waiting: np.ndarray, scores: np.ndarray, lowest: np.ndarray, settings: Settings, choose: Choose
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows kept and their scores. Matrix NMS decays all scores first, and soft NMS after each box that it keeps."""
     if settings.method == "matrix":
@@ -132,7 +132,7 @@ def _decayed(
     rows: list[int] = []
     final = []
     while len(rows) < settings.max_det:
-        above = scores > floors[waiting]
+        above = scores > lowest[waiting]
         waiting, scores = waiting[above], scores[above]
         if not len(waiting):
             break

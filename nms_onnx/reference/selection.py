@@ -34,12 +34,15 @@ def confidence_filter(boxes: np.ndarray, scores: np.ndarray, settings: Settings)
     A score must be greater than its threshold, and its box finite. Only a box's best class counts, NaN aside,
     unless `settings.multi_label`.
     """
-    passes = (scores > class_thresholds(settings, scores.shape[1])) & np.isfinite(boxes).all(axis=1, keepdims=True)
+    thresholds = class_thresholds(settings, scores.shape[1])
+    rows = np.flatnonzero((scores > thresholds).any(axis=1) & np.isfinite(boxes).all(axis=1))
+    scores = scores[rows]
+    passes = scores > thresholds
     if not settings.multi_label:
         best = np.where(np.isnan(scores), -np.inf, scores).argmax(axis=1)
         passes &= np.arange(scores.shape[1]) == best[:, None]
-    box_index, classes = np.nonzero(passes)
-    return Candidates(box_index, classes, scores[box_index, classes])
+    which, classes = np.nonzero(passes)
+    return Candidates(rows[which], classes, scores[which, classes])
 
 
 def select(boxes: np.ndarray, candidates: Candidates, settings: Settings) -> Candidates:

@@ -5,6 +5,8 @@ from typing import Literal
 
 TargetName = Literal["cpu", "gpu", "npu"]
 
+FLOAT16_COUNTS_TO = 2048
+
 
 @dataclass(frozen=True)
 class Target:
@@ -13,6 +15,7 @@ class Target:
     needs_constant_shapes: bool  # nor on the batch or the frame
     tuned_for_cpu_kernels: bool  # rewrites that suit ONNX Runtime's CPU kernels pay
     symmetric_int8: bool  # int8 in TensorRT's form, around convolutions only
+    arithmetic_only: bool = False  # CoreML and NNAPI hand comparisons and Min back to the CPU, so do without them
 
 
 TARGETS: dict[TargetName, Target] = {
@@ -23,6 +26,11 @@ TARGETS: dict[TargetName, Target] = {
         "gpu", caps_candidates=True, needs_constant_shapes=False, tuned_for_cpu_kernels=False, symmetric_int8=True
     ),
     "npu": Target(
-        "npu", caps_candidates=True, needs_constant_shapes=True, tuned_for_cpu_kernels=False, symmetric_int8=False
+        "npu",
+        caps_candidates=True,
+        needs_constant_shapes=True,
+        tuned_for_cpu_kernels=False,
+        symmetric_int8=False,
+        arithmetic_only=True,
     ),
 }

@@ -7,6 +7,7 @@ import numpy as np
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Feeds
 from nms_onnx.reference.decode import Decoded
+from nms_onnx.reference.methods import floors
 from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter
 from nms_onnx.spec.record import Taps
 from nms_onnx.spec.settings import Settings
@@ -34,20 +35,24 @@ class Tapped(NamedTuple):
     extras: np.ndarray | None
 
 
-def tapped_candidates(outputs: Feeds, taps: Taps, batch: int) -> list[Tapped]:
+def tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings) -> list[Tapped]:
     tensors = {role: outputs[name] for role, name in taps.candidates.items()}
-    scores = tensors["scores"]
-    index = np.flatnonzero(tensors["mask"]) if "mask" in tensors else np.arange(len(scores))
-    if any(len(tensors[role]) != len(index) for role in tensors.keys() - {"mask"}):
-        raise VerificationError(f"{len(index)} boxes pass the gate, but the graph goes on with {len(scores)}.")
-    per_image = (tensors["mask"].size if "mask" in tensors else len(scores)) // batch
+    mask, count = tensors.pop("mask", None), len(tensors["boxes"])
+    index = np.arange(count) if mask is None else np.flatnonzero(mask)
+    if len(index) != count or any(values.size % count for values in tensors.values()):
+        raise VerificationError(f"{len(index)} boxes pass the gate, but the graph goes on with {count}.")
+    scores = tensors["scores"].reshape(count, -1)
+    per_image = (count if mask is None else mask.size) // batch
     images = []
     for image in range(batch):
         start, stop = np.searchsorted(index, [image * per_image, (image + 1) * per_image])
-        rows, columns = np.nonzero(scores[start:stop] != 0)
+        rows, columns = np.nonzero(~(scores[start:stop] <= 0))
         rows = rows + start
-        classes = tensors["classes"][rows, 0] if "classes" in tensors else columns
+        classes = tensors["classes"].reshape(-1)[rows] if "classes" in tensors else columns
         pairs = Candidates(index[rows] - image * per_image, classes, scores[rows, columns])
+        if settings.device.caps_candidates:  # these may apply the threshold later, which stage two then checks
+            late = ~(pairs.scores <= floors(classes, pairs.scores, settings))
+            pairs, rows = pairs.take(late), rows[late]
         images.append(Tapped(pairs, tensors["boxes"][rows], tensors["extras"][rows] if "extras" in tensors else None))
     return images
 

@@ -14,8 +14,7 @@ from nms_onnx.host.probe import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import class_thresholds
-from nms_onnx.runtime.intake import Route
-from nms_onnx.runtime.outputs import read_detections
+from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates
@@ -23,9 +22,8 @@ from nms_onnx.verification.cases import Case
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
 from nms_onnx.verification.samples import generated_candidates
-from nms_onnx.verification.selection import compare_output, compare_selection
+from nms_onnx.verification.selection import SelectionCheck, compare_output
 from nms_onnx.verification.tapping import from_candidates, stored_constant, with_taps
-from nms_onnx.verification.ties import in_order_found
 
 _LOWERED_CANDIDATES = 300
 
@@ -49,7 +47,10 @@ class Checker:
     ) -> None:
         self.record, self.tolerance, self.report = record, tolerance, report
         taps = record.taps
-        thresholds = [name for name in (taps.conf, taps.iou, taps.class_conf) if name]
+        self._method = METHODS[record.settings.method]
+        thresholds = [
+            name for name in (taps.conf, taps.iou if self._method.uses_iou else None, taps.class_conf) if name
+        ]
         inner = [
             *taps.candidates.values(),
             *([record.input.name] if record.input and record.settings.input == "image" else []),
@@ -80,7 +81,9 @@ class Checker:
 
     def _threshold_values(self, settings: Settings) -> Feeds:
         taps = self.record.taps
-        values = {taps.conf: np.array([settings.conf], np.float32), taps.iou: np.array([settings.iou], np.float32)}
+        values = {taps.conf: np.array([settings.conf], np.float32)}
+        if self._method.uses_iou:
+            values[taps.iou] = np.array([settings.iou], np.float32)
         if taps.class_conf:
             values[taps.class_conf] = class_thresholds(replace(settings, conf=-1), len(self._stored[taps.class_conf]))
         return values
@@ -98,29 +101,48 @@ class Checker:
         for name, values in self._as_saved(case.feeds).items():
             compare_output(f"{name} (untouched file)", values, outputs[name], self.tolerance.coordinate[0])
         # Where nothing is detected and suppressed, the run above proves nothing.
-        if case.blank or (found and report.suppressed and report.lowest_conf is not None):
+        if case.blank or (found and self.is_exercised and report.lowest_conf is not None):
             return
         for lowered in self._lowered(case, truth):
-            before = report.suppressed
+            before = self._evidence
             with located(f"with the thresholds lowered to conf {lowered.conf:.3g}, iou {lowered.iou:.3g}"):
                 self._compare(case, self.run(case, lowered), truth, lowered, placement)
             report.lowest_conf = min(lowered.conf, 1 if report.lowest_conf is None else report.lowest_conf)
-            if report.suppressed > before and lowered.iou != settings.iou:
+            if self._evidence > before and (lowered.iou != settings.iou or not self._method.uses_iou):
                 return
+
+    @property
+    def _evidence(self) -> int:
+        return self.report.suppressed if self._method.compares_boxes else self.report.detections
+
+    @property
+    def is_exercised(self) -> bool:
+        """Whether anything has been detected and, unless the method does not, suppressed."""
+        return self._evidence > 0
+
+    def conclude(self) -> Verification:
+        if not self.report.detections:
+            raise VerificationError(
+                "verification proves nothing: no input gave a detection to compare, even with the thresholds lowered. "
+                "Give photos with --images, or more --candidates if the model has a cap."
+            )
+        if not self.is_exercised:
+            self.report.notes.append("no two boxes overlapped, so suppression itself was not exercised")
+        return self.report
 
     def check_crowd(self, case: Case, outputs: Feeds, placement: Placement | None) -> None:
         """Check selection alone on what a network seldom gives: high scores, and more of one class than the cap."""
         settings, roles = self.record.settings, self.record.taps.candidates
         count = min(3 * settings.max_det, 3000) if not settings.device.caps_candidates else settings.candidates // 2
         classes = (self.record.head and self.record.head.scores.classes) or 1
-        made = generated_candidates(
-            {role: outputs[name] for role, name in roles.items()}, case.batch, classes, max(count, 1)
-        )
+        like = {role: outputs[name] for role, name in roles.items()}
+        made = generated_candidates(like, case.batch, class_thresholds(settings, classes), max(count, 1))
         feeds = {roles[role]: values for role, values in made.items()}
         run = self._runtime.open(self._host.with_proto(from_candidates(self._host.proto, feeds)))
         with located("with generated candidates"):
-            outputs, apart = run(case.feeds | feeds) | feeds, copy(self.report)
-            self._compare_selection(case, outputs, settings, placement, apart)
+            outputs, apart = outputs | run(case.feeds | feeds) | feeds, copy(self.report)
+            images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
+            self._selection(settings, placement).compare(outputs, images, apart)
         self.report.generated_candidates = apart.candidates - self.report.candidates
 
     def _compare(
@@ -131,40 +153,32 @@ class Checker:
         settings: Settings,
         placement: Placement | None,
     ) -> int:
-        images = tapped_candidates(outputs, self.record.taps, case.batch) if truth else []
+        images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             with located(f"in image {number}"):
                 compare_candidates(image, decoded, settings, self.tolerance, self.report)
         self.report.images += case.batch
-        return self._compare_selection(case, outputs, settings, placement, self.report)
+        return self._selection(settings, placement).compare(outputs, images, self.report)
 
-    def _compare_selection(
-        self, case: Case, outputs: Feeds, settings: Settings, placement: Placement | None, report: Verification
-    ) -> int:
-        images = tapped_candidates(outputs, self.record.taps, case.batch)
-        if not self._runtime.orders_ties:
-            found = (read_detections(outputs, number, self.record, Route()) for number in range(case.batch))
-            images = [in_order_found(*each, placement) for each in zip(images, found, strict=True)]
-        return compare_selection(outputs, images, settings, placement, report)
+    def _selection(self, settings: Settings, placement: Placement | None) -> SelectionCheck:
+        return SelectionCheck(self.record, settings, self.tolerance, self._runtime.orders_ties, placement)
 
     def _lowered(self, case: Case, truth: Sequence[Decoded] | None) -> Iterator[Settings]:
         """Ever more lenient settings. Another IoU also shows that the graph really reads that constant."""
         settings = self.record.settings
         everything = replace(settings, conf=0.0, classes=None, class_conf={})
         if truth is None:
-            scores = [
-                each.pairs.scores
-                for each in tapped_candidates(self.run(case, everything), self.record.taps, case.batch)
-            ]
+            images = tapped_candidates(self.run(case, everything), self.record.taps, case.batch, everything)
+            scores = [image.pairs.scores for image in images]
         else:
             scores = [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]
-        count = (
-            _LOWERED_CANDIDATES
-            if not settings.device.caps_candidates
-            else min(_LOWERED_CANDIDATES, settings.candidates // 2)
-        )
-        pick = min if not settings.device.caps_candidates else max  # every image has candidates, or none overflows
-        conf = min(settings.conf, pick(_threshold_passing(each, count) for each in scores))
+        if settings.device.caps_candidates:  # no image overflows
+            count = min(_LOWERED_CANDIDATES, max(settings.candidates // 2, 1))
+            conf = max(_threshold_passing(each, count) for each in scores)
+        else:  # every image has candidates
+            count = _LOWERED_CANDIDATES
+            conf = min(_threshold_passing(each, count) for each in scores)
+        conf = min(settings.conf, conf)
         yield settings.at_confidence(conf)
         yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)
         yield replace(everything, conf=conf, iou=0.01)

@@ -1,6 +1,10 @@
-"""Stage two: the final outputs against the reference's selection among the graph's own candidates, exactly."""
+"""Stage two: the final outputs against the reference's selection among the graph's own candidates.
 
-from collections.abc import Sequence
+They must be equal. Only a value that a method computes, a decayed score or a blended box, has a tolerance.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,53 +12,108 @@ from msgspec.structs import replace
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Feeds
 from nms_onnx.reference.layouts import Final, lay_out
+from nms_onnx.reference.methods import Choose, Kept, highest, resolve
 from nms_onnx.reference.preprocess import Placement
-from nms_onnx.reference.selection import select
+from nms_onnx.runtime.intake import Route
+from nms_onnx.runtime.outputs import read_detections
+from nms_onnx.spec.methods import METHODS
+from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.candidates import Tapped
+from nms_onnx.verification.candidates import Tapped, Tolerance
 from nms_onnx.verification.report import Verification
+from nms_onnx.verification.ties import following, in_order_found
 
-# Exp, Cos and Sin differ in their last bits between libraries, so an overlap this near the threshold may go either way.
-_ROTATED_SLACK = (0, 2e-6, -2e-6, 2e-5, -2e-5)
-
-
-def compare_selection(
-    outputs: Feeds, images: Sequence[Tapped], settings: Settings, placement: Placement | None, report: Verification
-) -> int:
-    """Returns the number of detections. Images that the model flags as inexact are passed over."""
-    flagged = outputs["inexact"][:, 0] != 0 if "inexact" in outputs else np.zeros(len(images), bool)
-    failure = None
-    for slack in _ROTATED_SLACK if images[0].boxes.shape[1] == 5 else (0,):
-        kept = [_kept(image, replace(settings, iou=settings.iou + slack)) for image in images]
-        finals = [_final(image, rows, placement) for image, rows in zip(images, kept, strict=True)]
-        try:
-            for name, expected in lay_out(finals, settings).items():
-                compare_output(name, outputs.get(name), expected, 2e-3 if placement else 0, flagged)
-        except VerificationError as error:
-            failure = failure or error
-            continue
-        for image, rows in (
-            each for each, skip in zip(zip(images, kept, strict=True), flagged, strict=True) if not skip
-        ):
-            scores = image.pairs.scores
-            reached = len(scores) if len(rows) < settings.max_det else int((scores > scores[rows[-1]]).sum())
-            report.candidates += len(scores)
-            report.detections += len(rows)
-            report.suppressed += max(0, reached - len(rows))
-        return sum(map(len, kept))
-    raise failure or AssertionError
+# Exp, Cos and Sin differ in their last bits between libraries, so a value this near a threshold may go either way.
+_SLACK = (2e-6, -2e-6, 2e-5, -2e-5)
 
 
-def _kept(image: Tapped, settings: Settings) -> np.ndarray:
-    return select(image.boxes, image.pairs._replace(box_index=np.arange(len(image.boxes))), settings).box_index
+class SelectionCheck(NamedTuple):
+    record: Record
+    settings: Settings  # the record's, or with other thresholds
+    tolerance: Tolerance
+    orders_ties: bool  # whether the runtime gives equal scores to the lower index
+    placement: Placement | None
+
+    def compare(self, outputs: Feeds, images: Sequence[Tapped], report: Verification) -> int:
+        """Returns the number of detections. Images that the model flags as inexact are passed over."""
+        settings, placement = self.settings, self.placement
+        flagged = outputs["inexact"][:, 0] != 0 if "inexact" in outputs else np.zeros(len(images), bool)
+        found = [self._returned(outputs, number) for number in range(len(images))]
+        if not self.orders_ties and not METHODS[settings.method].decays_scores:
+            images = [in_order_found(*each, placement) for each in zip(images, found, strict=True)]
+        failures = []
+        for near in _nearly(settings, rotated=images[0].boxes.shape[1] == 5):
+            kept = [self._kept(*each, near) for each in zip(images, found, strict=True)]
+            finals = [self._final(*each) for each in zip(images, kept, found, strict=True)]
+            try:
+                for name, expected in lay_out(finals, settings).items():
+                    compare_output(name, outputs.get(name), expected, 2e-3 if placement else 0, flagged)
+            except VerificationError as error:
+                failures.append(error)
+                continue
+            for number in np.flatnonzero(~flagged):
+                _count(images[number], kept[number], settings, report)
+            return sum(len(each.rows) for each in kept)
+        raise failures[0]
+
+    def _returned(self, outputs: Feeds, image: int) -> Final:
+        found = read_detections(outputs, image, self.record, Route())
+        return Final(found.boxes, found.scores, found.classes, found.keypoints)
+
+    def _kept(self, image: Tapped, found: Final, settings: Settings) -> Kept:
+        choose: Choose = highest
+        if METHODS[settings.method].decays_scores:
+            choose = following(image, found, self.placement, self._score_tolerance())
+        keypoints = image.extras if image.extras is not None and image.extras.ndim == 3 else None
+        return resolve(image.boxes, image.pairs.scores, image.pairs.classes, settings, keypoints, choose)
+
+    def _final(self, image: Tapped, kept: Kept, found: Final) -> Final:
+        method, (rows, scores, boxes, keypoints) = METHODS[self.settings.method], kept
+        if self.placement:
+            boxes = self.placement.boxes_to_source(boxes)
+            keypoints = None if keypoints is None else self.placement.points_to_source(keypoints)
+        if method.decays_scores:
+            scores = _if_close(found.scores, scores, 0, self._score_tolerance())
+        if method.blends_boxes:
+            boxes = _if_close(found.boxes, boxes, *self.tolerance.coordinate)
+            if keypoints is not None and found.extras is not None:
+                keypoints = _if_close(found.extras, keypoints, *self.tolerance.coordinate)
+        extras = image.extras[rows] if keypoints is None and image.extras is not None else keypoints
+        return Final(boxes, scores, image.pairs.classes[rows], extras)
+
+    def _score_tolerance(self) -> float:
+        """Relative. A small sigma magnifies the rounding of an overlap."""
+        return self.tolerance.score[1] * max(1.0, Settings().sigma / self.settings.sigma)
 
 
-def _final(image: Tapped, rows: np.ndarray, placement: Placement | None) -> Final:
-    boxes, extras = image.boxes[rows], None if image.extras is None else image.extras[rows]
-    if placement:
-        boxes = placement.boxes_to_source(boxes)
-        extras = placement.points_to_source(extras) if extras is not None and extras.ndim == 3 else extras
-    return Final(boxes, image.pairs.scores[rows], image.pairs.classes[rows], extras)
+def _nearly(settings: Settings, rotated: bool) -> Iterator[Settings]:
+    """`settings`, and then the same with each threshold that rounding could tip moved a little."""
+    yield settings
+    method = METHODS[settings.method]
+    for slack in _SLACK:
+        if method.decays_scores:
+            class_conf = {number: own * (1 + slack) for number, own in settings.class_conf.items()}
+            yield replace(settings, conf=settings.conf * (1 + slack), class_conf=class_conf)
+        elif method.uses_iou and rotated:
+            yield replace(settings, iou=settings.iou + slack)
+
+
+def _if_close(got: np.ndarray, expected: np.ndarray, absolute: float, relative: float) -> np.ndarray:
+    """`expected`, with the graph's own value wherever that is within the tolerance."""
+    if got.size != expected.size:
+        return expected
+    got = got.reshape(expected.shape)
+    close = np.isclose(got, expected, rtol=relative, atol=absolute + np.finfo(np.float32).tiny)
+    return np.where(close, got, expected)
+
+
+def _count(image: Tapped, kept: Kept, settings: Settings, report: Verification) -> None:
+    scores = image.pairs.scores
+    reached = len(scores) if len(kept.rows) < settings.max_det else int((scores > kept.scores[-1]).sum())
+    untouched = int((kept.scores == scores[kept.rows]).sum())
+    report.candidates += len(scores)
+    report.detections += len(kept.rows)
+    report.suppressed += max(0, reached - untouched)
 
 
 def compare_output(

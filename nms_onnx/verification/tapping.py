@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.record import Record
 
@@ -26,43 +26,33 @@ def capped(table: np.ndarray, conf: float) -> np.ndarray:
 
 def with_confidence(model: ModelProto, record: Record, conf: float) -> ModelProto:
     """A copy whose confidence threshold is `conf`, with no class's own threshold above it."""
-    copy = topology.copy_of(model)
-    stored_constant(copy, record.taps.conf).CopyFrom(
-        numpy_helper.from_array(np.array([conf], np.float32), record.taps.conf)
-    )
+    editor = Editor(model)
+    values = {record.taps.conf: np.array([conf], np.float32)}
     if name := record.taps.class_conf:
-        table = stored_constant(copy, name)
-        table.CopyFrom(numpy_helper.from_array(capped(numpy_helper.to_array(table), conf), name))
-    changed = replace(record, settings=record.settings.at_confidence(conf))
-    helper.set_model_props(copy, topology.metadata_of(copy) | {metadata.KEY: metadata.encode(changed)})
-    return copy
+        values[name] = capped(numpy_helper.to_array(stored_constant(model, name)), conf)
+    for name, array in values.items():
+        editor.weights[stored_constant(model, name).name] = numpy_helper.from_array(array, name)
+    editor.metadata[metadata.KEY] = metadata.encode(replace(record, settings=record.settings.at_confidence(conf)))
+    return editor.finish()
 
 
 def with_taps(model: ModelProto, outputs: Iterable[str], inputs: Iterable[str] = ()) -> ModelProto:
     """A copy that also returns the tensors `outputs`, and in which the constants `inputs` can be fed."""
-    copy = topology.copy_of(model)
-    graph, made = copy.graph, topology.producers(copy.graph.node)
-    for name in dict.fromkeys(outputs):
-        if name not in made:
+    editor = Editor(model)
+    for name in outputs:
+        if name not in editor.made_by:
             raise VerificationError(f"the tensor {name!r} that the metadata names is gone. Run `append` again.")
-        if all(output.name != name for output in graph.output):
-            graph.output.add(name=name)
+        editor.expose([name])
     for name in inputs:
-        if all(value.name != name for value in graph.input):
-            graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, stored_constant(copy, name).dims))
-    return copy
+        if all(value.name != name for value in editor.inputs):
+            editor.inputs.append(declared(name, TensorProto.FLOAT, stored_constant(model, name).dims))
+    return editor.finish()
 
 
 def from_candidates(model: ModelProto, candidates: Mapping[str, np.ndarray]) -> ModelProto:
     """The part of a model after its candidate tensors, which become inputs like the arrays given for them."""
-    copy = topology.copy_of(model)
-    graph = copy.graph
-    for node in graph.node:
-        node.output[:] = [f"{name} (unused)" if name in candidates else name for name in node.output]
+    editor = Editor(model)
     for name, like in candidates.items():
-        graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape))
-    outputs = [output for output in graph.output if output.name != "mask_prototypes"]
-    graph.ClearField("output")
-    graph.output.extend(outputs)
-    topology.prune(graph)
-    return topology.copy_of(copy)  # a copy holds no memory for what was removed
+        editor.cut(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape)
+    editor.set_outputs([output for output in editor.outputs if output.name not in ("mask_prototypes", "det_masks")])
+    return editor.finish()

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import nms_onnx
-from nms_onnx.reference import confidence_filter, select
+from nms_onnx.reference import confidence_filter, resolve
 from nms_onnx.reference.layouts import Final, lay_out
 from tests.support import runner
 
@@ -40,8 +40,9 @@ def awkward_boxes(seed, batch, count, classes):
 def expected_outputs(boxes, scores, settings):
     finals = []
     for image_boxes, image_scores in zip(boxes, scores, strict=True):
-        kept = select(image_boxes, confidence_filter(image_boxes, image_scores, settings), settings)
-        finals.append(Final(image_boxes[kept.box_index], kept.scores, kept.classes, None))
+        found = confidence_filter(image_boxes, image_scores, settings)
+        kept = resolve(image_boxes[found.box_index], found.scores, found.classes, settings)
+        finals.append(Final(kept.boxes, kept.scores, found.classes[kept.rows], None))
     return lay_out(finals, settings)
 
 
@@ -130,7 +131,7 @@ def test_the_saved_file_is_standard(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"input": "image"}, "applies to a detector"), ({"target": "npu"}, "--shape"), ({"shape": "1,2"}, "BATCH,BOXES")],
+    [({"input": "image"}, "applies to a detector"), ({"target": "npu"}, "shape="), ({"shape": "1,2"}, "BATCH,BOXES")],
 )
 def test_refusals(options, message):
     with pytest.raises(nms_onnx.InputError, match=message):

@@ -143,7 +143,7 @@ def test_nothing_is_written_when_verification_fails(tmp_path, capsys, monkeypatc
     right = api.append_nms
     monkeypatch.setattr(api, "append_nms", faulty)
     (tmp_path / "model_nms.onnx").write_text("earlier")
-    outcome = cli(capsys, "append", saved(builders.yolov8(), tmp_path / "model.onnx"))
+    outcome = cli(capsys, "append", saved(builders.yolov8(), tmp_path / "model.onnx"), "--force")
     assert (outcome.status, outcome.out) == (1, "")
     assert "verification failed" in outcome.err
     assert (tmp_path / "model_nms.onnx").read_text() == "earlier"

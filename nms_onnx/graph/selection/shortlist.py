@@ -1,0 +1,89 @@
+"""For the gpu and npu targets: each image's best T boxes, with whole numbers as int32.
+
+WebGPU computes nothing in int64, not even a Cast, so the results of TopK and ArgMax are only ever used as indices.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.graph.filter import filters_late, nan_unless_finite
+from nms_onnx.graph.selection.tables import Problem
+from nms_onnx.ir.builder import FLOAT, INT32, Builder, Dim, Tensor, is_one
+
+
+class Shortlist(NamedTuple):
+    """[B,T] each, best first."""
+
+    size: int  # T
+    valid: Tensor  # 1.0 for a candidate, else 0.0
+    scores: Tensor
+    rows: Tensor  # from 1; 0 unless valid
+    classes: Tensor
+    boxes: Tensor  # [B,T,4 or 5]; 0 unless valid
+    left_out: Tensor | None  # [B,1]: the best score that found no room, or 0; None where there is room for all
+    overflowed: Tensor | None  # [B,1]: 1.0 where `left_out` is a candidate's
+
+
+def counting(g: Builder, stop: Dim) -> Tensor:
+    """int32 0, 1, ... up to `stop`."""
+    end = np.int32(stop) if isinstance(stop, int) else stop.squeeze(0).cast(INT32)
+    return g.op("Range", np.int32(0), end, np.int32(1))
+
+
+def int32(length: Dim) -> np.int32 | Tensor:
+    return np.int32(length) if isinstance(length, int) else length.cast(INT32)
+
+
+def first_rows(g: Builder, batch: Dim, length: Dim) -> Tensor | int:
+    """[B,1]: where each image starts, in a table with `length` rows for each."""
+    return 0 if is_one(batch) else (counting(g, batch) * int32(length)).unsqueeze(1)
+
+
+def shortlist(problem: Problem, size: int) -> Shortlist:
+    g, candidates, labels = problem.g, problem.candidates, problem.labels
+    batch, boxes = problem.form.batch, problem.form.boxes
+    if isinstance(boxes, int) and boxes == -1:
+        boxes = candidates.boxes.dim(0) // batch
+    pairs, late = boxes * labels, filters_late(problem.settings)
+    scores = candidates.scores
+    if not (late and is_one(batch)):
+        scores = scores.reshape(batch, -1)
+    if isinstance(pairs, int):
+        size = min(size, pairs)
+        taken = min(size + 1, pairs)  # one more, to see an overflow
+        scores, index = scores.top(taken)
+        position = counting(g, pairs).take(index)
+    else:
+        taken = size + 1
+        scores, index = scores.pad([0, 0], [0, taken]).top(taken)
+        position = counting(g, pairs + taken).take(index) * (scores > 0.0).cast(INT32)
+    valid = (scores > (problem.thresholds.conf if late else 0.0)).cast(FLOAT)
+    scores = scores * valid
+
+    rows = position if is_one(labels) else position // int32(labels)
+    rows = rows + first_rows(g, batch, boxes)
+    if candidates.classes is None:
+        classes = position % int32(labels)
+    else:
+        table = counting(g, problem.form.classes).take(candidates.classes)
+        classes = table.take(rows, 1 if late else 0).reshape(batch, taken)
+    chosen = _finite_boxes(problem, rows) * valid.unsqueeze(2)
+    columns = [valid, scores, (rows + np.int32(1)) * valid.cast(INT32), classes, chosen]
+    if taken == size:
+        return Shortlist(size, *columns, None, None)
+    left_out, overflowed = scores.slice(size, taken, 1), valid.slice(size, taken, 1)
+    valid, scores, rows, classes, chosen = (_first(column, size) for column in columns)
+    return Shortlist(size, valid, scores, rows, classes, chosen, left_out, overflowed)
+
+
+def _first(values: Tensor, count: int) -> Tensor:
+    return values.slice(0, count, 1)
+
+
+def _finite_boxes(problem: Problem, rows: Tensor) -> Tensor:
+    """The boxes at `rows`, with zeros for one that is not finite, whose NaN would spread through matrix products."""
+    boxes, width = problem.candidates.boxes, 5 if problem.form.rotated else 4
+    marked = boxes + nan_unless_finite(boxes, width)
+    halves = problem.g.concat([marked, marked * -1.0], 1).apply("ThresholdedRelu", alpha=0.0).take(rows)
+    return halves.slice(0, width, 2) - halves.slice(width, 2 * width, 2)
