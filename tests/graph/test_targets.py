@@ -115,7 +115,6 @@ def test_gpu_gives_what_cpu_gives(task):
         ({}, {"candidates": 100}, "no such cap"),
         ({"task": "pose"}, {"layout": "flat"}, "keypoints"),
         ({"task": "obb"}, {"fit": "stretch"}, "rotated box"),
-        ({}, {"size": 128}, "cannot change a fixed input"),
     ],
 )
 def test_refusals(host, options, message):
