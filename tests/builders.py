@@ -163,12 +163,13 @@ def _softmax_scores(net, per_cell, classes):
 
 def ssd_priors(size, strides, sides):
     """[N,4]: cx, cy, w, h as fractions, clipped."""
+    grids = [(-(-size[0] // stride), -(-size[1] // stride)) for stride in strides]
     return np.float32(
         [
-            ((x + 0.5) * stride / size[0], (y + 0.5) * stride / size[1], side / size[0], side / size[1])
-            for stride, level in zip(strides, sides, strict=True)
-            for y in range(-(-size[1] // stride))
-            for x in range(-(-size[0] // stride))
+            ((x + 0.5) / columns, (y + 0.5) / rows, side / size[0], side / size[1])
+            for (columns, rows), level in zip(grids, sides, strict=True)
+            for y in range(rows)
+            for x in range(columns)
             for side in level
         ]
     ).clip(0, 1)
@@ -186,22 +187,43 @@ def ultraface(classes=1, decoded=True, **options):
     return net.model({"scores": scores, "boxes": boxes})
 
 
-def retinaface(classes=1, **options):
+def retinaface(classes=1, points=5, **options):
     net, per_cell = Net(scale=1 / 128, **options), [2, 2, 2]
     return net.model(
-        [_joined_rows(net, per_cell, 4), _softmax_scores(net, per_cell, classes), _joined_rows(net, per_cell, 10)]
+        [
+            _joined_rows(net, per_cell, 4),
+            _softmax_scores(net, per_cell, classes),
+            _joined_rows(net, per_cell, 2 * points),
+        ]
     )
 
 
-def blazeface(classes=1, **options):
+def blazeface(classes=1, points=6, per_cell=(2, 6), **options):
     net = Net(**{"strides": (8, 16)} | options)
-    return net.model([_joined_rows(net, [2, 6], 16, bias=20.0, gain=6), _joined_rows(net, [2, 6], classes, bias=-2.5)])
+    boxes = _joined_rows(net, per_cell, 4 + 2 * points, bias=20.0, gain=6)
+    return net.model([boxes, _joined_rows(net, per_cell, classes, bias=-2.5)])
 
 
 def yunet(classes=1, **options):
     net = Net(scale=1 / 255, **options)
     scores = [net.rows(net.branch(x, n, bias=-2.0), n).apply("Sigmoid") for n in (classes, 1) for x in net.levels]
     return net.model([*scores, *(net.rows(net.branch(x, n, bias=0.7, gain=1), n) for n in (4, 10) for x in net.levels)])
+
+
+def fastestv2(classes=3, **options):
+    net, maps = Net(**{"strides": (16, 32)} | options), []
+    for x in net.levels:
+        scores = net.branch(x, classes).transpose(0, 2, 3, 1).apply("Softmax", axis=3).transpose(0, 3, 1, 2)
+        box, objectness = net.branch(x, 12).apply("Sigmoid"), net.branch(x, 3, bias=-1.0).apply("Sigmoid")
+        maps.append(net.g.concat([box, objectness, scores], 1).transpose(0, 2, 3, 1))
+    return net.model(maps)
+
+
+def centerface(**options):
+    net = Net(scale=1 / 255, **{"strides": (4,)} | options)
+    (x,) = net.levels
+    maps = [net.branch(x, 2, bias=1.5, gain=0.5), net.branch(x, 2, gain=0.5), net.branch(x, 10, bias=0.5)]
+    return net.model([net.branch(x, 1, bias=-2.0).apply("Sigmoid"), *maps])
 
 
 def scrfd(classes=1, landmarks=True, batch_axis=True, **options):
@@ -246,7 +268,7 @@ def in_float16(model):
     return model
 
 
-# Each preset, with a builder of a model that it fits.
+# A preset for each way of decoding, with a builder of a model that it fits.
 FAMILIES = {
     "yolov8": yolov8,
     "yolov8-raw": yolov8_raw,
@@ -263,4 +285,7 @@ FAMILIES = {
     "yunet": yunet,
     "scrfd": scrfd,
     "pair": pair,
+    "yolov4-raw": lambda **options: yolov5(raw=True, **options),
+    "fastestv2": fastestv2,
+    "centerface": centerface,
 }

@@ -16,7 +16,16 @@ YOLO_FLOAT = ["yolov8n_fp32_640", "yolov8n_fp32_dynamic", "yolo11n_fp32_640", "y
 PUSHED = [*YOLO_FLOAT, "yolo11n-pose_fp32_640", "yolov8n-seg_fp32_640", "yolov5n_fp16_640", "yolov5n_fp32_3heads"]
 QUANTISED = ["yolo11n-face_qdq_640", "yolov8n_int8dyn_opset11", "yolov8n_qdq_320"]
 DETECTORS = sorted(
-    {*PUSHED, *QUANTISED, *ZOO_HEADS, "yolox_nano_416", "fastestdet_352", "ultraface_rfb320_decoded", "yunet_n_dynamic"}
+    {
+        *PUSHED,
+        *QUANTISED,
+        *ZOO_HEADS,
+        "blazeface_128",
+        "yolox_nano_416",
+        "fastestdet_352",
+        "ultraface_rfb320_decoded",
+        "yunet_n_dynamic",
+    }
 )
 
 
@@ -110,7 +119,7 @@ def test_the_dynamic_file_at_several_batches_and_sizes(zoo, coco):
 
 @pytest.mark.parametrize("name", ZOO_HEADS)
 def test_unsettled_heads_are_refused_and_named(zoo, name):
-    with pytest.raises(nms_onnx.InputError, match=f"--head {ZOO_HEADS[name]}[, ]"):
+    with pytest.raises(nms_onnx.InputError, match=f'head="{ZOO_HEADS[name]}"'):
         nms_onnx.inspect(path_of(zoo, name))
 
 

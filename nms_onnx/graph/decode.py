@@ -33,7 +33,7 @@ def decode(reader: Reader, rows: Rows | None) -> Decoded:
     head, g, extent = reader.head, reader.g, reader.extent
 
     def read(field: Field) -> Tensor:
-        return reader.read(field, rows)
+        return g.concat([reader.read(part, rows) for part in head.parts(field)], 1)
 
     if "class_id" in head.fields:
         ids = np.arange(head.scores.classes or 0, dtype=np.float32) + (head.scores.background == "first")
@@ -49,11 +49,12 @@ def decode(reader: Reader, rows: Rows | None) -> Decoded:
         prior = emit_priors(g, head.grid, extent, index if is_one(extent.batch) else index % extent.boxes)
     origin, unit = _frame(head, prior, image)
     boxes = _boxes(head, read, origin, unit, prior, image)
-    if head.boxes.clip:
-        boxes = boxes.apply("Relu").apply("Min", g.concat([image, image], 0))
+    extras = read("masks") if head.task.has_masks else None
     if head.task.has_keypoints:
-        return Decoded(boxes, scores, _keypoints(head, read("keypoints"), origin, unit))
-    return Decoded(boxes, scores, read("masks") if head.task.has_masks else None)
+        extras = _keypoints(head, read("keypoints"), *_keypoint_frame(head, prior, image, boxes))
+    if head.boxes.clip:  # a box that is not finite stays so, and is dropped later
+        boxes = boxes.apply("Relu").apply("Min", g.concat([image, image], 0)) + (boxes - boxes)
+    return Decoded(boxes, scores, extras)
 
 
 def _class_scores(head: Head, values: Tensor) -> Tensor:
@@ -107,6 +108,8 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
         case "yolov5":
             doubled = _probability(head, second) * 2.0
             shift, size = _probability(head, first) * 2.0 - 1.0, doubled * doubled * prior.size
+        case "darknet":
+            shift, size = first.apply("Sigmoid") - 0.5, second.apply("Exp") * prior.size
         case "fastestdet":
             shift, size = first.apply("Tanh"), second.apply("Sigmoid") * image
     centre = shift * unit + origin
@@ -115,11 +118,25 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
     return g.concat([centre - size * 0.5, centre + size * 0.5], 1)
 
 
+def _keypoint_frame(head: Head, prior: Any, image: Tensor, boxes: Tensor) -> tuple[Any, Any]:
+    match head.keypoints.coding:
+        case "pixels":
+            return 0, 1
+        case "inside":
+            return boxes.slice(0, 2, 1), boxes.slice(2, 4, 1) - boxes.slice(0, 2, 1)
+        case "doubled" | "anchor":
+            corner = prior.point - prior.step * float(head.grid.offset)
+            return corner, prior.step * 2.0 if head.keypoints.coding == "doubled" else prior.size
+    return _frame(head, prior, image)
+
+
 def _keypoints(head: Head, values: Tensor, origin: Any, unit: Any) -> Tensor:
     width = head.keypoints.values
     points = values.reshape(0, -1, width)
     if head.boxes.order == "yx":
         points = points.take([1, 0, 2][:width], 2)
+    if width == 3 and head.keypoints.activation == "sigmoid":
+        points = points.g.concat([points.slice(0, 2, 2), points.slice(2, 3, 2).apply("Sigmoid")], 2)
     origin, unit = (term.unsqueeze(1) if isinstance(term, Tensor) else term for term in (origin, unit))
     return move_points(points, width, lambda xy: xy * unit + origin)
 

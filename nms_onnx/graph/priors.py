@@ -11,7 +11,7 @@ from nms_onnx.spec.head import Grid
 
 
 class Priors(NamedTuple):
-    """[n,2] each, in pixels: the cell's point, the step between cells, and the anchor's size."""
+    """[n,2] each, in pixels: the cell's point, how far a coded 1 moves it, and the anchor's size."""
 
     point: Tensor
     step: Tensor
@@ -58,6 +58,10 @@ def _priors(g: Builder, grid: Grid, extent: Extent, box: Tensor) -> Priors:
         first = g.vector(0, *accumulate(map(len, grid.anchors[:-1]))).take(level)
         sizes = g.constant(np.array([size for sizes in grid.anchors for size in sizes], np.float32))
         size = sizes.take(first if anchor is None else first + anchor)
+    if set(grid.scale_xy) != {1}:
+        step = step * g.constant(np.array([[grid.reach(number)] for number in range(len(shapes))], np.float32)).take(
+            level
+        )
     if grid.clip:
         point, size = point.apply("Min", image), size.apply("Min", image)
     return Priors(point, step, size)

@@ -65,21 +65,24 @@ class Reader:
 
     def read(self, field: Field, rows: Rows | None) -> Tensor:
         """[n,width] for `rows`, or [B x N,width] for every box."""
-        output, _, _, width = self.head.place(field)
-        levels = [
-            as_rows(
-                self.as_float(name),
-                output.layout,
-                self.extent.batch,
-                self.head.grid.boxes_per_cell(level),
-                width,
-                len(self.probe.shape(name)),
-            )
-            for level, name in enumerate(output.names)
-        ]
+        output, offset, _, width = self.head.place(field)
+        start, stop = self.columns(field)
+        levels = [self.as_float(name) for name in output.names]
+        if output.shared_classes:
+            levels = [self._for_each_anchor(values, field, level) for level, values in enumerate(levels)]
+            start, stop, width = start - offset, stop - offset, self.head.width(field)
+        for level, name in enumerate(output.names):
+            per_cell, rank = self.head.grid.boxes_per_cell(level), len(self.probe.shape(name))
+            levels[level] = as_rows(levels[level], output.layout, self.extent.batch, per_cell, width, rank)
         table = self.g.concat(levels, 1).reshape(-1, width)
         table = table.take(rows.index) if rows else table
-        return table if self.columns(field) == (0, width) else table.slice(*self.columns(field), 1)
+        return table if (start, stop) == (0, width) else table.slice(start, stop, 1)
+
+    def _for_each_anchor(self, values: Tensor, field: Field, level: int) -> Tensor:
+        """From a map with shared classes, an ordinary map of one field."""
+        axis = 1 if self.head.place(field).output.layout == "map" else 3
+        start, stop, repeats = self.head.channels(field, level)
+        return self.g.concat([values.slice(start, stop, axis) for _ in range(repeats)], axis)
 
     def best(self, field: Field) -> Tensor:
         """[B,N]: at least the largest of a field's columns, or NaN."""

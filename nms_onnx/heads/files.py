@@ -2,35 +2,47 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import tomli_w
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
 from nms_onnx.spec.formats import Migration, Table, migrated
-from nms_onnx.spec.head import Head, Preprocessing, allowed_values
+from nms_onnx.spec.head import SQUASHED, Grid, Head, Preprocessing, allowed_values
 
 PRESETS = Path(__file__).with_name("presets")
 _MOST_FORMS = 256
+_OF_OUTPUTS = ("every_output", "untrained_lone_class", "auxiliary_first")  # void once a file lists its own outputs
 _MIGRATIONS: tuple[Migration, ...] = ()
 FORMAT = len(_MIGRATIONS) + 1  # of head files
 
 HeadSource = PathLike | Mapping[str, Any] | Head
 
 
-class _Extras(msgspec.Struct):
-    """The keys of a head file that are not part of a Head."""
+class Traits(msgspec.Struct, frozen=True):
+    """The keys of a head file that are not part of a Head, and are not stored. docs/heads.md explains each."""
 
+    about: str = "the family of that name"
+    rarity: int = 0
     recognise: bool = False
     expect: dict[str, list[str]] = {}
+    input_size: tuple[int, int] | None = None
+    decoded_from: Grid | None = None
+    untrained_lone_class: bool = False
+    auxiliary_first: bool = False
+
+
+class _Shorthands(msgspec.Struct):
     alternatives: dict[str, list[Table]] = {}
+    every_output: Table = {}
     other_preprocessing: list[Table] = []
 
 
@@ -39,8 +51,7 @@ class Form:
     """One form that a family can take."""
 
     head: Head
-    recognise: bool = False  # whether a model that fits can only be this
-    expect: dict[str, list[str]] = field(default_factory=dict)
+    traits: Traits = field(default_factory=Traits)
     other_preprocessing: tuple[Preprocessing, ...] = ()
     preprocessing_given: bool = False  # by the user, not by a preset
 
@@ -59,6 +70,17 @@ def preset_forms(name: str) -> list[Form]:
     return read_forms(name)
 
 
+def candidate_presets(anchors: Any) -> Iterator[list[Form]]:
+    """The forms of each preset or, with `anchors`, of each whose own anchors they can replace."""
+    parsed = None if anchors is None else _parse_anchors(anchors)
+    for name in preset_names():
+        if parsed is None:
+            yield preset_forms(name)
+        elif preset_forms(name)[0].head.grid.anchors:
+            with suppress(InputError):  # it has another number of levels
+                yield read_forms(name, parsed)
+
+
 def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
     """The forms of a preset, a head file or a dict in that format, likeliest first."""
     if isinstance(source, Head):
@@ -71,45 +93,54 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
     given = not is_preset(source) and "preprocessing" in table and "other_preprocessing" not in table
     if given:
         table["other_preprocessing"] = []  # not its base's
-    base: Table = {}
-    if (name := table.pop("base", None)) is not None:
-        if str(name).lower() not in preset_names():
-            raise InputError(f"{label}: base is {name!r}, which is not one of {', '.join(preset_names())}.")
-        base = _read_table(str(name))
-        del base["format"]
     try:
-        lists = msgspec.convert(_merged(base, table), _Extras).alternatives.values()
-        forms: list[Form] = []
-        for count, changes in enumerate(product(*lists)):
-            if count == _MOST_FORMS:
-                raise InputError(f"{label}: alternatives gives more than {_MOST_FORMS} forms. List fewer.")
-            # A file's own keys win over its base's alternatives.
-            layers = [{**base, "expect": {}}, *changes, table] if base else [table, *changes]
-            if (form := _form(reduce(_merged, layers), given)) not in forms:
-                forms.append(form)
+        forms = _expanded(_base_of(table, label), table, given, label)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).replace("`", "").partition(" - at $.")
         choices = f"; expected one of {allowed_values(Head, key)}" if "enum" in problem else ""
         raise InputError(f"{label}: {key + ': ' if key else ''}{problem}{choices}. See docs/heads.md.") from error
     if not forms:
         raise InputError(f"{label}: each list in alternatives needs at least one entry.")
-    if anchors is not None and forms[0].head.boxes.coding not in ("yolov5", "exponential"):
+    if anchors is not None and forms[0].head.boxes.coding not in (*SQUASHED, "exponential"):
         raise InputError(f"--anchors does not apply to {label}, whose boxes use no anchor sizes. Leave it out.")
     return forms
 
 
-def to_toml(head: Head) -> str:
-    return tomli_w.dumps({"format": FORMAT, **msgspec.to_builtins(head)})
+def _base_of(table: Table, label: str) -> Table:
+    name = table.get("base")
+    if name is None:
+        return {}
+    if not is_preset(name):
+        raise InputError(f"{label}: base is {name!r}, which is not one of {', '.join(preset_names())}.")
+    return {key: value for key, value in _read_table(name).items() if key not in ("format", "expect")}
+
+
+def _expanded(base: Table, table: Table, preprocessing_given: bool, label: str) -> list[Form]:
+    """One form for each combination of alternatives. A file's own keys win over its base's alternatives."""
+    lists = msgspec.convert(_merged(base, table), _Shorthands).alternatives.values()
+    if prod(map(len, lists)) > _MOST_FORMS:
+        raise InputError(f"{label}: alternatives gives more than {_MOST_FORMS} forms. List fewer.")
+    forms: list[Form] = []
+    for changes in product(*lists):
+        merged = reduce(_merged, [base, *changes, table] if base else [table, *changes])
+        if base and "outputs" in table:
+            merged = {key: value for key, value in merged.items() if key not in _OF_OUTPUTS or key in table}
+        form = _form(merged, preprocessing_given)
+        if form not in forms:
+            forms.append(form)
+    return forms
 
 
 def _form(table: Table, preprocessing_given: bool) -> Form:
-    extras = msgspec.convert(table, _Extras)
-    own = {key: value for key, value in table.items() if key not in _Extras.__struct_fields__}
+    short = msgspec.convert(table, _Shorthands)
+    extras = ("base", *Traits.__struct_fields__, *_Shorthands.__struct_fields__)
+    own = {key: value for key, value in table.items() if key not in extras}
+    if short.every_output:
+        own["outputs"] = [each | short.every_output for each in msgspec.convert(own.get("outputs"), list[Table])]
     head = msgspec.convert(own, Head)
-    others = [
-        msgspec.convert(own.get("preprocessing", {}) | each, Preprocessing) for each in extras.other_preprocessing
-    ]
-    return Form(head, extras.recognise, extras.expect, tuple(others), preprocessing_given)
+    usual = msgspec.to_builtins(head.preprocessing) or {}
+    others = tuple(msgspec.convert(usual | changes, Preprocessing) for changes in short.other_preprocessing)
+    return Form(head, msgspec.convert(table, Traits), others, preprocessing_given)
 
 
 def _read_table(source: PathLike) -> Table:
@@ -117,12 +148,14 @@ def _read_table(source: PathLike) -> Table:
     if not path.suffix and not path.exists():
         raise InputError(
             f"there is no head {str(source)!r}. Give a .toml file or one of {', '.join(preset_names())}. "
-            "YOLOv9 and later use yolov8, and are recognised without --head."
+            "Or leave out --head: most models are recognised, and for the others we name the ones that fit."
         )
     try:
         table = _lower_case(tomllib.loads(read_text(path, "head file")))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{source} is not valid TOML: {error}. See docs/heads.md.") from error
+    if is_preset(source) and "base" in table:  # unlike a user's file, a preset keeps what its base expects
+        return _merged(_read_table(table.pop("base")), {"name": path.stem} | table)
     return table if "base" in table else {"name": path.stem} | table
 
 
@@ -132,7 +165,7 @@ def _lower_case(value: Any, key: str = "") -> Any:
         return {name.lower(): _lower_case(item, name.lower()) for name, item in value.items()}
     if isinstance(value, list):
         return [_lower_case(item, key) for item in value]
-    if isinstance(value, str) and key not in ("name", "names", "class_names", "prototypes"):
+    if isinstance(value, str) and key not in ("name", "names", "class_names", "prototypes", "about"):
         return value.strip().lower().replace("center", "centre")
     return value
 

@@ -3,10 +3,12 @@
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.heads.fitting import Mismatch, Stage, describe_field, grid_cells, within_unit
+from nms_onnx.heads.grids import grid_cells
+from nms_onnx.heads.sample import within_unit
+from nms_onnx.heads.shapes import Mismatch, Stage, describe_field
 from nms_onnx.heads.trace import Trace, mark
 from nms_onnx.host.probe import Probe
-from nms_onnx.reference.decode import field_values, priors, sigmoid
+from nms_onnx.reference.decode import priors, sigmoid
 from nms_onnx.spec.head import Boxes, Head
 
 # How a decoded box changes from one cell to the next one on its right.
@@ -17,26 +19,24 @@ _TRANSLATIONS = {
     (0, 1, 0, 1): Boxes("corners", "yx"),
 }
 _MOST_ANCHORS = 9
-_SAMPLE_ROWS = 20_000
+_SAMPLE_ROWS = 1500
 
 
 def check_boxes(head: Head, probe: Probe, trace: Trace) -> str:
     """Returns 'raw', 'decoded' or 'unclear'."""
-    values, where = field_values(head, trace.outputs, "box"), describe_field(head, probe, "box")
+    values, where = trace.outputs.values(head, "box"), describe_field(head, probe, "box")
     moves = trace.varies(values[:, 0]) or trace.varies(values[:, 1])
     if head.has_grid:
         if moves:
             raise Mismatch(
-                "boxes.coding", f"the boxes in {where} are already decoded: the graph adds a grid", Stage.BOXES
+                "boxes.coding", f"the boxes in {where} are coordinates already, not offsets from a grid", Stage.BOXES
             )
         _check_raw(head, probe, trace, values)
         return "raw"
     if not moves and any(shape[2:] != (1, 1) for shape in trace.shapes):
-        problem = (
-            f"the boxes in {where} come straight from convolutions, so they are offsets from a grid or from priors"
-        )
+        problem = f"the boxes in {where} are not coordinates yet, but offsets from a grid or from anchors"
         raise Mismatch("boxes.coding", problem, Stage.BOXES)
-    seen = _decoded_form(values, field_values(head, trace.at_rest, "box"))
+    seen = _decoded_form(values, trace.at_rest.values(head, "box"))
     for key in ("coding", "order", "units"):
         if seen and getattr(seen, key) != getattr(head.boxes, key):
             raise Mismatch(f"boxes.{key}", f"the boxes in {where} are {getattr(seen, key)!r}", Stage.FORM)
@@ -47,17 +47,21 @@ def _check_raw(head: Head, probe: Probe, trace: Trace, values: np.ndarray) -> No
     size, where = probe.runs[0].size, describe_field(head, probe, "box")
     squashed = head.boxes.coding == "yolov5" and head.scores.activation == "none"
     source_of = trace.sigmoid_source if squashed else trace.raw_source
-    known = source_of(values[:_SAMPLE_ROWS]).min() >= 0
-    if not known and (head.boxes.coding, head.boxes.bins) != ("distances", 1):  # these may follow a Relu or an Exp
-        raise Mismatch("boxes.coding", f"the boxes in {where} do not come straight from convolutions", Stage.BOXES)
+    sources = source_of(trace.outputs.few(head, "box"))
+    known = sources.min() >= 0
+    plain_distances = (head.boxes.coding, head.boxes.bins) == ("distances", 1)  # these may follow a Relu or an Exp
+    if not known and (not plain_distances or trace.sigmoid_source(values[:1]).max() >= 0):
+        form = "have not been through a sigmoid" if squashed else "are not the last layer's own values"
+        raise Mismatch("boxes.coding", f"the boxes in {where} {form}", Stage.BOXES)
+    if head.boxes.bins > 1 and (sources != sources[:, :1]).any():
+        problem = f"the {4 * head.boxes.bins} box values in {where} come from different layers, so some are not bins"
+        raise Mismatch("boxes.bins", problem, Stage.BOXES)
     grids = {shape[:1:-1] for shape in trace.shapes}
-    if missing := [cells for cells in grid_cells(head, size) if cells not in grids]:
-        raise Mismatch(
-            "grid.strides", f"no convolution has a grid of {missing[0][0]}x{missing[0][1]} cells", Stage.BOXES
-        )
-    cells = priors(replace(head, grid=replace(head.grid, offset=0, clip=False)), size)
+    if missing := [cells for cells in grid_cells(head.grid, size) if cells not in grids]:
+        raise Mismatch("grid.strides", f"no layer has a grid of {missing[0][0]}x{missing[0][1]} cells", Stage.BOXES)
+    cells = priors(replace(head, grid=replace(head.grid, offset=0, clip=False, scale_xy=(1.0,))), size)
     expected = mark(*np.rint(cells.point / cells.step).T)
-    seen = field_values(head, trace.marked, "box")[:, 0]
+    seen = trace.marked.values(head, "box")[:, 0]
     if known:
         in_order = np.allclose(seen, sigmoid(expected) if squashed else expected, atol=2e-3)
     else:  # whatever became of the marks, equal ones stay equal within a level
@@ -91,20 +95,31 @@ def _decoded_form(values: np.ndarray, at_rest: np.ndarray) -> Boxes | None:
 
 def check_extras(head: Head, probe: Probe, trace: Trace) -> None:
     if head.task.rotated:
-        angle = field_values(head, trace.outputs, "angle")
-        if trace.varies(angle[:, 0]) or within_unit(angle).all():
+        angle = trace.outputs.values(head, "angle")
+        is_class_id = not (trace.varied.few(head, "angle") % 1).any()
+        if trace.varies(angle[:, 0]) or within_unit(angle).all() or is_class_id:
             problem = f"{describe_field(head, probe, 'angle')} holds no angle in radians"
             raise Mismatch("outputs.fields", problem, Stage.EXTRAS)
-    if not head.task.has_keypoints:
-        return
-    values, where = field_values(head, trace.outputs, "keypoints"), describe_field(head, probe, "keypoints")
-    points = values.reshape(len(values), -1, head.keypoints.values)
-    if any(trace.varies(column) == head.has_grid for column in points[..., :2].reshape(len(values), -1).T):
-        form = "offsets from the grid" if head.has_grid else "decoded points"
-        raise Mismatch("keypoints", f"{where} does not hold {form}", Stage.EXTRAS)
-    if head.keypoints.values == 3 and not within_unit(points[..., 2]).all():
-        raise Mismatch("keypoints.values", "the third value of each point is not a probability", Stage.EXTRAS)
-    if not head.has_grid:
-        spans = [np.ptp(field_values(head, trace.at_rest, field)[:, 0]) for field in ("box", "keypoints")]
+    if head.task.has_masks and trace.sigmoid_source(trace.outputs.few(head, "masks")).min() >= 0:
+        problem = f"{describe_field(head, probe, 'masks')} holds probabilities, not mask coefficients"
+        raise Mismatch("outputs.fields", problem, Stage.EXTRAS)
+    if head.task.has_keypoints:
+        _check_keypoints(head, probe, trace)
+
+
+def _check_keypoints(head: Head, probe: Probe, trace: Trace) -> None:
+    formula, where = head.keypoints, describe_field(head, probe, "keypoints")
+    values = trace.outputs.values(head, "keypoints")
+    points = values.reshape(len(values), -1, formula.values)
+    decoded = formula.coding == "pixels" or (formula.coding == "as-box" and not head.has_grid)
+    if any(trace.varies(column) != decoded for column in points[..., :2].reshape(len(values), -1).T):
+        raise Mismatch("keypoints", f"{where} does not hold {'coordinates' if decoded else 'offsets'}", Stage.EXTRAS)
+    if not decoded and trace.sigmoid_source(points[:1, :, :2]).min() >= 0:
+        raise Mismatch("keypoints", f"{where} holds probabilities", Stage.EXTRAS)
+    if formula.values == 3 and within_unit(points[..., 2]).all() != (formula.activation == "none"):
+        form = "a probability" if formula.activation == "none" else "a logit"
+        raise Mismatch("keypoints.values", f"the third value of each point is not {form}", Stage.EXTRAS)
+    if decoded and not head.has_grid and formula.coding == "as-box":
+        spans = [np.ptp(trace.at_rest.values(head, field)[:, 0]) for field in ("box", "keypoints")]
         if max(spans) > 8 * min(spans):
             raise Mismatch("boxes.units", f"the keypoints in {where} are not in the boxes' units", Stage.EXPECTED)

@@ -5,18 +5,21 @@ the constants is raw, one that equals its sigmoid is a probability, and one that
 grid added to it. Weights play no part, so trained, untrained and quantised models answer alike.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.heads.sample import Sample
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe, run
 from nms_onnx.host.quantised import QUANTISERS, Operand, dequantiser, is_fused, unfused
 from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor
 from nms_onnx.reference.decode import sigmoid
 
 _CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")
@@ -36,19 +39,25 @@ class Trace:
         return 1.125 + np.arange(len(self.shapes), dtype=np.float32) / (32 if len(self.shapes) <= 32 else 64)
 
     @cached_property
-    def outputs(self) -> Feeds:
+    def outputs(self) -> Sample:
         """With each convolution giving its constant."""
-        return self.respond(list(self.constants))
+        return Sample(self.respond(list(self.constants)), traced=True)
 
     @cached_property
-    def at_rest(self) -> Feeds:
+    def at_rest(self) -> Sample:
         """With every convolution giving 0, which leaves decoded boxes on their cells."""
-        return self.respond(list(0 * self.constants))
+        return Sample(self.respond(list(0 * self.constants)))
 
     @cached_property
-    def marked(self) -> Feeds:
+    def marked(self) -> Sample:
         """With every convolution giving `mark` of each cell, which shows the cell that a row comes from."""
-        return self.respond([mark(*np.indices(shape[2:])[::-1]) for shape in self.shapes])
+        return Sample(self.respond([mark(*np.indices(shape[2:])[::-1]) for shape in self.shapes]))
+
+    @cached_property
+    def varied(self) -> Sample:
+        """With channels that all differ, as unlikely logits, which shows a column that is computed from others."""
+        random = np.random.default_rng(0)
+        return Sample(self.respond([random.normal(-4, 1, (channels, 1, w)) for _, channels, _, w in self.shapes]))
 
     def raw_source(self, values: np.ndarray) -> np.ndarray:
         """For each value, the convolution that it comes from unchanged, or -1."""
@@ -87,18 +96,7 @@ def trace(probe: Probe) -> Trace | None:
         return None
     others = {name: value for name, value in other_feeds(original, first.batch).items() if name in read}
     types = {name: np.float16 if probe.types.get(name) == TensorProto.FLOAT16 else np.float32 for name in cuts}
-    inputs = [value for value in original.graph.input if value.name in others]
-    inputs += [
-        helper.make_tensor_value_info(x, helper.np_dtype_to_tensor_dtype(np.dtype(types[x])), None) for x in cuts
-    ]
-    weights = [probe.weights[name] for name in read & probe.weights.keys()]
-    weights += [numpy_helper.from_array(first.values[name], name) for name in read & (first.values.keys() - probe.live)]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in probe.outputs]
-    graph = helper.make_graph(_unquantised(probe, nodes), "tail", inputs, outputs, weights)
-    model = helper.make_model(
-        graph, opset_imports=original.opset_import, ir_version=original.ir_version, functions=original.functions
-    )
-    host = probe.host.with_proto(model)
+    host = probe.host.with_proto(_tail_model(probe, nodes, types, read))
 
     def respond(values: list[np.ndarray]) -> Feeds:
         feeds = {
@@ -106,16 +104,27 @@ def trace(probe: Probe) -> Trace | None:
         }
         return run(host, session, others | feeds)
 
-    sources = {
-        name: topology.upstream(probe.made_by, [name], stop=set(cuts)).intersection(cuts) for name in probe.outputs
-    }
+    ends = set(cuts) | (first.values.keys() - probe.live)  # another map's shape is not a source
+    sources = {name: topology.upstream(probe.made_by, [name], stop=ends).intersection(cuts) for name in probe.outputs}
     repeats = frozenset(name for name, own in sources.items() if any(own < other for other in sources.values()))
     try:
         session = host.session(optimise=False)
         traced = Trace(tuple(first.shapes[name] for name in cuts), respond, repeats)
-        return traced if traced.outputs else None
+        return traced if traced.outputs.tensors else None
     except InputError:
         return None
+
+
+def _tail_model(probe: Probe, nodes: list[NodeProto], cuts: Mapping[str, type], read: set[str]) -> ModelProto:
+    editor = Editor(probe.host.proto)
+    editor.nodes = [deepcopy(node) for node in _unquantised(probe, nodes)]
+    editor.made_by = topology.producers(editor.nodes)
+    for name, dtype in cuts.items():
+        editor.cut(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    for name in read & (probe.runs[0].values.keys() - probe.live):
+        editor.replace(name, probe.runs[0].values[name])
+    editor.set_outputs([ValueInfoProto(name=name) for name in probe.outputs])
+    return editor.finish(drop_unused_inputs=True)
 
 
 def _unquantised(probe: Probe, nodes: list[NodeProto]) -> list[NodeProto]:

@@ -17,7 +17,7 @@ class Decoded(NamedTuple):
 
 
 class Priors(NamedTuple):
-    """For each box, as [N,2] in pixels: its cell's point, the step between cells, and its anchor's size."""
+    """For each box, as [N,2] in pixels: its cell's point, how far a coded 1 moves it, and its anchor's size."""
 
     point: np.ndarray
     step: np.ndarray
@@ -36,16 +36,27 @@ def softmax(x: np.ndarray) -> np.ndarray:
 
 def field_values(head: Head, outputs: Mapping[str, np.ndarray], field: Field, image: int = 0) -> np.ndarray:
     """One image's raw values of a field, [N,width], with the levels joined."""
-    output, start, stop, width = head.place(field)
+    if head.parts(field) != (field,):
+        return np.hstack([field_values(head, outputs, part, image) for part in head.parts(field)])
+    output = head.place(field).output
     levels = []
     for level, name in enumerate(output.names):
         values = outputs[name][image] if output.is_batched(outputs[name].ndim) else outputs[name]
-        if output.layout == "columns":
-            values = values.T
-        elif output.layout == "map":
-            values = values.reshape(head.grid.boxes_per_cell(level), width, -1).transpose(0, 2, 1)
-        levels.append(values.reshape(-1, width)[:, start:stop])
+        levels.append(_level_values(head, values, field, level))
     return (np.concatenate(levels) if len(levels) > 1 else levels[0]).astype(np.float32, copy=False)
+
+
+def _level_values(head: Head, values: np.ndarray, field: Field, level: int) -> np.ndarray:
+    output, start, stop, width = head.place(field)
+    if output.shared_classes:
+        values = values.take(head.channel_order(output, level), axis=0 if output.layout == "map" else 2)
+    if output.layout == "columns":
+        values = values.reshape(width, -1).T
+    elif output.layout == "map":
+        values = values.reshape(head.grid.boxes_per_cell(level), width, -1).transpose(0, 2, 1)
+    else:
+        values = values.reshape(-1, width)
+    return values[..., start:stop].reshape(-1, stop - start)
 
 
 def priors(head: Head, size: tuple[int, int]) -> Priors:
@@ -59,7 +70,7 @@ def priors(head: Head, size: tuple[int, int]) -> Priors:
         else:
             y, x, anchor = np.indices((cells[1], cells[0], len(sizes))).reshape(3, -1)
         point = (np.stack([x, y], axis=1) + grid.offset) * step
-        rows.append(np.stack([point, np.broadcast_to(step, point.shape), sizes[anchor]]))
+        rows.append(np.stack([point, np.broadcast_to(step * grid.reach(level), point.shape), sizes[anchor]]))
     point, step, sizes = np.concatenate(rows, axis=1).astype(np.float32)
     if grid.clip:
         point, sizes = np.minimum(point, np.array(size, np.float32)), np.minimum(sizes, np.array(size, np.float32))
@@ -68,17 +79,14 @@ def priors(head: Head, size: tuple[int, int]) -> Priors:
 
 def decode(head: Head, outputs: Mapping[str, np.ndarray], size: tuple[int, int], image: int = 0) -> Decoded:
     """Decode one image of a batch whose input was `size` (width, height)."""
-    raw = {field: field_values(head, outputs, field, image) for field in head.fields}
-    origin, unit = _frame(head, size)
+    fields: set[Field] = {"box", *head.fields}
+    raw = {field: field_values(head, outputs, field, image) for field in fields}
     with np.errstate(all="ignore"):
         boxes, scores = _boxes(head, raw, size), _scores(head, raw)
-        if head.boxes.clip:
-            boxes = boxes.clip(0, np.array(size * 2, np.float32))
-        if "keypoints" not in raw:
-            return Decoded(boxes, scores, raw.get("masks"))
-        values = raw["keypoints"].reshape(len(boxes), -1, head.keypoints.values)
-        points = origin[:, None] + _as_xy(head, values[..., :2]) * unit[:, None]
-        return Decoded(boxes, scores, np.concatenate([points, values[..., 2:]], axis=-1))
+        extras = _keypoints(head, raw["keypoints"], boxes, size) if "keypoints" in raw else raw.get("masks")
+    if head.boxes.clip:
+        boxes = np.where(np.isfinite(boxes), boxes.clip(0, np.array([*size, *size], np.float32)), np.nan)
+    return Decoded(boxes, scores, extras)
 
 
 def _as_xy(head: Head, pairs: np.ndarray) -> np.ndarray:
@@ -117,11 +125,32 @@ def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -
             if head.scores.activation != "none":
                 first, second = sigmoid(first), sigmoid(second)
             centre, extent = origin + (2 * first - 1) * unit, (2 * second) ** 2 * priors(head, size).size
+        case "darknet":
+            centre, extent = origin + (sigmoid(first) - 0.5) * unit, np.exp(second) * priors(head, size).size
         case "fastestdet":
             centre, extent = origin + np.tanh(first) * unit, sigmoid(second) * np.array(size, np.float32)
     if "angle" in raw:
         return np.hstack([centre, extent, raw["angle"]])
     return np.hstack([centre - extent / 2, centre + extent / 2])
+
+
+def _keypoints(head: Head, values: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    formula = head.keypoints
+    match formula.coding:
+        case "as-box":
+            origin, unit = _frame(head, size)
+        case "pixels":
+            origin, unit = np.zeros((1, 2), np.float32), np.ones((1, 2), np.float32)
+        case "inside":
+            origin, unit = boxes[:, :2], boxes[:, 2:4] - boxes[:, :2]
+        case "doubled" | "anchor":
+            prior = priors(head, size)
+            origin = prior.point - head.grid.offset * prior.step
+            unit = 2 * prior.step if formula.coding == "doubled" else prior.size
+    values = values.reshape(len(boxes), -1, formula.values)
+    points = origin[:, None] + _as_xy(head, values[..., :2]) * unit[:, None]
+    visibility = sigmoid(values[..., 2:]) if formula.activation == "sigmoid" else values[..., 2:]
+    return np.concatenate([points, visibility], axis=-1)
 
 
 def _scores(head: Head, raw: Mapping[Field, np.ndarray]) -> np.ndarray:

@@ -11,9 +11,11 @@ from msgspec import Meta, Struct
 from nms_onnx.base import limits
 from nms_onnx.spec.tasks import DETECT, OBB, POSE, SEGMENT, Task
 
-Field = Literal["box", "angle", "objectness", "classes", "class_id", "keypoints", "masks", "unused"]
+Field = Literal["box", "position", "size", "angle", "objectness", "classes", "class_id", "keypoints", "masks", "unused"]
 Layout = Literal["rows", "columns", "map", "map-last", "flat"]
-Coding = Literal["corners", "centre", "top-left", "distances", "exponential", "shifted", "yolov5", "fastestdet"]
+Coding = Literal[
+    "corners", "centre", "top-left", "distances", "exponential", "shifted", "yolov5", "darknet", "fastestdet"
+]
 Channels = Literal["rgb", "bgr"]
 Fit = Literal["letterbox", "top-left", "stretch"]
 
@@ -27,6 +29,9 @@ Length = TypeVar("Length", bound=Any)
 
 LUMA = (0.299, 0.587, 0.114)  # how red, green and blue make a one-channel input
 DECODED: tuple[Coding, ...] = ("corners", "centre", "top-left")
+SQUASHED: tuple[Coding, ...] = ("yolov5", "darknet")  # a sigmoid keeps the centre near its cell
+BOX_HALVES: tuple[Field, ...] = ("position", "size")
+_TASKS: dict[Field, Task] = {"keypoints": POSE, "masks": SEGMENT, "angle": OBB}
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -40,6 +45,15 @@ class Output(Section, frozen=True):
     layout: Layout = "rows"
     per_level: bool = False
     names: tuple[str, ...] = ()  # by rising stride
+    shared_classes: bool = False  # a cell holds each field in turn for all its anchors, but the classes only once
+
+    def __post_init__(self) -> None:
+        if self.shared_classes and not (self.is_map and "classes" in self.fields):
+            raise ValueError("shared_classes needs a 'classes' field, and the layout 'map' or 'map-last'")
+
+    @property
+    def is_map(self) -> bool:
+        return self.layout in ("map", "map-last")
 
     def is_batched(self, rank: int) -> bool:
         return rank > (1 if self.layout == "flat" else 2)
@@ -54,6 +68,11 @@ class Grid(Section, frozen=True):
     per_cell: Annotated[tuple[Annotated[int, Meta(ge=1, le=64)], ...], Meta(min_length=1)] = (1,)
     anchor_order: Literal["first", "last"] = "last"  # rows run (anchor, y, x) or (y, x, anchor)
     clip: bool = False
+    scale_xy: Annotated[tuple[Positive, ...], Meta(min_length=1)] = (1.0,)  # Darknet's scale_x_y, by level
+
+    def reach(self, level: int) -> float:
+        """How many cells the centre of a box can move across."""
+        return self.scale_xy[min(level, len(self.scale_xy) - 1)]
 
     def boxes_per_cell(self, level: int) -> int:
         return len(self.anchors[level]) if self.anchors else self.per_cell[min(level, len(self.per_cell) - 1)]
@@ -83,6 +102,8 @@ class Scores(Section, frozen=True):
 class Keypoints(Section, frozen=True):
     count: Count | None = None
     values: Literal[2, 3] = 2
+    coding: Literal["as-box", "pixels", "doubled", "anchor", "inside"] = "as-box"
+    activation: Literal["none", "sigmoid"] = "none"  # of the third value
 
 
 class Prototypes(Section, frozen=True):
@@ -137,30 +158,43 @@ class Head(Section, frozen=True):
     class_names: tuple[str, ...] = ()  # used where the model has none of its own, and this many classes
 
     def __post_init__(self) -> None:
+        self._check_fields()
+        self._check_formulas()
+
+    def _check_fields(self) -> None:
         fields = [field for field in self.fields if field != "unused"]
-        if "box" not in fields or ("classes" in fields) == ("class_id" in fields) or len(set(fields)) < len(fields):
-            raise ValueError("outputs.fields must list 'box', one of 'classes' and 'class_id', and no field twice")
+        if len(set(fields)) < len(fields):
+            raise ValueError("outputs.fields lists a field twice")
+        if {"box", *BOX_HALVES}.intersection(fields) not in ({"box"}, set(BOX_HALVES)):
+            raise ValueError("outputs.fields must list 'box', or else both 'position' and 'size'")
+        if ("classes" in fields) == ("class_id" in fields):
+            raise ValueError("outputs.fields must list either 'classes' or 'class_id'")
         if "class_id" in fields and not ("objectness" in fields and self.scores.classes):
             raise ValueError("a 'class_id' needs scores.classes, and its score as 'objectness'")
-        if "angle" in fields and self.boxes.clip:
-            raise ValueError("rotated boxes cannot be clipped: leave out boxes.clip")
-        if sum(field in fields for field in ("angle", "keypoints", "masks")) > 1:
+        if sum(field in _TASKS for field in fields) > 1:
             raise ValueError("outputs.fields can list only one of 'angle', 'keypoints' and 'masks'")
-        if "angle" in fields and self.boxes.coding != "centre":
-            raise ValueError("an 'angle' needs boxes.coding = 'centre'")
-        if "keypoints" in fields and self.boxes.coding in ("yolov5", "fastestdet"):
-            raise ValueError(f"boxes.coding = {self.boxes.coding!r} has no keypoint formula")
-        if self.boxes.coding == "yolov5" and not self.grid.anchors:
-            raise ValueError("boxes.coding = 'yolov5' needs grid.anchors")
-        if self.boxes.bins > 1 and self.boxes.coding != "distances":
-            raise ValueError("boxes.bins needs boxes.coding = 'distances'")
-        if self.boxes.units == "fractions" and self.boxes.coding not in (*DECODED, "shifted"):
-            raise ValueError(f"boxes.units does not apply to boxes.coding = {self.boxes.coding!r}")
-        if self.boxes.variances != (1, 1) and self.boxes.coding != "exponential":
+
+    def _check_formulas(self) -> None:
+        boxes, grid, points = self.boxes, self.grid, self.keypoints.coding if self.task.has_keypoints else None
+        if self.task.rotated and (boxes.coding != "centre" or boxes.clip):
+            raise ValueError("an 'angle' needs boxes.coding = 'centre', and no boxes.clip")
+        if points == "as-box" and boxes.coding in (*SQUASHED, "fastestdet"):
+            raise ValueError(f"boxes.coding = {boxes.coding!r} has no keypoint formula. Set keypoints.coding")
+        if points in ("doubled", "anchor") and not self.has_grid:
+            raise ValueError(f"keypoints.coding = {points!r} needs boxes that are offsets from a grid")
+        if boxes.coding in SQUASHED and not grid.anchors:
+            raise ValueError(f"boxes.coding = {boxes.coding!r} needs grid.anchors")
+        if boxes.bins > 1 and (boxes.coding != "distances" or "box" not in self.fields):
+            raise ValueError("boxes.bins needs boxes.coding = 'distances' and a 'box' field")
+        if boxes.units == "fractions" and boxes.coding not in (*DECODED, "shifted"):
+            raise ValueError(f"boxes.units does not apply to boxes.coding = {boxes.coding!r}")
+        if boxes.variances != (1, 1) and boxes.coding != "exponential":
             raise ValueError("boxes.variances needs boxes.coding = 'exponential'")
-        if list(self.grid.strides) != sorted(self.grid.strides):
+        if set(grid.scale_xy) != {1} and boxes.coding != "darknet":
+            raise ValueError("grid.scale_xy needs boxes.coding = 'darknet'")
+        if list(grid.strides) != sorted(grid.strides):
             raise ValueError("grid.strides must rise")
-        if self.grid.strides and self.grid.anchors and len(self.grid.strides) != len(self.grid.anchors):
+        if grid.strides and grid.anchors and len(grid.strides) != len(grid.anchors):
             raise ValueError("grid.anchors needs one list for each of grid.strides")
 
     @property
@@ -169,8 +203,7 @@ class Head(Section, frozen=True):
 
     @property
     def task(self) -> Task:
-        tasks: dict[Field, Task] = {"keypoints": POSE, "masks": SEGMENT, "angle": OBB}
-        return next((task for field, task in tasks.items() if field in self.fields), DETECT)
+        return next((_TASKS[field] for field in self.fields if field in _TASKS), DETECT)
 
     @property
     def has_grid(self) -> bool:
@@ -181,6 +214,8 @@ class Head(Section, frozen=True):
         match field:
             case "box":
                 return 4 * self.boxes.bins
+            case "position" | "size":
+                return 2
             case "classes":
                 return self.scores.classes + (self.scores.background != "none") if self.scores.classes else 0
             case "keypoints":
@@ -189,11 +224,31 @@ class Head(Section, frozen=True):
                 return self.masks.count or 0
         return 1
 
+    def parts(self, field: Field) -> tuple[Field, ...]:
+        """The listed fields that make up `field`."""
+        return BOX_HALVES if field == "box" and "box" not in self.fields else (field,)
+
     def place(self, field: Field) -> Place:
         output = next(output for output in self.outputs if field in output.fields)
         widths = [self.width(each) for each in output.fields]
         start = sum(widths[: output.fields.index(field)])
         return Place(output, start, start + self.width(field), sum(widths))
+
+    def channels(self, field: Field, level: int) -> tuple[int, int, int]:
+        """In a map with shared classes: where a field starts and stops, and how often to repeat it for the anchors."""
+        anchors, fields = self.grid.boxes_per_cell(level), self.place(field).output.fields
+        widths = {each: self.width(each) * (1 if each == "classes" else anchors) for each in fields}
+        start = sum(widths[each] for each in fields[: fields.index(field)])
+        return start, start + widths[field], anchors if field == "classes" else 1
+
+    def channel_order(self, output: Output, level: int) -> list[int]:
+        """The channels of a map with shared classes that make an ordinary map, with all fields for each anchor."""
+        order: list[int] = []
+        for anchor in range(self.grid.boxes_per_cell(level)):
+            for field in output.fields:
+                start = self.channels(field, level)[0] + (0 if field == "classes" else anchor * self.width(field))
+                order += range(start, start + self.width(field))
+        return order
 
 
 def allowed_values(section: type[Section], key: str) -> str:

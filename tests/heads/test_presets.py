@@ -7,18 +7,34 @@ from onnx import helper, numpy_helper
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.heads.files import preset_names
+from nms_onnx.heads.files import preset_forms, preset_names
+from nms_onnx.heads.matching import Matcher
+from nms_onnx.heads.recognition import UnknownHead, recognise
+from nms_onnx.heads.shapes import Mismatch
+from nms_onnx.heads.trace import trace
 from nms_onnx.ir import topology
 from nms_onnx.verification.samples import generated_photos
 from tests import builders
 from tests.builders import FAMILIES
+from tests.heads.support import found, probed
 from tests.reference.test_decode import CASES
 from tests.support import assert_proven
 
 pytestmark = pytest.mark.usefixtures("always_push")
-SETTLED = ["yolov8", "yolov5", "yolox", "fastestdet", "ultraface", "yunet", "pair"]
-# Presets that decode the same outputs in the same way.
-ALIKE = [{"nanodet", "picodet"}, {"ultraface", "pair"}]
+SETTLED = [
+    *("yolov8", "yolov8-raw", "yolov5", "yolox", "fastestdet", "ultraface", "yunet", "pair", "blazeface", "scrfd"),
+    "centerface",
+]
+V5_ANCHORS = {"yolov5-raw", "yolov7-raw", "yolov3-raw", "yolov4-raw"}
+NANODETS = {"nanodet", "nanodet-plus", "picodet"}
+# All the presets that a family's model allows, where that is more than its own.
+ALLOWED = {
+    "yolov5-raw": V5_ANCHORS,
+    "yolov4-raw": V5_ANCHORS,
+    "nanodet": NANODETS,
+    "picodet": NANODETS,
+    "ultraface": {"ultraface", "pair"},
+}
 FORMS = {
     "plain": {},
     "one class at opset 11, free batch": {"classes": 1, "opset": 11, "batch": None},
@@ -38,14 +54,18 @@ def stripped(model):
     return model
 
 
-def test_every_preset_has_a_model_and_a_worked_formula():
-    assert sorted(FAMILIES) == sorted(CASES) == preset_names()
+def test_every_way_of_decoding_has_a_model_and_a_worked_formula():
+    assert set(FAMILIES) <= set(CASES)
+    formulas = {(preset_forms(name)[0].head.boxes.coding) for name in FAMILIES}
+    assert {form.head.boxes.coding for name in preset_names() for form in preset_forms(name)} - formulas == {"top-left"}
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_preset(preset, form):
     options = FORMS[form] | ({"size": (64, 128)} if (preset, form) == ("ultraface", "free size") else {})
+    if preset == "centerface":
+        options = {key: value for key, value in options.items() if key != "classes"}
     host = FAMILIES[preset](**options)
     host.metadata_props.add(key="imgsz", value="[96, 128]")  # keeps the free-size runs small
     result = nms_onnx.append(host, head=preset, conf=0.1)
@@ -56,41 +76,44 @@ def test_preset(preset, form):
 
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_recognised_only_where_the_file_settles_it(preset):
-    host = stripped(FAMILIES[preset]())
+    probe = probed(stripped(FAMILIES[preset]()))
     if preset in SETTLED:
-        assert nms_onnx.inspect(host).head.name == preset
+        assert recognise(probe).head.name == preset
     else:
-        with pytest.raises(InputError, match=f"(?s)cannot tell how to decode.*--head {preset}[, ]"):
-            nms_onnx.inspect(host)
+        with pytest.raises(UnknownHead, match=f'(?s)cannot tell how to decode.*head="{preset}"') as refusal:
+            recognise(probe)
+        assert {finding.head.name for finding in refusal.value.fitting} == ALLOWED.get(preset, {preset})
 
 
 @pytest.mark.parametrize("options", [{}, {"classes": 80}], ids=str)
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_every_other_head_is_refused(preset, options):
-    host = FAMILIES[preset](**options)
-    for other in FAMILIES:
-        if other != preset and {preset, other} not in ALIKE:
-            with pytest.raises(InputError, match=f"--head {other} does not fit"):
-                nms_onnx.inspect(host, head=other)
+    probe = probed(FAMILIES[preset](**({} if preset == "centerface" else options)))
+    matcher = Matcher(probe, trace(probe))
+    for other in set(preset_names()) - ALLOWED.get(preset, {preset}):
+        with pytest.raises(Mismatch):
+            matcher.first_fit(preset_forms(other))
 
 
-@pytest.mark.parametrize("preset", ["yolov5-raw", "nanodet", "yunet", "scrfd", "retinaface", "blazeface", "pair"])
+@pytest.mark.parametrize(
+    "preset", ["yolov5-raw", "nanodet", "yunet", "scrfd", "retinaface", "blazeface", "pair", "centerface"]
+)
 def test_output_order_does_not_matter(preset):
     host = FAMILIES[preset]()
-    expected = nms_onnx.inspect(host, head=preset).head
+    expected = found(host, preset)
     outputs = list(host.graph.output)
     random.Random(1).shuffle(outputs)
     host.graph.ClearField("output")
     host.graph.output.extend(outputs)
-    found = nms_onnx.inspect(host, head=preset).head
+    shuffled = found(host, preset)
     first = 2 if preset == "yunet" else 0  # its lone class and its objectness may trade places
-    assert (found.outputs[first:], found.grid) == (expected.outputs[first:], expected.grid)
+    assert (shuffled.outputs[first:], shuffled.grid) == (expected.outputs[first:], expected.grid)
 
 
 @pytest.mark.parametrize("strides", [(16,), (16, 32), (4, 8, 16, 32), (8, 16, 32, 64)])
 @pytest.mark.parametrize("preset", ["yolox", "nanodet", "yolov8-raw", "scrfd", "yunet"])
 def test_levels_are_found(preset, strides):
-    assert nms_onnx.append(FAMILIES[preset](strides=strides, size=(192, 128)), head=preset).head.grid.strides == strides
+    assert found(FAMILIES[preset](strides=strides, size=(192, 128)), preset).grid.strides == strides
 
 
 @pytest.mark.parametrize(
@@ -108,7 +131,7 @@ def test_levels_are_found(preset, strides):
     ],
 )
 def test_no_extra_column_is_read_as_a_class(options, task, classes):
-    head = nms_onnx.inspect(stripped(builders.yolov8(**options))).head
+    head = found(stripped(builders.yolov8(**options)))
     assert (head.name, head.task.name, head.scores.classes) == ("yolov8", task, classes)
     assert task != "pose" or (head.keypoints.count, head.keypoints.values) == options.get("points", (4, 3))
 
@@ -119,7 +142,7 @@ def test_yolox_is_not_mistaken_for_yolov5(decoded, classes):
     host = builders.yolox(classes, decoded)
     head = nms_onnx.append(host).head
     assert (head.name, head.boxes.coding) == ("yolox", "centre" if decoded else "exponential")
-    with pytest.raises(InputError, match=r"(?s)does not fit.*Try --head yolox"):
+    with pytest.raises(InputError, match=r"(?s)does not fit.*Try head=.yolox"):
         nms_onnx.append(host, head="yolov5")
 
 
@@ -184,7 +207,7 @@ def test_models_that_need_no_nms_are_refused_with_the_reason():
 def test_shapes_alone_settle_nothing():
     net = builders.Net()
     host = net.model([net.image.reshape(1, -1).slice(0, 7 * 126, 1).reshape(1, 7, 126)])
-    with pytest.raises(InputError, match=r"(?s)only their shapes are known.*--head yolov8"):
+    with pytest.raises(InputError, match=r"(?s)only their shapes are known.*head=.yolov8"):
         nms_onnx.inspect(host)
     assert nms_onnx.inspect(host, head="yolov8").head.scores.classes == 3
 

@@ -4,18 +4,20 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from nms_onnx.heads.files import preset_forms
+from nms_onnx.heads.files import read_forms
 from nms_onnx.reference.decode import decode
 
 LN2, LN3 = np.log(2), np.log(3)  # sigmoid(LN3) is 0.75
 ONE_HOT = [np.where(np.arange(8) == side, 50, 0) for side in (1, 2, 3, 4)]
 
 
-def decode_row(preset, row, values, boxes, strides=(16,), anchors=None, keypoints=None):
+def decode_row(preset, row, values, boxes, strides=(16,), anchors=None, keypoints=None, changes=None):
     """Decode row `row` of `boxes` on a 64x32 input. `values` has that row's values for each output."""
-    head = preset_forms(preset)[0].head
+    head = read_forms({"base": preset, **(changes or {})})[0].head
     grid = replace(head.grid, strides=strides, anchors=anchors or ())
-    outputs = tuple(replace(each, names=(str(i),), layout="rows") for i, each in enumerate(head.outputs))
+    outputs = tuple(
+        replace(each, names=(str(i),), layout="rows", shared_classes=False) for i, each in enumerate(head.outputs)
+    )
     counts = {"scores": replace(head.scores, classes=1), "keypoints": replace(head.keypoints, count=keypoints)}
     arrays = {str(i): np.zeros((1, boxes, len(each)), np.float32) for i, each in enumerate(values)}
     for array, each in zip(arrays.values(), values, strict=True):
@@ -57,6 +59,29 @@ CASES = {
     "blazeface": ((13, [[2, -2, 10, 6, 1, 3], [LN3]], 16), {"keypoints": 1}, [37, 19, 47, 25, 0.75, 41, 27]),
     "yunet": ((6, [[0.9], [0.4], [0.5, 0.25, LN2, 0], [1, -1]], 8), {"keypoints": 1}, [24, 12, 56, 28, 0.6, 48, 0]),
     "scrfd": ((13, [[0.7], [1, 0.5, 2, 1], [1, -1]], 16), {"keypoints": 1}, [16, 8, 64, 32, 0.7, 48, 0]),
+    "yolov4-raw": (  # the centre reaches 1.2 cells
+        (14, [[LN3, 0, 0, LN2, 0, LN3]], 16),
+        {"anchors": (((1, 1), (10, 4)),)},
+        [39.8, 20, 49.8, 28, 0.375],
+    ),
+    "yolov3-raw": ((14, [[LN3, 0, 0, LN2, 0, LN3]], 16), {"anchors": (((1, 1), (10, 4)),)}, [39, 20, 49, 28, 0.375]),
+    "fastestv2": (
+        (13, [[0.75, 0.5, 0.5, 0.75, 0.5, 0.8]], 16),
+        {"anchors": (((1, 1), (10, 4)),)},
+        [43, 19.5, 53, 28.5, 0.4],
+    ),
+    "nanodet-plus": ((6, [[0.7, *np.concatenate(ONE_HOT)]], 8), {}, [16, -16, 80, 80, 0.7]),
+    "yolo26-raw": ((6, [[1, 2, 3, 4, LN3]], 8), {}, [24, -8, 88, 88, 0.75]),
+    "centerface": (  # y comes first, and a landmark is a share of the box
+        (6, [[0.7], [LN2, 0], [0.25, -0.5], [0.25, 0.5]], 8),
+        {"keypoints": 1},
+        [24, 12, 40, 44, 0.7, 32, 20],
+    ),
+    "yolov5-face-raw": (
+        (14, [[LN3, 0, 0, LN3, 0, 1, -1, LN3]], 16),
+        {"anchors": (((1, 1), (10, 4)),), "keypoints": 1},
+        [43, 19.5, 53, 28.5, 0.375, 42, 12],
+    ),
     "pair": ((6, [[1, 2, 3, 4], [0.7]], 8), {}, [1, 2, 3, 4, 0.7]),
 }
 
@@ -65,3 +90,10 @@ CASES = {
 def test_formula(preset):
     arguments, options, expected = CASES[preset]
     assert decode_row(preset, *arguments, **options) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_class_id_takes_the_score_and_boxes_are_clipped():
+    changes = {"outputs": [{"fields": ["box", "objectness", "class_id"]}], "boxes": {"clip": True}}
+    changes["scores"] = {"classes": 1, "background": "first"}
+    assert decode_row("pair", 0, [[-5, 2, 70, 40, 0.7, 1]], 1, changes=changes) == pytest.approx([0, 2, 64, 32, 0.7])
+    assert decode_row("pair", 0, [[1, 2, 3, 4, 0.7, 0]], 1, changes=changes) == [1, 2, 3, 4, 0]
