@@ -1,4 +1,4 @@
-"""Class-wise NMS on arrays, run by ONNX Runtime's operator.
+"""Greedy NMS on arrays: by ONNX Runtime's operator where that is quickest, and else on the pairs that overlap.
 
 A hundred boxes take the operator about as long as a few NumPy calls, so ordinary input meets as few of those as it can.
 """
@@ -7,46 +7,75 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike
 
-from nms_onnx.base import limits
+from nms_onnx.arrays.inputs import check_method, checked_arrays, comparable
+from nms_onnx.arrays.pairs import Neighbours
+from nms_onnx.arrays.sparse import best_first, greedy_owners
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.sessions import open_session
+from nms_onnx.spec.settings import parse_settings
 
 # A run holds a [classes, boxes] matrix, so one that mixes classes takes at most this many boxes.
 _MIXED_BOXES = 1024
 _SMALL_CLASS_IDS = 4096
+# The operator compares each box with all that it has kept. Past this many, finding the pairs is quicker.
+_MOST_KEPT = 1025
 
-_GRAPH = """
+_GRAPH = f"""
 <ir_version: 8, opset_import: ["" : 17]>
 batched_nms (float[1,N,4] boxes, float[1,C,N] scores, float[1] iou) => (int64[K,3] selected)
-<int64[1] no_cap = {2147483647}, float[1] floor = {-3e38}>
-{ selected = NonMaxSuppression(boxes, scores, no_cap, iou, floor) }
+<int64[1] cap = {{{_MOST_KEPT}}}, float[1] floor = {{-3e38}}>
+{{ selected = NonMaxSuppression(boxes, scores, cap, iou, floor) }}
 """
 
 
-def batched_nms(boxes: ArrayLike, scores: ArrayLike, classes: ArrayLike, iou_threshold: float) -> np.ndarray:
+def batched_nms(
+    boxes: ArrayLike,
+    scores: ArrayLike,
+    classes: ArrayLike | None = None,
+    iou_threshold: float = 0.45,
+    *,
+    overlap: Literal["iou", "ios", "diou"] = "iou",
+) -> np.ndarray:
     """Indices (int64) of the boxes that greedy NMS keeps, best score first; equal scores go to the lower index.
 
-    `boxes` is [N,4] as x1, y1, x2, y2, compared in float32; `scores` is [N]; `classes` is [N], any integers.
-    A box is dropped if its IoU with a kept, better box of its class is greater than `iou_threshold`. There is no cap
-    and no score threshold, but a NaN score or a box that is not finite is never kept. Threads may call this at once.
+    `boxes` is [N,4] as x1, y1, x2, y2, or rotated [N,5] as cx, cy, w, h, radians, compared by ProbIoU. `scores` is [N].
+    `classes` is [N], any integers; without it all boxes compete. A box is dropped if its `overlap` with a kept, better
+    box of its class is greater than `iou_threshold`. There is no cap and no score threshold, but a NaN score or a box
+    that is not finite is never kept. Threads may call this at once.
 
     >>> batched_nms([[0, 0, 10, 10], [1, 1, 11, 11], [1, 1, 11, 11]], [0.8, 0.9, 0.7], [0, 0, 1], 0.5).tolist()
     [1, 2]
     """
-    boxes, scores, classes = _arrays(boxes, scores, classes)
-    iou = _threshold(iou_threshold)
+    boxes, scores, classes = checked_arrays(boxes, scores, classes)
+    boxes, iou = comparable(boxes), _threshold(iou_threshold)
+    if overlap != "iou":
+        overlap = parse_settings({"overlap": overlap}).overlap
+        check_method("greedy", overlap, boxes)
+    suits_operator = overlap == "iou" and boxes.dtype == np.float32 and boxes.shape[1] == 4
     # A sum of squares is finite only if every value is, and far above the graph's floor. It is the quickest such test.
-    if scores.dtype == np.float32 and math.isfinite(np.vdot(boxes, boxes)) and math.isfinite(np.vdot(scores, scores)):
+    ordinary = suits_operator and scores.dtype == np.float32
+    if ordinary and math.isfinite(np.vdot(boxes, boxes)) and math.isfinite(np.vdot(scores, scores)):
         return _suppress(boxes, scores, classes, iou)
     valid = np.flatnonzero(np.isfinite(boxes).all(axis=1) & ~np.isnan(scores))
+    rows = valid[best_first(scores[valid])]
+    if not suits_operator:
+        return rows[_by_pairs(boxes.take(rows, 0), classes[rows], overlap, float(iou_threshold))]
     # Ranks order the boxes as the scores do, where float32 would merge close ones or the operator would drop -inf.
-    ranks = np.unique(scores[valid], return_inverse=True)[1].astype(np.float32)
-    return valid[_suppress(boxes[valid], ranks, classes[valid], iou)]
+    return rows[_suppress(boxes.take(rows, 0), np.arange(len(rows), 0, -1, np.float32), classes[rows], iou)]
+
+
+def _by_pairs(boxes: np.ndarray, classes: np.ndarray, overlap: str, threshold: float) -> np.ndarray:
+    """The indices kept of finite boxes that come best first."""
+    if not len(boxes):
+        return np.empty(0, np.int64)
+    owners = greedy_owners(Neighbours(boxes, classes, overlap, threshold), len(boxes))
+    return np.flatnonzero(owners == np.arange(len(boxes)))
 
 
 def _suppress(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, iou: np.ndarray) -> np.ndarray:
@@ -95,7 +124,11 @@ def _run(boxes: np.ndarray, scores: np.ndarray, rows: np.ndarray, class_count: i
         matrix.fill(-np.inf)
         matrix[rows, np.arange(len(scores))] = scores
     feed = {"boxes": boxes[None], "scores": matrix[None], "iou": iou}
-    return _session().run(["selected"], feed)[0][:, 2]  # rows of batch, class, box
+    kept = _session().run(["selected"], feed)[0][:, 2]  # rows of batch, class, box
+    if len(kept) < _MOST_KEPT or class_count > 1:  # classes share a run only if they are too small to reach the cap
+        return kept
+    order = best_first(scores)
+    return order[_by_pairs(boxes.take(order, 0), rows, "iou", iou.item())]
 
 
 @cache
@@ -103,35 +136,6 @@ def _session() -> ort.InferenceSession:
     from onnx import parser
 
     return open_session(parser.parse_model(_GRAPH).SerializeToString(), threads=1)
-
-
-def _arrays(boxes: ArrayLike, scores: ArrayLike, classes: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Boxes as float32 [N,4], scores [N] in their own type, and classes as int64 [N]."""
-    boxes, scores, classes = _numbers("boxes", boxes), _numbers("scores", scores), _numbers("classes", classes)
-    if boxes.shape == (0,):
-        boxes = boxes.reshape(0, 4)
-    if boxes.shape[1:] != (4,) or not scores.shape == classes.shape == (len(boxes),):
-        raise InputError(
-            f"expected boxes [N,4], scores [N] and classes [N], not {list(boxes.shape)}, {list(scores.shape)} and"
-            f" {list(classes.shape)}. Pass one image's boxes, with one score and one class for each."
-        )
-    limits.enforce("the number of boxes", len(boxes), limits.MAX_BOXES)
-    if boxes.dtype != np.float32:
-        with np.errstate(over="ignore"):  # such a box is not finite, and is dropped
-            boxes = boxes.astype(np.float32)
-    if classes.dtype.kind == "f" and not ((classes == classes.round()) & (abs(classes) < np.float64(2**63))).all():
-        raise InputError("classes must be whole numbers. Check the order: boxes, scores, classes.")
-    return boxes, scores, classes.astype(np.int64, copy=False)
-
-
-def _numbers(name: str, values: ArrayLike) -> np.ndarray:
-    try:
-        array = np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers: {error}") from error
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{name} must be an array of numbers, not of {array.dtype.name}.")
-    return array
 
 
 def _threshold(value: float) -> np.ndarray:

@@ -1,16 +1,19 @@
 """What was found in one photo."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.arrays.inputs import numbers
+from nms_onnx.arrays.suppression import suppress
+from nms_onnx.base.errors import InputError, expect
 from nms_onnx.draw.drawing import Marks, draw
 from nms_onnx.media.photos import Photo, as_pixels, is_bgr
-from nms_onnx.runtime.masks import Masks
+from nms_onnx.runtime.joining import JoinedMasks, common_classes
+from nms_onnx.runtime.masks import MaskList
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +30,14 @@ class Detections:
     classes: np.ndarray  # int32 [N]
     names: Sequence[str] | None = field(default=None, repr=False)  # of all the model's classes, by number
     keypoints: np.ndarray | None = None  # float32 [N,P,2 or 3] x, y, visibility
-    masks: Masks | None = field(default=None, repr=False)
+    masks: MaskList | None = field(default=None, repr=False)
     inexact: bool = False  # a gpu or npu model reached its cap of candidates or rounds on this photo
     capped: bool = False  # the model returned as many detections as it can, so the photo may hold more
 
     def __post_init__(self) -> None:
         for name, dtype in (("boxes", "f4"), ("scores", "f4"), ("classes", "i4"), ("keypoints", "f4")):
             if name != "keypoints" or self.keypoints is not None:
-                object.__setattr__(self, name, np.asarray(getattr(self, name), dtype))
+                object.__setattr__(self, name, numbers(name, getattr(self, name)).astype(dtype, copy=False))
         if self.boxes.shape == (0,):
             object.__setattr__(self, "boxes", self.boxes.reshape(0, 4))
         count = self.scores.size
@@ -84,13 +87,73 @@ class Detections:
         """Upright boxes [N,4]: `boxes` itself, or the bounds of rotated ones."""
         return np.hstack([self.corners.min(axis=1), self.corners.max(axis=1)]) if self.rotated else self.boxes
 
+    @classmethod
+    def join(cls, parts: Iterable["Detections"]) -> "Detections":
+        """All of one photo's `parts`, best first, such as two models' results. Classes of the same name become one."""
+        expect("parts", parts, Iterable, "a list of Detections")
+        parts = list(parts)
+        for part in parts:
+            expect("each part", part, Detections, "a Detections")
+        if not parts:
+            return cls(np.empty((0, 4)), np.empty(0), np.empty(0))
+        if len(kinds := {part._kind for part in parts}) > 1:
+            raise InputError(
+                f"cannot join {' and '.join(sorted(kinds))}. Make them alike first, such as with "
+                "dataclasses.replace(found, boxes=found.xyxy, keypoints=None, masks=None)."
+            )
+        names, classes = common_classes([part.names for part in parts], [part.classes for part in parts])
+        points = [part.keypoints for part in parts if part.keypoints is not None]
+        masks = [part.masks for part in parts if part.masks is not None]
+        joined = cls(
+            np.concatenate([part.boxes for part in parts]),
+            np.concatenate([part.scores for part in parts]),
+            classes,
+            names,
+            np.concatenate(points) if points else None,
+            JoinedMasks.of(masks) if masks else None,
+            inexact=any(part.inexact for part in parts),
+            capped=any(part.capped for part in parts),
+        )
+        return joined[np.argsort(-joined.scores, kind="stable")]
+
+    def suppress(
+        self,
+        *,
+        method: Literal["greedy", "soft", "matrix", "blend", "none"] = "greedy",
+        overlap: Literal["iou", "ios", "diou"] | None = None,
+        iou: float | None = None,
+        sigma: float | None = None,
+        conf: float = 0.001,
+        agnostic: bool = False,
+    ) -> "Detections":
+        """These detections with their overlaps resolved again, as by `nms_onnx.suppress`. Each keeps its own mask."""
+        kept = suppress(
+            self.boxes,
+            self.scores,
+            None if agnostic else self.classes,
+            method=method,
+            overlap=overlap,
+            iou=iou,
+            sigma=sigma,
+            conf=conf,
+            keypoints=self.keypoints,
+        )
+        return replace(self[kept.rows], boxes=kept.boxes, scores=kept.scores, keypoints=kept.keypoints)
+
+    @property
+    def _kind(self) -> str:
+        words = "rotated boxes" if self.rotated else "boxes"
+        if self.keypoints is not None:
+            words += f" with keypoints {list(self.keypoints.shape[1:])}"
+        return words if self.masks is None else f"{words} with masks"
+
     def draw(self, photo: Photo, *, labels: bool = True, zoom: int = 1, channels: str = "rgb") -> Image.Image:
         """A copy of `photo`, `zoom` times as large, with these detections on it. `channels` is an array's order."""
         shown = self[np.isfinite(self.boxes).all(axis=1)]
         shown = shown[np.argsort(shown.scores, kind="stable")]
         names = [f"class {label}" for label in shown.labels] if shown.names is None else shown.labels
-        numbers, scores = shown.classes.tolist(), shown.scores.tolist()
-        marks = Marks(shown.corners, shown.rotated, numbers, names, scores, shown.keypoints, shown.masks)
+        classes, scores = shown.classes.tolist(), shown.scores.tolist()
+        marks = Marks(shown.corners, shown.rotated, classes, names, scores, shown.keypoints, shown.masks)
         return draw(marks, as_pixels(photo, is_bgr(channels)), labels, zoom)
 
     def to_supervision(self) -> Any:

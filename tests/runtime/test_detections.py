@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -64,6 +66,37 @@ def test_indexing_keeps_every_field_in_step():
     np.testing.assert_array_equal(chosen.keypoints, points[[2, 5]])
     np.testing.assert_array_equal(chosen.masks.full(), masks.full()[[2, 5]])
     assert [each.labels for each in found[:2]] == [["a"], ["b"]]
+
+
+def test_two_models_results_are_joined_by_name_and_suppressed_again():
+    ours, theirs = random_masks((80, 60), "letterbox", 2), random_masks((80, 60), "stretch", 3)
+    near, far = [0, 0, 10, 10], [50, 50, 60, 60]
+    first = Detections([near, far], [0.75, 0.5], [0, 1], ["cat", "dog"], np.full((2, 1, 2), 4), ours)
+    second = Detections([[0, 0, 10, 8], far, far], [0.25, 0.9, 0.6], [2, 0, 1], ["dog", "owl", "cat"])
+    second = replace(second, keypoints=np.zeros((3, 1, 2)), masks=theirs, capped=True)
+    joined = Detections.join([first, second])
+    assert (joined.labels, joined.names) == (["dog", "cat", "owl", "dog", "cat"], ("cat", "dog", "owl"))
+    merged = joined.suppress()
+    assert (merged.labels, merged.capped) == (["dog", "cat", "owl"], True)
+    np.testing.assert_array_equal(merged.masks.full(), [theirs.full()[1], ours.full()[0], theirs.full()[2]])
+    blended = joined.suppress(method="blend", agnostic=True)
+    assert (blended.boxes[1].tolist(), blended.keypoints[1].tolist()) == ([0, 0, 10, 9.5], [[3, 3]])
+    assert joined.suppress(method="soft", conf=0.1).scores.round(2).tolist() == pytest.approx([0.9, 0.75, 0.6])
+    assert len(Detections.join([first[:0], second[:0]]).suppress().masks.full()) == len(Detections.join([])) == 0
+
+
+def test_detections_of_different_kinds_are_not_joined():
+    plain = Detections([[0, 0, 1, 1]], [1], [0], ["a"])
+    unlike = {
+        "no class names": {"names": None},
+        "rotated": {"boxes": [[1] * 5]},
+        "keypoints": {"keypoints": [[[1, 2]]]},
+    }
+    for cause, change in unlike.items():
+        with pytest.raises(InputError, match=cause):
+            Detections.join([plain, replace(plain, **change)])
+    with pytest.raises(InputError, match="each part must be a Detections"):
+        Detections.join([plain, None])
 
 
 def test_rotated_corners_turn_from_x_towards_y():
