@@ -1,0 +1,51 @@
+"""The exact rewrites, as one pass: they share a probe and a check, which cost more than they do."""
+
+from collections.abc import Callable
+
+from nms_onnx.base.errors import VerificationError
+from nms_onnx.host.probe import Probe
+from nms_onnx.passes.rewrites.activations import restate_hard_swish
+from nms_onnx.passes.rewrites.channels import widen_channels
+from nms_onnx.passes.rewrites.focus import merge_focus
+from nms_onnx.passes.rewrites.matching import Matcher
+from nms_onnx.passes.rewrites.pooling import chain_pools
+from nms_onnx.passes.rewrites.scales import fold_batch_norms
+from nms_onnx.passes.rewrites.splits import split_convolutions
+from nms_onnx.passes.rewrites.upsampling import convolve_before_enlarging
+from nms_onnx.passes.runner import Rewritten, run_pass
+from nms_onnx.spec.settings import Settings
+
+Rewrite = Callable[[Matcher], int]  # returns the number of places that it changed
+
+# In this order. Widening comes last, since it alone changes the shapes of tensors that keep their names.
+REWRITES: dict[str, Rewrite] = {
+    "batch normalisation": fold_batch_norms,
+    "hard-swish": restate_hard_swish,
+    "Focus": merge_focus,
+    "SPP": chain_pools,
+    "Split": split_convolutions,
+    "upsampling": convolve_before_enlarging,
+    "channel padding": widen_channels,
+}
+
+
+def sped_up(probe: Probe, settings: Settings, notes: list[str]) -> Probe:
+    """The network with every rewrite that applies. They are measured on CPUs, so other targets get none."""
+    if not (settings.pushdown and settings.device.tuned_for_cpu_kernels):
+        return probe
+    try:
+        return run_pass(probe, rewritten, notes)
+    except VerificationError as error:
+        notes.append(f"left the layers as they are, since a faster form failed its check: {error}")
+        return probe
+
+
+def rewritten(probe: Probe, rewrites: dict[str, Rewrite] = REWRITES) -> Rewritten | None:
+    model, done = probe.host.proto, []
+    matcher = Matcher(model, probe)
+    for name, rewrite in rewrites.items():
+        if count := rewrite(matcher):
+            done.append(f"{name} ({count})")
+            model = matcher.finish()
+            matcher = Matcher(model, probe)
+    return Rewritten(model, [f"rewrote layers for speed, with the same results: {', '.join(done)}"]) if done else None
