@@ -1,5 +1,6 @@
 """Bringing a model as found into the regular form that later steps expect, and checking that against the file."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -26,11 +27,7 @@ MIN_IR_VERSION = 6
 def regular(found: Host, settings: Settings, notes: list[str]) -> Probe:
     """A probed copy: sorted, at opset 11 or later, and with no local functions, stale shapes or names of ours."""
     new_names = _names_to_free(found.proto, settings, notes)
-    host = found.with_proto(_tidied(found.proto, new_names, settings.fixed_size, notes))
-    raised = converted(host, MIN_OPSET)
-    if raised is not None:
-        host = host.with_proto(raised.model)
-        notes += raised.notes
+    host = tidied(found, notes, new_names, settings.fixed_size)
     repairs: list[str] = []
     recover_scores(host, repairs)
     if repairs:
@@ -40,6 +37,18 @@ def regular(found: Host, settings: Settings, notes: list[str]) -> Probe:
     if repairs or _same_nodes_and_weights(found.proto, host.proto):
         return measured
     return _checked_against(found, measured, new_names)
+
+
+def tidied(
+    found: Host, notes: list[str], new_names: Mapping[str, str] = {}, size: tuple[int, int] | None = None
+) -> Host:
+    """The regular form, neither probed nor checked."""
+    host = found.with_proto(_tidied(found.proto, new_names, size, notes))
+    raised = converted(host, MIN_OPSET)
+    if raised is None:
+        return host
+    notes += raised.notes
+    return host.with_proto(raised.model)
 
 
 def raise_opset(host: Host, network: NetworkInput, wanted: int, notes: list[str]) -> Host:
@@ -58,7 +67,9 @@ def _names_to_free(model: ModelProto, settings: Settings, notes: list[str]) -> d
     return new_names
 
 
-def _tidied(model: ModelProto, new_names: dict[str, str], size: tuple[int, int] | None, notes: list[str]) -> ModelProto:
+def _tidied(
+    model: ModelProto, new_names: Mapping[str, str], size: tuple[int, int] | None, notes: list[str]
+) -> ModelProto:
     if model.functions:
         with suppress(RuntimeError):  # they still run as calls; only pushdown stops at them
             model = inliner.inline_local_functions(model, convert_version=True)
