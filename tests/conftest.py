@@ -20,11 +20,10 @@ def zoo():
 
 
 @pytest.fixture
-def always_push(monkeypatch):
+def always_push():
     """Push down as far as the rules reach. On models as small as the tests', the cost model would decline."""
-    monkeypatch.setattr(costs, "saving", lambda *_: 1.0)
-    monkeypatch.setattr(costs, "passing_share", lambda *_: 0.0)
-    monkeypatch.setattr(costs, "NODE", 0.0)
+    with costs.assuming(costs.ALWAYS_PUSH):
+        yield
 
 
 @pytest.fixture(scope="session")

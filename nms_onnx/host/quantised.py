@@ -95,10 +95,24 @@ def stored_values(probe: Probe, operand: Operand, axis: int) -> np.ndarray | Non
     return real_values(integers, scale, zero, axis)
 
 
-class Rounding(NamedTuple):
-    """Values become whole multiples of `step`, from `lowest` to `highest` times it."""
+def real_constant(probe: Probe, name: str) -> np.ndarray | None:
+    """As `Probe.constant`, and also weights that are stored as integers."""
+    node = dequantiser_of(probe, name)
+    if node is None:
+        return probe.constant(name)
+    return stored_values(probe, operand_of(node), attributes(node).get("axis", 1))
 
-    step: np.ndarray
+
+def dequantiser_of(probe: Probe, name: str) -> NodeProto | None:
+    node = probe.made_by.get(name)
+    return node if node is not None and node.op_type == "DequantizeLinear" else None
+
+
+class Rounding(NamedTuple):
+    """Values become whole multiples of `step`, from `lowest` to `highest` times it. The integer `zero` stands for 0."""
+
+    step: float
+    zero: int
     lowest: int
     highest: int
 
@@ -112,4 +126,4 @@ def rounding_of(probe: Probe, operand: Operand) -> Rounding | None:
     if step is None or offset is None or step.size > 1 or offset.dtype.kind not in "iu":
         return None
     limits = np.iinfo(offset.dtype)
-    return Rounding(step.reshape(()), limits.min - offset.item(), limits.max - offset.item())
+    return Rounding(step.item(), offset.item(), limits.min - offset.item(), limits.max - offset.item())

@@ -7,7 +7,7 @@ A quantiser drops a Relu or Clip where the range of the integers does its work. 
 """
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from nms_onnx.host.probe import Probe
 from nms_onnx.host.quantised import (
@@ -99,6 +99,9 @@ class _Twins:
         rounding = rounding_of(self._probe, result_of(node))
         if rounding is None or made_by in (*_BOUNDED, *_MOVERS, "DequantizeLinear"):
             return values
-        ends = np.array([rounding.lowest, rounding.highest], rounding.step.dtype) * rounding.step
+        ends = np.array([rounding.lowest, rounding.highest]) * rounding.step
         whole_numbers = (np.abs(ends - ends.round()) <= rounding.step * 0.501).all() and ends[0].round() == -1
-        return values.apply("Clip", *ends) if ends[0] == 0 or whole_numbers else values
+        if ends[0] != 0 and not whole_numbers:
+            return values
+        halves = self._probe.types.get(values.name) == TensorProto.FLOAT16
+        return values.apply("Clip", *ends.astype(np.float16 if halves else np.float32))

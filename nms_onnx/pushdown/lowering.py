@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from nms_onnx.graph.reading import largest
+from nms_onnx.host.quantised import dequantiser_of, operand_of, rounding_of
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.pushdown.cells import Cells, MapSize, level_starts
@@ -36,13 +37,10 @@ class Lowering:
     def largest(self, columns: np.ndarray) -> Tensor:
         """[cells, groups]: for every cell, at least the largest of each row of `columns` [groups, length], or NaN."""
         (step, wanted), *others = self.steps.owners(columns.ravel())
-        if (
-            len(columns) == 1
-            and not others
-            and not self._stop(step, wanted, True)
-            and (bound := step.largest(self, wanted)) is not None
-        ):
-            return bound
+        if len(columns) == 1 and not others and not self._stop(step, wanted, True):
+            bound = step.largest(self, wanted)
+            if bound is not None:
+                return bound
         table = self.rows(columns.ravel(), None)
         if columns.shape[1] == 1:
             return table
@@ -73,22 +71,47 @@ class Lowering:
             self._tables[key] = self._read(step, wanted, cells)
         else:
             self._tables[key] = step.emit(self, wanted, cells)
-            (self.moved if cells else self.repeated).setdefault(step, set()).update(wanted.tolist())
+            emitted = self.moved if cells else self.repeated
+            emitted.setdefault(step, set()).update(wanted.tolist())
         return self._tables[key]
 
     def _read(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
+        """The step's columns, from the tensor that the host computes."""
         assert step.tensor is not None
-        view, grid, probe = step.view, step.view.grid, self.steps.probe
-        values = self.host_tensor(step.tensor) if step.tensor in probe.live else self._static(step.tensor)
-        table = self.table(values if probe.types.get(step.tensor) == FLOAT else values.cast(FLOAT), view)
-        missing = set(tags_of(grid)) - set(view.tags)
-        if view.tags and (cells or missing):  # a tensor with no cells at all is left to broadcast
-            each = prod(self._length(grid, tag) for tag in tags_of(grid) if tag != "b") if missing else 1
-            index = cells.index if cells else self.g.arange(self.batch * each)
-            table = table.take(index if not missing else index % each if missing == {"b"} else index // each)
-        if cells and step.tensor in probe.live:
+        values, to_float = self._source(step.tensor)
+        table = self.table(values, step.view)
+        index = self._row_index(step.view, cells)
+        if index is not None:
+            table = table.take(index)
+        if cells and step.tensor in self.steps.probe.live:
             self.stops.setdefault(step, False)
-        return self.pick(table, _positions(wanted + step.first, view.columns.ravel()), view.columns.size)
+        held = step.view.columns.ravel()
+        return to_float(self.pick(table, _positions(wanted + step.first, held), len(held)))
+
+    def _source(self, name: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The tensor to gather `name` from, and how its rows become float32. Integers are gathered as they are."""
+        probe = self.steps.probe
+        node = dequantiser_of(probe, name) if name in probe.live else None
+        rounding = None if node is None else rounding_of(probe, operand_of(node))
+        if node is not None and rounding is not None:
+            return self.host_tensor(
+                node.input[0]
+            ), lambda rows: (rows.cast(FLOAT) - float(rounding.zero)) * rounding.step
+        values = self.host_tensor(name) if name in probe.live else self._static(name)
+        return values, lambda rows: rows if probe.types.get(name) == FLOAT else rows.cast(FLOAT)
+
+    def _row_index(self, view: View, cells: Cells | None) -> Tensor | None:
+        """For each of `cells`, its row in the view's table. None where the table serves as it is."""
+        if not view.tags:  # one row, which broadcasts
+            return None
+        grid_tags = tags_of(view.grid)
+        if set(view.tags) == set(grid_tags):
+            return cells.index if cells else None
+        per_image = prod(self._length(view.grid, tag) for tag in grid_tags if tag != "b")
+        index = cells.index if cells else self.g.arange(self.batch * per_image)
+        if "b" in view.tags:  # one row for each image
+            return index // per_image
+        return index % per_image  # the same rows for every image
 
     def table(self, values: Tensor, view: View) -> Tensor:
         """A dense tensor as [cells, columns]."""
@@ -98,7 +121,8 @@ class Lowering:
             values = values.reshape(*(self._length(view.grid, factor) for factor in factors))
         if view.is_map and isinstance(view.grid, Map):
             # ONNX Runtime merges exactly this Transpose into the step that leaves its blocked layout.
-            self._maps.setdefault(view.grid, values := values.transpose(0, 2, 3, 1))
+            values = values.transpose(0, 2, 3, 1)
+            self._maps.setdefault(view.grid, values)
         else:
             cell_axes = [factors.index(tag) for tag in tags_of(view.grid) if tag in factors]
             values = values.transpose(*cell_axes, *(axis for axis in range(len(factors)) if axis not in cell_axes))
@@ -117,8 +141,10 @@ class Lowering:
         return MapSize(self.batch, self._maps[grid].dim(1), self._maps[grid].dim(2))
 
     def _length(self, grid: Domain, factor: Factor) -> Dim:
-        if isinstance(factor, int) or factor == "b":
-            return factor if isinstance(factor, int) else self.batch
+        if isinstance(factor, int):
+            return factor
+        if factor == "b":
+            return self.batch
         if isinstance(grid, Map):
             return self.size(grid).height if factor == "h" else self.size(grid).width
         return level_starts(grid.levels, [self.size(level.map) for level in grid.levels])[-1]

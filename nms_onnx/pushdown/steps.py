@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from nms_onnx.host.probe import Probe
+from nms_onnx.host.quantised import Rounding, real_constant
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.pushdown.views import Domain, Length, Map, NoRule, View
 
@@ -27,6 +28,7 @@ class Kernel(NamedTuple):
     inputs: int
     outputs: int
     groups: int
+    int8: bool  # the host computes it in integers
 
 
 @dataclass(eq=False)
@@ -38,6 +40,8 @@ class Step:
     emit: Emit | None = None  # None: it can only be read from the host
     kernel: Kernel | None = None  # of a convolution
     levels: int = 0  # that it joins
+    rounding: Rounding | None = None  # of a step that rounds to int8
+    rounds: "Step | None" = None  # the step whose result that is, if one step computes it
     # Emits [cells,1], at least the largest of some columns, where that is cheaper to find further up; or declines.
     largest: Callable[["Lowering", np.ndarray], Tensor | None] = lambda lowering, wanted: None
 
@@ -66,7 +70,7 @@ class Steps:
         """The node's input, which must be constant, or None where it has no such input."""
         if index >= len(node.input) or not node.input[index]:
             return None
-        value = self.probe.constant(node.input[index])
+        value = real_constant(self.probe, node.input[index])
         if value is None:
             raise NoRule("its weights or parameters are not plain constants")
         return value
@@ -110,6 +114,10 @@ class Steps:
             found.append((step, waiting[own] - step.first))
             waiting = waiting[~own]
         return found
+
+    def holding(self, tensor: str) -> Step | None:
+        """The step that computes `tensor`, or None if that only rearranges other steps' columns."""
+        return next((step for step in reversed(self._steps) if step.tensor == tensor), None)
 
     def parents(self, step: Step) -> list[Step]:
         return [parent for parent, _ in self.owners(np.concatenate(step.inputs))] if step.inputs else []

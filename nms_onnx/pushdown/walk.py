@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from onnx import NodeProto
+
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
 from nms_onnx.pushdown.rules import RULES
@@ -12,19 +14,25 @@ from nms_onnx.pushdown.views import NoRule
 def walk(probe: Probe) -> Steps:
     steps = Steps(probe)
     for node in probe.host.proto.graph.node:
-        if probe.live.isdisjoint(node.output):
+        # The rule for DequantizeLinear looks past the integers that it reads.
+        if probe.live.isdisjoint(node.output) or node.op_type == "QuantizeLinear":
             continue
         try:
             if node.domain not in topology.STANDARD_DOMAINS or node.op_type not in RULES:
                 raise NoRule(f"there is no rule for {node.op_type}")
             steps.views.update(zip(node.output, RULES[node.op_type](steps, node), strict=True))
         except NoRule as refusal:
-            # A node that merely follows a refused one has the same story to tell.
-            earlier = [steps.refusals[name] for name in node.input if name in steps.refusals]
-            follows = earlier and node.op_type in RULES and node.op_type != "Conv"
-            own = str(refusal) if node.op_type not in RULES else f"{node.op_type}: {refusal}"
-            steps.refusals.update(dict.fromkeys(node.output, earlier[0] if follows else own))
+            steps.refusals.update(dict.fromkeys(node.output, _reason(steps, node, refusal)))
             if node.op_type == "Conv":  # its output is a map even where it has no rule
                 with suppress(NoRule):
                     steps.as_map(node.output[0])
     return steps
+
+
+def _reason(steps: Steps, node: NodeProto, refusal: NoRule) -> str:
+    if node.op_type not in RULES:
+        return str(refusal)
+    earlier = [steps.refusals[name] for name in node.input if name in steps.refusals]
+    if earlier and node.op_type != "Conv":  # a node that merely follows a refused one has the same story to tell
+        return earlier[0]
+    return f"{node.op_type}: {refusal}"

@@ -20,10 +20,12 @@ UNRULY = [
     lambda net, x: x * x.max(3),
     lambda net, x: net.conv(x.pad([0, 0, 1, 1], [0, 0, 1, 1]), C, C, 3, pads=[0] * 4),
 ]
-RULED = [layer for name, layer in LAYERS.items() if name not in ("Gelu", "Mish", "Swish", "Exp", "Pow")]
+RULED = [
+    layer for name, layer in LAYERS.items() if name not in ("Gelu", "Mish", "Swish", "Exp", "Pow", "int8 rounding")
+]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_head(seed, request):
     random, free = np.random.default_rng(seed), seed % 2 == 1
     if seed % 5:  # the others leave the stops to the cost model

@@ -24,6 +24,12 @@ def grouped(x, net, work):
     return work(x.reshape(net.batch, 2, C // 2, -1)).reshape(net.batch, -1, x.dim(2), x.dim(3))
 
 
+def rounded(x, step):
+    return x.apply("QuantizeLinear", np.float32(step), np.int8(3)).apply(
+        "DequantizeLinear", np.float32(step), np.int8(3)
+    )
+
+
 def widen(net, x, channels):
     return net.conv(x, channels, C)
 
@@ -61,6 +67,7 @@ LAYERS = {
     "Add a residual": lambda net, x: x + net.conv(x, C, C, 3),
     "Add a grid": lambda net, x: x + net.cells(x).slice(0, 1, 0) * 0.1,
     "Mul by each image's scale": lambda net, x: net.conv(x, C, C) * x.apply("GlobalAveragePool"),
+    "int8 rounding": lambda net, x: rounded(rounded(x, 1 / 16).apply("Identity"), 1 / 16),
     "Clip": lambda net, x: x.apply("Clip", None, 0.3),
     **{
         name: lambda net, x, name=name: widen(net, grouped(x, net, lambda y: y.reduce(name, 2)), 2)
@@ -79,11 +86,26 @@ LAYERS = {
 
 
 def test_every_rule_has_a_case():
-    assert RULES.keys() <= {word for name in LAYERS for word in name.split()}
+    """Counting only the operators that a case applies to the features, and not those that make its constants."""
+    applied = set()
+    for layer in LAYERS.values():
+        net = Net(strides=(8,))
+        live = {net.levels[0].name}
+        layer(net, net.levels[0])
+        for node in net.g.nodes:
+            if node.op_type != "Shape" and not live.isdisjoint(node.input):
+                applied.add(node.op_type)
+                live.update(node.output)
+    assert RULES.keys() <= applied
 
 
-@pytest.mark.parametrize("free", [False, True], ids=["fixed", "free"])
-@pytest.mark.parametrize("layer", LAYERS)
+# Elementwise operators share their code, so one of each kind stands for all at a free size.
+_FIXED_ONLY = {*pointwise.UNARY, *pointwise.BROADCASTING} - {"Sigmoid", "Mul"}
+
+
+@pytest.mark.parametrize(
+    ("layer", "free"), [(name, False) for name in LAYERS] + [(name, True) for name in LAYERS if name not in _FIXED_ONLY]
+)
 def test_rule(layer, free):
     opset = {"Gelu": 20, "Mish": 18, "Swish": 24}.get(layer, 17)
     if opset > 17 and opset > newest_opset():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from onnx import NodeProto
 
-from nms_onnx.pushdown.rules import convolution, grouped, joining, movement, pointwise
+from nms_onnx.pushdown.rules import convolution, grouped, joining, movement, pointwise, rounding
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import View
 
@@ -22,5 +22,6 @@ RULES: dict[str, Callable[[Steps, NodeProto], list[View]]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), grouped.softmax),
     **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"), grouped.reduction),
     "MatMul": grouped.matmul,
+    "DequantizeLinear": rounding.dequantise,
     "Conv": convolution.convolution,
 }

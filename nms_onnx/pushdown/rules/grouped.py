@@ -13,6 +13,7 @@ from onnx import NodeProto
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.topology import attributes, opset_of
 from nms_onnx.pushdown.cells import Cells
+from nms_onnx.pushdown.rules.rounding import as_quantised
 from nms_onnx.pushdown.steps import Step, Steps
 from nms_onnx.pushdown.views import NoRule, View
 
@@ -54,7 +55,8 @@ def softmax(steps: Steps, node: NodeProto) -> list[View]:
             return None
         return (lowering.largest(groups[:, wanted]) - lowering.rows(background[0, :1], None)).apply("Sigmoid")
 
-    step = along_axis(steps, node, view, axis, groups.shape[1], lambda values: values.apply(node.op_type, axis=1))
+    apply = as_quantised(steps, node, lambda values: values.apply(node.op_type, axis=1))
+    step = along_axis(steps, node, view, axis, groups.shape[1], apply)
     if node.op_type == "Softmax" and len(groups) == 1:
         step.largest = largest
     return [step.view]

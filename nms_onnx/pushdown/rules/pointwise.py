@@ -4,11 +4,13 @@ Before: Gather(cells) <- f(x, y)
 After:  f(Gather(cells) <- x, Gather(cells) <- y), where y may be a constant for each column or each cell
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import NodeProto, TensorProto
 
+from nms_onnx.host.quantised import real_constant
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.topology import attributes
 from nms_onnx.pushdown.cells import Cells
@@ -30,25 +32,30 @@ def _add(steps: Steps, node: NodeProto, like: View, inputs: list[np.ndarray], em
     return steps.add(node.output[0], like.with_columns(np.arange(like.columns.size)), inputs, emit)
 
 
+def add_unary(steps: Steps, node: NodeProto, view: View, apply: Callable[[Tensor], Tensor], rises: bool) -> Step:
+    """The step for a function of each value of `view`. If it `rises`, the largest input gives the largest result."""
+    columns = view.columns.ravel()
+
+    def emit(lowering: "Lowering", wanted: np.ndarray, cells: Cells | None) -> Tensor:
+        return apply(lowering.rows(columns[wanted], cells))
+
+    def largest(lowering: "Lowering", wanted: np.ndarray) -> Tensor | None:
+        return apply(lowering.largest(columns[wanted][None])) if rises and len(wanted) > 1 else None
+
+    step = _add(steps, node, view, [columns], emit)
+    step.largest = largest
+    return step
+
+
 def unary(steps: Steps, node: NodeProto) -> list[View]:
     view = steps.view(node.input[0])
     bounds = [steps.constant(node, index) for index in range(1, len(node.input))]
-    columns = view.columns.ravel()
+    limits = [None if bound is None else bound.astype(np.float32) for bound in bounds]
 
     def apply(values: Tensor) -> Tensor:
-        limits = [None if bound is None else bound.astype(np.float32) for bound in bounds]
         return values.apply(node.op_type, *limits, **attributes(node))
 
-    step = _add(
-        steps, node, view, [columns], lambda lowering, wanted, cells: apply(lowering.rows(columns[wanted], cells))
-    )
-
-    def largest(lowering: "Lowering", wanted: np.ndarray) -> Tensor | None:
-        return apply(lowering.largest(columns[wanted][None])) if len(wanted) > 1 else None
-
-    if node.op_type == "Sigmoid":  # it rises, so the largest logit gives the largest score
-        step.largest = largest
-    return [step.view]
+    return [add_unary(steps, node, view, apply, rises=node.op_type == "Sigmoid").view]
 
 
 def broadcasting(steps: Steps, node: NodeProto) -> list[View]:
@@ -86,7 +93,7 @@ def _operand(steps: Steps, name: str, like: View) -> np.ndarray:
     tags = {factor for axis in axes for factor in axis if isinstance(factor, str)}
     if tags - {"b"} not in (set(), set(tags_of(like.grid)) - {"b"}):
         raise NoRule("an input varies along only one side of the map")
-    value = None if tags else steps.probe.constant(name)
+    value = None if tags else real_constant(steps.probe, name)
     if value is not None:
         return View.make(like.grid, axes, value.astype(np.float32)).broadcast_to(like.axes)
     return steps.read_as(name, like.grid, axes).broadcast_to(like.axes)
