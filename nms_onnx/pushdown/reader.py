@@ -31,7 +31,12 @@ def _as_boxes(steps: Steps, head: Head, output: Output) -> View:
     width = head.place(output.fields[0]).width
     levels = [
         as_rows(
-            steps.view(name), output.layout, steps.batch, head.grid.boxes_per_cell(level), width, len(steps.shape(name))
+            _each_anchor_whole(steps.view(name), head, output, level),
+            output.layout,
+            steps.batch,
+            head.grid.boxes_per_cell(level),
+            width,
+            len(steps.shape(name)),
         )
         for level, name in enumerate(output.names)
     ]
@@ -44,6 +49,14 @@ def _as_boxes(steps: Steps, head: Head, output: Output) -> View:
     if set(levels[0].axes[1]) - {"n"}:
         raise NoRule("it holds several boxes for each row of its levels")
     return levels[0]
+
+
+def _each_anchor_whole(view: View, head: Head, output: Output, level: int) -> View:
+    """Where a cell's anchors share their classes, the view in which each has them."""
+    if not output.shared_classes:
+        return view
+    axis = 1 if output.layout == "map" else 3
+    return view.with_axis(axis, view.along(axis)[:, head.channel_order(output, level)])
 
 
 class PushedReader(Reader):
