@@ -28,8 +28,7 @@ from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import run
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.media.photos import read_photo
-from nms_onnx.passes import normalise
-from nms_onnx.passes.opset import converted
+from nms_onnx.passes.normalise import tidied
 from nms_onnx.reference.decode import decode
 from nms_onnx.reference.preprocess import preprocess
 from nms_onnx.spec import record
@@ -103,7 +102,7 @@ def reopen(
         network = describe_input(host.proto)
         if network.free_size and settings.fixed_size:
             network = replace(network, size=settings.fixed_size)
-        trial = Trial(_tidy(host, notes), network)
+        trial = Trial(tidied(host, notes), network)
         if network.batch is None and images_scored(trial) > 1:
             trial = Trial(trial.host, network, min(images_scored(trial), limits.MAX_BATCH))
         class_count = class_count or len(stored_names(metadata_of(found.proto)) or ())
@@ -119,12 +118,6 @@ def reopen(
     name = "rows" if cut.kept_because else "detr" if trial.flow.has_queries else "dense"
     finding = Finding(replace(cut.head, name=name, preprocessing=first), (describe_habits(cut),), True, tuple(others))
     return Reopened(found.with_proto(cut.editor.finish()), finding, [*notes, *cut.notes], cut, trial)
-
-
-def _tidy(host: Host, notes: list[str]) -> Host:
-    host = host.with_proto(normalise._tidied(host.proto, {}, None, notes))
-    raised = converted(host, normalise.MIN_OPSET)
-    return host.with_proto(raised.model) if raised else host
 
 
 def _cut(trial: Trial, described: bool, class_count: int | None) -> Cut | None:
