@@ -7,7 +7,7 @@ import numpy as np
 from nms_onnx.finished.flow import RESHAPES
 from nms_onnx.finished.scores import DenseScores
 from nms_onnx.finished.trial import Trial, Unreadable
-from nms_onnx.heads.fitting import within_unit
+from nms_onnx.heads.sample import within_unit
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
