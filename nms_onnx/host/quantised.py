@@ -8,6 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
+from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.topology import attributes
 
 QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
@@ -19,6 +20,11 @@ OPERAND_COUNTS = {
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 1),
     **dict.fromkeys(("QLinearAdd", "QLinearMul", "QLinearConv", "QLinearMatMul"), 2),
 }
+# These work on integers and floats alike, on their first input.
+MOVERS = (
+    *("Reshape", "Transpose", "Split", "Slice", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Gather"),
+    *("MaxPool", "Resize", "DepthToSpace", "SpaceToDepth"),
+)
 _OWN_ATTRIBUTES = ("opset", "channels_last")  # which the float operators lack
 
 
@@ -60,6 +66,12 @@ def unfused(node: NodeProto, as_float: Callable[[Operand], str], output: str) ->
     """The float operator, on the float tensors that `as_float` gives for the node's operands."""
     op_type, options = float_form(node)
     return helper.make_node(op_type, list(map(as_float, operands(node))), [output], **options)
+
+
+def moved_alike(node: NodeProto, values: Tensor) -> list[Tensor]:
+    """What one of the MOVERS makes of `values` in the place of its first input."""
+    others = map(values.g.tensor, node.input[1:])
+    return values.g.op_outputs(node.op_type, len(node.output), values, *others, **attributes(node))
 
 
 def dequantiser(operand: Operand) -> NodeProto:

@@ -4,11 +4,13 @@ Before: Cast(ConvInteger(DynamicQuantizeLinear(x), weights)) * (x's scale * the 
 After:  Conv(x, weights * their scale, bias), and likewise for MatMulInteger
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import NodeProto
 
 from nms_onnx.host.probe import Probe
-from nms_onnx.host.quantised import real_values
+from nms_onnx.host.quantised import MOVERS, moved_alike, operand_of, real_values
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.topology import attributes
@@ -21,6 +23,11 @@ def unround_dynamic(editor: Editor, probe: Probe) -> int:
     additions = {name: node for node in probe.host.proto.graph.node if node.op_type == "Add" for name in node.input}
     count = 0
     for node in probe.host.proto.graph.node:
+        if node.op_type == "DequantizeLinear":
+            name, scale, zero = operand_of(node)
+            value = _unrounded(editor, probe, name, [scale], zero)
+            if value is not None:
+                editor.replace(node.output[0], value)
         found = _scaled_product(probe, node)
         if found is None:
             continue
@@ -61,10 +68,8 @@ def _operand(
     """The float tensor or weights behind one of the product's two inputs, or None if they are in an unknown form."""
     name = product.input[index]
     zero = product.input[index + 2] if index + 2 < len(product.input) else ""
-    quantiser = _made_by(probe, name, "DynamicQuantizeLinear")
-    if quantiser is not None:
-        _, own_scale, own_zero = quantiser.output
-        return editor.tensor(quantiser.input[0]) if own_scale in scales and own_zero == zero else None
+    if name in probe.live:
+        return _unrounded(editor, probe, name, scales, zero)
     integers, offset = probe.constant(name), probe.constant(zero)
     constants = [value for value in map(probe.constant, scales) if value is not None]
     if integers is None or len(constants) != 1 or (zero and offset is None):
@@ -74,6 +79,18 @@ def _operand(
     if constants[0].size not in (1, integers.shape[axis]):
         return None
     return real_values(integers, constants[0], offset, axis)
+
+
+def _unrounded(editor: Editor, probe: Probe, name: str, scales: Sequence[str], zero: str) -> Tensor | None:
+    """The floats behind integers that a DynamicQuantizeLinear made, with one of `scales`, and others may have moved."""
+    node = _made_by(probe, name, "DynamicQuantizeLinear", *MOVERS)
+    if node is None:
+        return None
+    if node.op_type == "DynamicQuantizeLinear":
+        _, own_scale, own_zero = node.output
+        return editor.tensor(node.input[0]) if own_scale in scales and own_zero == zero else None
+    source = _unrounded(editor, probe, node.input[0], scales, zero)
+    return None if source is None else moved_alike(node, source)[list(node.output).index(name)]
 
 
 def _bias(probe: Probe, addition: NodeProto, result: str) -> np.ndarray | None:

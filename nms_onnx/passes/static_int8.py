@@ -11,10 +11,12 @@ from onnx import NodeProto, TensorProto
 
 from nms_onnx.host.probe import Probe
 from nms_onnx.host.quantised import (
+    MOVERS,
     OPERAND_COUNTS,
     Operand,
     constant,
     float_form,
+    moved_alike,
     operand_of,
     operands,
     real_values,
@@ -26,10 +28,6 @@ from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.topology import attributes
 
-_MOVERS = (
-    *("Reshape", "Transpose", "Split", "Slice", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Gather"),
-    *("MaxPool", "Resize", "DepthToSpace", "SpaceToDepth"),
-)
 _BOUNDED = ("Sigmoid", "HardSigmoid", "Softmax", "Relu", "Clip")  # no quantiser finds a Relu to drop after these
 
 
@@ -63,7 +61,7 @@ class _Twins:
 
     def follow(self, node: NodeProto) -> None:
         """Give the node's integer outputs their twins."""
-        g, first = self._editor.g, node.input[0] if node.input else ""
+        first = node.input[0] if node.input else ""
         if node.op_type == "QuantizeLinear":
             source = self._probe.made_by.get(first)
             values = self._editor.tensor(first)
@@ -74,10 +72,8 @@ class _Twins:
             self._floats[node.output[0]] = self._unfused(node)
         elif node.op_type == "Concat" and all(name in self._floats for name in node.input):
             self._floats[node.output[0]] = self._editor.like(node, *(self._floats[name] for name in node.input))
-        elif node.op_type in _MOVERS and first in self._floats:
-            inputs = [self._floats[first], *(g.tensor(name) if name else None for name in node.input[1:])]
-            outputs = g.op_outputs(node.op_type, len(node.output), *inputs, **attributes(node))
-            self._floats.update(zip(node.output, outputs, strict=True))
+        elif node.op_type in MOVERS and first in self._floats:
+            self._floats.update(zip(node.output, moved_alike(node, self._floats[first]), strict=True))
         elif node.op_type == "Shape" and first in self._floats:
             self._editor.replace(node.output[0], self._editor.like(node, self._floats[first]))
 
@@ -97,7 +93,7 @@ class _Twins:
     def _clipped(self, values: Tensor, node: NodeProto, made_by: str) -> Tensor:
         """`values` within the range of the node's integers, if that range may stand for an activation."""
         rounding = rounding_of(self._probe, result_of(node))
-        if rounding is None or made_by in (*_BOUNDED, *_MOVERS, "DequantizeLinear"):
+        if rounding is None or made_by in (*_BOUNDED, *MOVERS, "DequantizeLinear"):
             return values
         ends = np.array([rounding.lowest, rounding.highest]) * rounding.step
         whole_numbers = (np.abs(ends - ends.round()) <= rounding.step * 0.501).all() and ends[0].round() == -1
