@@ -12,7 +12,6 @@ from tests.builders import Net
 
 # The zoo's detectors whose files do not settle their head.
 ZOO_HEADS = {
-    "blazeface_128": "blazeface",
     "nanodet_m_320": "nanodet",
     "picodet_s_320": "picodet",
     "retinaface_mnet025": "retinaface",

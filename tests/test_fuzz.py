@@ -120,7 +120,7 @@ def test_parsers(seed, tmp_path):
 @rounds(15)
 def test_heads_against_models(seed):
     """Whatever head is accepted must verify."""
-    chance, preset = random.Random(seed), preset_names()[seed % len(preset_names())]
+    chance, preset = random.Random(seed), list(builders.FAMILIES)[seed % len(builders.FAMILIES)]
     host = builders.FAMILIES[preset]()
     fitted = to_builtins(nms_onnx.inspect(host, head=preset).head)
     for _ in range(10):
@@ -154,7 +154,7 @@ def test_metadata(seed):
 @rounds(10)
 def test_models(seed, tmp_path, always_push):
     """Damage to a model's structure, which is where its weights are not."""
-    chance, preset = random.Random(seed), preset_names()[seed % len(preset_names())]
+    chance, preset = random.Random(seed), list(builders.FAMILIES)[seed % len(builders.FAMILIES)]
     for _ in range(12):
         host = builders.FAMILIES[preset](batch=chance.choice([1, None]))
         part = chance.choice([*host.graph.node, *host.graph.input, *host.graph.output, *host.opset_import] * 3

@@ -37,5 +37,5 @@ def stopping_cleanly() -> Iterator[None]:
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
-        if received in taken:
+        if received is not None and received in taken:
             signal.raise_signal(received)

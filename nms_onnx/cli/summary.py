@@ -36,7 +36,7 @@ def _result_facts(result: "Result", detail: bool) -> Facts:
             levels = (" ".join(f"{w:g}x{h:g}" for w, h in level) for level in head.grid.anchors)
             yield "Anchors", f"assumed: {' / '.join(levels)}"
         done_by = "in the graph" if record.settings.input == "image" else "by the caller"
-        yield "Preprocessing", f"assumed, {done_by}: {head.preprocessing}" if head.preprocessing else "not known"
+        yield "Preprocessing", f"{done_by}: {head.preprocessing}" if head.preprocessing else "not known"
     yield "Selection", _selection(record)
     yield from (("Inputs", f"{name} {kind}") for name, kind in result.inputs.items())
     yield from (("Outputs", f"{name} {kind}") for name, kind in result.outputs.items())

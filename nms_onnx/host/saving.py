@@ -19,6 +19,7 @@ _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
 def check_destination(host: Host | None, output: PathLike, other_inputs: Sequence[PathLike], force: bool) -> None:
     """Refuse an `output` that is an input, or that holds something which nms-onnx did not write, unless `force`."""
     expect("output", output, (str, os.PathLike), "a path")
+    expect("force", force, bool, "True or False")
     path = Path(output)
     is_folder = os.path.isdir(path) or str(output).endswith(("/", os.sep))  # noqa: PTH112  (this one never raises)
     if is_folder or not os.path.isdir(path.resolve().parent):  # noqa: PTH112

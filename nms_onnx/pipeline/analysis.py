@@ -1,23 +1,24 @@
-"""Everything that is worked out about a model before any node is written."""
+"""Everything that is worked out about a model before any node is added to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.finished.opening import Reopened
 from nms_onnx.graph.layouts import check_layout
-from nms_onnx.heads.files import HeadSource
-from nms_onnx.heads.recognition import recognise
-from nms_onnx.host.loading import Host
+from nms_onnx.heads.recognition import Finding, UnknownHead, accepted, recognise
 from nms_onnx.host.probe import Probe
+from nms_onnx.host.quantised import holds_int8_weights
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.prepare import prepare
-from nms_onnx.spec.head import Head, Preprocessing
-from nms_onnx.spec.names import Names, NamesSource, number_classes, read_names, stored_names
-from nms_onnx.spec.options import flag
+from nms_onnx.pipeline.opening import Opened
+from nms_onnx.pipeline.request import Request
+from nms_onnx.preprocessing.choice import Choice, choose_preprocessing
+from nms_onnx.preprocessing.decoding import choose_decoding
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.names import Names, number_classes, stored_names
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 
@@ -27,58 +28,45 @@ class Analysis:
     probe: Probe
     head: Head
     reasons: tuple[str, ...]
+    choice: Choice
     names: Names | None
     settings: Settings  # with classes as numbers
     notes: list[str]
+    reopened: Reopened | None  # for a file that came with final detections
+    has_small_weights: bool  # the file as found stores them as bytes, so ours should
 
 
-def analyse(
-    host: Host, settings: Settings, source: HeadSource | None, anchors: Any, names: NamesSource | None
-) -> Analysis:
-    given_names = None if names is None else read_names(names)
-    notes: list[str] = []
-    probe = prepare(host, settings, notes)
-    finding = recognise(probe, source, anchors)
-    head = replace(finding.head, preprocessing=_preprocessing(finding.head, probe.network, settings))
-    check_layout(settings, head)
+def analyse(opened: Opened, request: Request) -> Analysis:
+    settings, notes = opened.settings, list(opened.notes)
+    probe = prepare(opened.host, settings, notes)
+    finding = accepted(probe, opened.finding) if opened.finding else _recognised(probe, request, settings)
+    check_layout(settings, finding.head)
+    choice = choose_preprocessing(probe, finding, settings, request.photos or request.calibration)
+    head = replace(finding.head, preprocessing=choice.preprocessing)
     _check_target(settings, probe.network)
-    class_names = _class_names(given_names, metadata_of(host.proto), head, notes)
-    return Analysis(
-        probe, head, finding.reasons, class_names, number_classes(settings, class_names, head.scores.classes), notes
-    )
+    names = _class_names(request.names, metadata_of(opened.host.proto), head, notes)
+    settings = number_classes(settings, names, head.scores.classes)
+    small = holds_int8_weights(opened.host.proto)
+    return Analysis(probe, head, finding.reasons, choice, names, settings, notes, opened.reopened, small)
 
 
-def _preprocessing(head: Head, network: NetworkInput, settings: Settings) -> Preprocessing | None:
-    keys = Preprocessing.__struct_fields__
-    steps = msgspec.structs.asdict(head.preprocessing) if head.preprocessing else {}
-    if network.dtype == "uint8":  # such a network scales its own input
-        steps |= {"mean": (0,), "std": (1,)}
-    given = {key: getattr(settings, key) for key in keys if getattr(settings, key) is not None}
-    steps |= given
-    if missing := [flag(key) for key in keys if key not in steps and key != "pad"]:
-        if given or settings.input == "image":
-            raise InputError(
-                f"the {head.name} head does not say how photos are prepared. Give {', '.join(missing)} as the model "
-                "was trained, such as --channels rgb --mean 0 --std 255 --fit stretch."
-            )
-        return None
+def _recognised(probe: Probe, request: Request, settings: Settings) -> Finding:
     try:
-        result = msgspec.convert(steps, Preprocessing)
-    except msgspec.ValidationError as error:
-        raise InputError(f"cannot use --mean and --std: {error}.") from error
-    if network.channels == 1 and max(len(result.mean), len(result.std)) > 1:
-        raise InputError(f"{network.name!r} has one channel. Give --mean and --std as one number each.")
-    if network.dtype == "uint8" and not (max(result.mean) <= 0 and (255 - min(result.mean)) / min(result.std) <= 255):
-        raise InputError(f"{network.name!r} is uint8, which cannot hold {result}. Leave out --mean and --std.")
-    if head.task.rotated and result.fit == "stretch":
-        raise InputError("stretching does not map a rotated box back to a rectangle. Use --fit letterbox or top-left.")
-    return result
+        return recognise(probe, request.head, request.anchors)
+    except UnknownHead as unknown:
+        photos = request.photos or request.calibration
+        chosen = choose_decoding(probe, unknown.fitting, settings, photos) if photos else None
+        if chosen is None:
+            raise
+        return accepted(probe, chosen)
 
 
 def _check_target(settings: Settings, network: NetworkInput) -> None:
-    free = ["--batch 1"] * (network.batch is None) + [f"--size {network.size[0]}x{network.size[1]}"] * network.free_size
-    if settings.device.needs_constant_shapes and free:
-        raise InputError(f"--target npu needs constant shapes, but {network.name!r} is free. Add {' '.join(free)}.")
+    flags = [] if network.batch else ["--batch 1"]
+    if network.free_size:
+        flags.append(f"--size {network.size[0]}x{network.size[1]}")
+    if settings.device.needs_constant_shapes and flags:
+        raise InputError(f"--target npu needs constant shapes, but {network.name!r} is free. Add {' '.join(flags)}.")
 
 
 def _class_names(given: Names | None, metadata: Mapping[str, str], head: Head, notes: list[str]) -> Names | None:

@@ -1,14 +1,20 @@
 """What `append`, `build` and `inspect` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx import ModelProto, ValueInfoProto, helper
 
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.host.loading import Host
+from nms_onnx.host.saving import check_destination, save
+from nms_onnx.preprocessing.choice import Choice
 from nms_onnx.pushdown.plan import Pushdown
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 
 if TYPE_CHECKING:
@@ -17,20 +23,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
-    model: ModelProto
+    """A finished model, and what was found out on the way. Pass it wherever a model is taken."""
+
+    host: Host = field(repr=False)  # the model, with the files that it came from
     record: Record  # what the model's metadata holds
     path: Path | None = None  # where it was saved
     reasons: tuple[str, ...] = ()  # why this head
+    preprocessing: Choice | None = None  # with where each value came from
     pushdown: Pushdown | None = None
     verification: Verification | None = None
     int8: "Int8Report | None" = None
-    notes: tuple[str, ...] = ()  # changes to the host
+    notes: tuple[str, ...] = ()  # changes to the user's network
+    is_preview: bool = False  # from `inspect`, which checks nothing
+
+    @property
+    def model(self) -> ModelProto:
+        return self.host.proto
 
     @property
     def head(self) -> Head:
         if self.record.head is None:
             raise AttributeError("a model from `build` has no head")
         return self.record.head
+
+    @property
+    def settings(self) -> Settings:
+        return self.record.settings
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -40,6 +58,14 @@ class Result:
     @property
     def outputs(self) -> dict[str, str]:
         return {value.name: _signature(value) for value in self.model.graph.output}
+
+    def save(self, output: PathLike, *, force: bool = False) -> "Result":
+        """Write the model, and return this result with its `path`. Only `force` replaces a file that is not ours."""
+        if self.is_preview:
+            raise InputError("`inspect` does not verify, so its model is not saved. Call `append` for that.")
+        check_destination(self.host, output, (), force)
+        save(self.host, output)
+        return replace(self, path=Path(output))
 
 
 def _signature(value: ValueInfoProto) -> str:

@@ -11,6 +11,7 @@ from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.spec import options
 from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section
+from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.options import Option, Topic, flag
 from nms_onnx.spec.targets import TARGETS, Target, TargetName
 
@@ -177,14 +178,27 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
     given = read_options(keywords)
     if "tile" in given and not defaults.get("tile"):
         defaults = {**defaults, "max_det": max(defaults.get("max_det", 0), _TILED_MAX_DET)}
+    if "iou" in given and defaults.get("method") == "none":  # asking for a threshold is asking for suppression
+        defaults = {**defaults, "method": "greedy"}
     settings = Settings(**{**defaults, **given})
     if given.keys() & {"candidates", "rounds"} and not settings.device.caps_candidates:
         raise InputError("--candidates and --rounds apply to --target gpu and npu. The cpu target has no such cap.")
-    if "sigma" in given and settings.method not in ("soft", "matrix"):
+    method = METHODS[settings.method]
+    effects = {"iou": method.uses_iou, "rounds": method.uses_iou, "overlap": method.compares_boxes}
+    if "sigma" in given and not method.decays_scores:
         raise InputError("--sigma sets how scores decay. Add --method soft or --method matrix.")
+    if idle := [key for key, has_effect in effects.items() if key in given and not has_effect]:
+        raise InputError(f"{flag(idle[0])} has no effect with --method {method.name}. Leave it out, or use greedy.")
     if "tile_overlap" in given and not settings.tile:
         raise InputError("--tile-overlap applies to tiles. Give their size too, such as --tile 640x640.")
     return settings
+
+
+def as_defaults(settings: Settings) -> dict[str, Any]:
+    """Stored settings for `parse_settings`. Classes are marked as numbers, since a name can be a number too."""
+    classes = None if settings.classes is None else tuple(f"#{number}" for number in settings.classes)
+    class_conf = {f"#{number}": conf for number, conf in settings.class_conf.items()}
+    return msgspec.structs.asdict(settings) | {"classes": classes, "class_conf": class_conf}
 
 
 def parse_shape(shape: Any) -> tuple[int, int, int]:

@@ -1,0 +1,77 @@
+"""From an analysed network to a finished, verified model."""
+
+import warnings
+from dataclasses import replace
+
+from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError, in_callers_words
+from nms_onnx.graph.appended import append_nms
+from nms_onnx.host.probe import Probe
+from nms_onnx.passes.small_weights import with_small_weights
+from nms_onnx.pipeline.analysis import Analysis
+from nms_onnx.pipeline.request import Request
+from nms_onnx.pipeline.results import Result
+from nms_onnx.pushdown.plan import Plan, plain_plan, plan_pushdown
+from nms_onnx.spec.settings import Settings
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import OnnxRuntime
+from nms_onnx.verification.verify import verify_appended
+
+
+def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
+    """The model is built once. Only if its fast form fails verification is the plain one built too."""
+    probe = analysis.probe
+    if request.calibration:
+        from nms_onnx.int8.quantise import quantise  # ONNX Runtime's quantiser is slow to import
+
+        probe, report = quantise(probe, analysis.head, analysis.settings, request.calibration)
+        result = replace(_emitted(analysis, probe, int8=True), int8=report)
+    else:
+        result = _emitted(analysis, probe)
+    if not verify:
+        return result
+    try:
+        return _verified(result, analysis, probe, request)
+    except VerificationError as error:
+        if not (result.pushdown and result.pushdown.applied):
+            raise
+        plan = plain_plan(error)
+    plain = replace(_emitted(analysis, probe, result.record.int8, plan), int8=result.int8)
+    result = _verified(plain, analysis, probe, request)
+    warnings.warn(f"the model is verified, but slower than it could be: {plan.report.summary}", FallbackWarning, 3)
+    return result
+
+
+def _emitted(analysis: Analysis, probe: Probe, int8: bool = False, plan: Plan | None = None) -> Result:
+    plan = plan or plan_pushdown(probe, analysis.head, analysis.settings)
+    model, record = append_nms(probe, analysis.head, analysis.settings, analysis.names, plan.make_reader, int8)
+    if analysis.has_small_weights:
+        model = with_small_weights(model)
+    return Result(
+        probe.host.with_proto(model),
+        record,
+        reasons=analysis.reasons,
+        preprocessing=analysis.choice,
+        pushdown=plan.report,
+        notes=tuple(map(in_callers_words, analysis.notes)),
+    )
+
+
+def _verified(result: Result, analysis: Analysis, probe: Probe, request: Request) -> Result:
+    report = verify_appended(probe, result.host, result.record, request.photos, OnnxRuntime())
+    _check_something_is_found(report, analysis, len(request.photos))
+    if analysis.reopened:
+        report.notes += analysis.reopened.check(request.photos, analysis.head.preprocessing)
+    return replace(result, verification=report)
+
+
+def _check_something_is_found(report: Verification, analysis: Analysis, photo_count: int) -> None:
+    settings = analysis.settings
+    if not photo_count or report.best_score > min(settings.conf, Settings().conf):
+        return
+    problem = (
+        f"the {photo_count} photos give no detections (best score {report.best_score:.3f}) when prepared as "
+        f"{analysis.head.preprocessing or 'RGB / 255'}"
+    )
+    if settings.input == "image":
+        raise InputError(f"{problem}. Set --channels, --mean, --std and --fit as in training, or use other photos.")
+    report.notes.append(problem)

@@ -1,0 +1,34 @@
+"""From any detector file to a network with raw outputs: an ordinary one, one that ends in NMS or TopK, or our own."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nms_onnx.finished.opening import Reopened, reopen
+from nms_onnx.heads.recognition import Finding
+from nms_onnx.host.loading import Host
+from nms_onnx.pipeline.request import Request
+from nms_onnx.spec.settings import Settings, as_defaults
+
+
+@dataclass(frozen=True)
+class Opened:
+    host: Host
+    settings: Settings
+    finding: Finding | None = None  # where opening the file showed what its outputs mean
+    notes: list[str] = field(default_factory=list)
+    reopened: Reopened | None = None
+
+
+def open_detector(found: Host, request: Request) -> Opened:
+    settings = request.over()
+    reopened = reopen(found, settings, request.head, len(request.names) if request.names else None)
+    if reopened is None:
+        return Opened(found, settings)
+    own = reopened.settings_for(_changed(request.settings) | dict(request.options))  # refuses what cannot be honoured
+    finding = reopened.finding if request.head is None and request.anchors is None else None
+    return Opened(reopened.host, settings if request.settings else own, finding, list(reopened.notes), reopened)
+
+
+def _changed(settings: Settings | None) -> dict[str, Any]:
+    usual = as_defaults(Settings())
+    return {key: value for key, value in as_defaults(settings or Settings()).items() if value != usual[key]}

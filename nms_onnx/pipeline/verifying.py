@@ -1,0 +1,48 @@
+"""`verify`: a saved model against the file that it was made from."""
+
+from collections.abc import Sequence
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.finished.opening import reopen
+from nms_onnx.heads.recognition import recognise
+from nms_onnx.host.loading import Model, load
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.passes.prepare import prepare
+from nms_onnx.pipeline.request import Photos, find_photos_of
+from nms_onnx.spec.record import read_record
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import choose_runtime
+from nms_onnx.verification.verify import verify_appended
+
+
+def verify(
+    original: Model,
+    appended: Model,
+    *,
+    images: Photos | None = None,
+    runtime: str = "onnxruntime",
+    providers: Sequence[str] | str = (),
+) -> Verification:
+    """Compare `appended` with the NumPy reference's handling of `original`. Raises VerificationError if they differ."""
+    written, engine = load(appended), choose_runtime(runtime, [providers] if isinstance(providers, str) else providers)
+    record = read_record(metadata_of(written.proto), written.label)
+    if record.head is None or record.input is None:
+        raise InputError(f"{written.label} comes from `build`, which verifies as it writes. It has no original.")
+    photos, host = find_photos_of("images", images), load(original)
+    reopened = reopen(host, record.settings, record.head, record.head.scores.classes)
+    probe = prepare(reopened.host if reopened else host, record.settings, [])
+    try:
+        if probe.network != record.input:
+            raise InputError("their inputs differ.")
+        recognise(probe, record.head)
+    except InputError as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{written.label} was not made from {host.label}: {cause} Give its own original.") from error
+    report = verify_appended(probe, written, record, photos, engine, same_network=not record.int8)
+    if reopened:
+        report.notes += reopened.check(photos, record.head.preprocessing)
+    if record.int8:
+        from nms_onnx.int8.quantise import check_agreement  # ONNX Runtime's quantiser is slow to import
+
+        report.notes.append(check_agreement(probe, written, record, photos))
+    return report

@@ -1,0 +1,122 @@
+"""Choosing how photos are prepared, from the file, its weights and the user's photos (docs/preprocessing.md)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.heads.recognition import Finding
+from nms_onnx.host.probe import Probe
+from nms_onnx.media.sources import Source
+from nms_onnx.preprocessing.forms import UNSCALED, Scaling, as_flags, rescaled, usual_scalings
+from nms_onnx.preprocessing.mirror import MirrorTest, clearly_stronger
+from nms_onnx.preprocessing.plausible import Candidate, Inspector
+from nms_onnx.spec.head import Head, Preprocessing
+from nms_onnx.spec.options import flag
+from nms_onnx.spec.record import NetworkInput
+from nms_onnx.spec.settings import Settings
+
+KEYS = Preprocessing.__struct_fields__
+_MOST_PHOTOS = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    preprocessing: Preprocessing | None
+    sources: dict[str, str] = field(default_factory=dict)  # by key: you, the file, the weights, the photos, the family
+    evidence: tuple[str, ...] = ()
+
+
+def choose_preprocessing(probe: Probe, finding: Finding, settings: Settings, photos: Sequence[Source] = ()) -> Choice:
+    """What the user gives always wins. Raises InputError where the evidence contradicts every known form."""
+    given = {key: getattr(settings, key) for key in KEYS if getattr(settings, key) is not None}
+    sources = dict.fromkeys(KEYS, "you" if finding.preprocessing_given else "the family")
+    fixed = dict(given)
+    if probe.network.dtype == "uint8":  # it cannot hold scaled pixels, so the network does that itself
+        fixed = {"mean": (0,), "std": (1,)} | given
+        sources |= {"mean": "the file", "std": "the file"}
+    sources |= dict.fromkeys(given, "you")
+    if not finding.preprocessings and not given and settings.input != "image":
+        return Choice(None)
+    forms = [_completed(form, fixed, finding.head, probe.network) for form in finding.preprocessings or [None]]
+    if finding.preprocessing_given or fixed.keys() & {"mean", "std"}:
+        return Choice(_likeliest_with(forms, finding.preprocessings), sources)
+    candidate = _from_evidence(probe, finding.head, forms, photos, keeps_channels="channels" in given)
+    sources |= {"mean": candidate.source, "std": candidate.source}
+    if candidate.form.channels != forms[0].channels:
+        sources["channels"] = candidate.source
+    return Choice(candidate.form, sources, candidate.evidence)
+
+
+def _completed(form: Preprocessing | None, given: dict[str, object], head: Head, network: NetworkInput) -> Preprocessing:
+    steps = (asdict(form) if form else {}) | given
+    if missing := [flag(key) for key in KEYS if key not in steps and key != "pad"]:
+        raise InputError(
+            f"nothing says how this model's photos are prepared. Give {', '.join(missing)} as it "
+            "was trained, such as --channels rgb --mean 0 --std 255 --fit stretch."
+        )
+    try:
+        result = msgspec.convert(steps, Preprocessing)
+    except msgspec.ValidationError as error:
+        raise InputError(f"cannot use --mean and --std: {error}.") from error
+    if network.channels == 1 and max(len(result.mean), len(result.std)) > 1:
+        if not given.keys() & {"mean", "std"} and form is not head.preprocessing:
+            return replace(result, mean=result.mean[1:2], std=result.std[1:2])  # grey is mostly green
+        raise InputError(f"{network.name!r} has one channel. Give --mean and --std as one number each.")
+    if network.dtype == "uint8" and not (max(result.mean) <= 0 and (255 - min(result.mean)) / min(result.std) <= 255):
+        raise InputError(f"{network.name!r} is uint8, which cannot hold {result}. Leave out --mean and --std.")
+    if head.task.rotated and result.fit == "stretch":
+        raise InputError("stretching does not map a rotated box back to a rectangle. Use --fit letterbox or top-left.")
+    return result
+
+
+def _likeliest_with(forms: list[Preprocessing], known: Sequence[Preprocessing]) -> Preprocessing:
+    """The user's scaling, with the channel order and fit of the known form that has that scaling, if one does."""
+    for form, original in zip(forms, known, strict=False):
+        if Scaling.of(form).is_near(Scaling.of(original)):
+            return form
+    return forms[0]
+
+
+def _from_evidence(
+    probe: Probe, head: Head, forms: list[Preprocessing], photos: Sequence[Source], keeps_channels: bool
+) -> Candidate:
+    inspector = Inspector(probe)
+    candidates, doubt = inspector.candidates(forms, keeps_channels)
+    base = candidates[0].form if candidates else forms[0]
+    others = [rescaled(base, scaling) for scaling in usual_scalings(base.channels) if inspector.allows(scaling)]
+    others = [form for form in others if len(form.mean) <= probe.network.channels]
+    others = [form for form in others if not any(Scaling.of(form).is_near(Scaling.of(x.form)) for x in candidates)]
+    if photos and (others or len(candidates) > 1):
+        tried = [*(each.form for each in candidates), *others]
+        supports = MirrorTest(probe, photos, _MOST_PHOTOS).support([replace(head, preprocessing=x) for x in tried])
+        ranking = sorted(range(len(tried)), key=lambda index: -supports[index].strength.mean())
+        best = ranking[0]
+        account = f"{len(supports[best].strength)} photos give their strongest detections with {tried[best]}"
+        if doubt and len(ranking) > 1 and clearly_stronger(supports[best], supports[ranking[1]]):
+            return Candidate(tried[best], "the photos", (doubt, account))
+        if doubt:
+            raise _refusal(probe, doubt, [tried[index] for index in ranking], has_photos=True)
+        if clearly_stronger(supports[best], supports[0]):
+            known = next(index for index in ranking if index < len(candidates))
+            if clearly_stronger(supports[best], supports[known]):
+                why = f"your photos give far weaker detections with its family's {tried[known]} than with another"
+                raise _refusal(probe, why, [tried[best]], has_photos=True)
+            return Candidate(tried[known], "the photos", (account,))
+        if best == 0 and supports[0].strength.any():
+            return candidates[0]._replace(evidence=(*candidates[0].evidence, account))
+    if doubt:
+        raise _refusal(probe, doubt, [*(each.form for each in candidates), *others], has_photos=bool(photos))
+    return candidates[0]
+
+
+def _refusal(probe: Probe, why: str, forms: Sequence[Preprocessing], has_photos: bool) -> InputError:
+    shown = forms or [rescaled(Preprocessing("rgb", (0,), (1,), "stretch"), UNSCALED)]
+    photos = "" if has_photos else "Give a few of your photos with --images, and they will decide. Or "
+    return InputError(
+        f"cannot tell how {probe.host.label} takes its pixels: {why}.\n"
+        f"{photos}{'give' if photos else 'Give'} the values that it was trained with. "
+        f"Try {', or '.join(map(as_flags, shown))}."
+    )

@@ -1,0 +1,155 @@
+"""A network's first convolution: what the graph does to the input before it, and how strongly it responds."""
+
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+from PIL import Image, ImageDraw, ImageFilter
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.host.inputs import input_shape, other_feeds
+from nms_onnx.host.probe import Probe, run
+from nms_onnx.ir.editor import Editor
+from nms_onnx.preprocessing.forms import Scaling
+
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_BY_CHANNEL = ("BatchNormalization", "Cast", "Add", "Sub", "Mul", "Div")
+_PICTURE_SIDE = 256
+
+
+class Prologue(NamedTuple):
+    """What the convolution reads is input x gain + shift, by channel, after reversing the channels if `swaps`."""
+
+    gain: np.ndarray
+    shift: np.ndarray
+    swaps: bool
+
+    @property
+    def scales(self) -> bool:
+        return not (np.allclose(self.gain, 1, atol=2e-3) and np.allclose(self.shift, 0, atol=2e-3))
+
+    def __str__(self) -> str:
+        gain, shift = (",".join(dict.fromkeys(f"{value:.3g}" for value in each)) for each in (self.gain, self.shift))
+        steps = [f"a scaling, input x {gain} + {shift}"] if self.scales else []
+        return " and ".join([*steps, "a swap of red and blue"] if self.swaps else steps)
+
+    def after(self, given: Scaling) -> Scaling:
+        """What the convolution gets of pixels that the caller scales so."""
+        mean, std = (self._ordered(values) for values in given)
+        return Scaling(mean - self.shift * std / self.gain, std / self.gain)
+
+    def before(self, wanted: Scaling) -> Scaling:
+        """How the caller must scale pixels for the convolution to get them so."""
+        return Scaling(self._ordered(wanted.mean + self.shift * wanted.std), self._ordered(wanted.std * self.gain))
+
+    def _ordered(self, values: np.ndarray) -> np.ndarray:
+        return values[::-1] if self.swaps else values
+
+
+class Response(NamedTuple):
+    """Of the convolution's typical channel, to a picture with a photo's statistics."""
+
+    spread: float  # the standard deviation
+    bias: float  # how many spreads its value for an input of zeros lies from 0
+
+
+class Stem:
+    """Runs the part of a network from its input to its first convolution. Raises InputError if it has none."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        nodes = [node for node in probe.host.proto.graph.node if probe.live.intersection(node.output)]
+        first = next((node for node in nodes if "Conv" in node.op_type), None)
+        if first is None:
+            raise InputError("the network has no convolution.")
+        self._entry, self._exit = self._unquantised(first.input[0]), self._scaled_output(first, nodes)
+        self.has_response = first.op_type != "QLinearConv"  # whose output is clipped integers
+        editor = Editor(probe.host.proto)
+        if first.op_type == "Conv":  # a quantiser before it would clip inputs of another range
+            editor.set_input(editor.made_by[first.output[0]], 0, editor.tensor(self._entry))
+        self._read = editor.tensor(self._entry).apply("Identity").name
+        editor.set_outputs([self._read, self._exit])
+        self._host = probe.host.with_proto(editor.finish())
+        self._session = self._host.session(optimise=False)
+
+    def prologue(self) -> Prologue | None:
+        """None where the graph does more than scale, shift and reverse the channels."""
+        count = self._probe.network.channels
+        nothing, *units, mixed = map(self._reads, [np.zeros(count), *np.eye(count), np.arange(count) + 0.5])
+        matrix = np.array(units) - nothing  # [input channel, read channel]
+        if len(nothing) % count or not np.allclose((np.arange(count) + 0.5) @ matrix + nothing, mixed, 0.01, 1e-4):
+            return None
+        for swaps in (False, True):
+            block = matrix[::-1, :count] if swaps else matrix[:, :count]  # space-to-depth repeats the channels
+            gain = np.diag(block)
+            if (gain > 0).all() and np.allclose(block, np.diag(gain)):
+                return Prologue(gain, nothing[:count], swaps)
+        return None
+
+    def response(self, scaling: Scaling) -> Response:
+        width, height = self._probe.runs[0].size
+        picture = _picture()[np.arange(height) % _PICTURE_SIDE][:, np.arange(width) % _PICTURE_SIDE]
+        pixels = picture[..., : self._probe.network.channels]
+        values = self._channels(self._run((pixels - scaling.mean) / scaling.std)[self._exit])
+        at_zero = self._channels(self._run(np.zeros(1))[self._exit])[:, 0]
+        spreads = values.std(axis=1)
+        alive = spreads > 1e-3 * np.percentile(spreads, 90)  # training leaves some channels dead
+        if not alive.any():
+            return Response(0.0, 0.0)
+        biases = np.abs(at_zero[alive]) / spreads[alive]
+        return Response(float(np.median(spreads[alive])), float(np.median(biases)))
+
+    def _reads(self, colour: np.ndarray) -> np.ndarray:
+        """What the convolution reads at the centre of an input of one colour, by channel."""
+        values = self._run(colour)[self._read][0]
+        return values.reshape(len(values), -1)[:, prod(values.shape[1:]) // 2 + values.shape[-1] // 3].astype(float)
+
+    def _run(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        """`pixels` broadcast to [H,W,C]."""
+        network, first = self._probe.network, self._probe.runs[0]
+        image = np.broadcast_to(pixels, (*first.size[::-1], network.channels)).astype(network.dtype)
+        image = image.transpose(2, 0, 1) if network.axes.endswith("chw") else image
+        batch = np.ascontiguousarray(np.broadcast_to(image, input_shape(network, first.batch, first.size)))
+        return run(self._host, self._session, {network.name: batch, **other_feeds(self._host.proto, first.batch)})
+
+    @staticmethod
+    def _channels(maps: np.ndarray) -> np.ndarray:
+        """[C,n]: a sample of the first image's cells, away from the padded border."""
+        inner = maps[0, :, 1:-1, 1:-1] if maps.ndim == 4 and min(maps.shape[2:]) > 2 else maps[0]
+        values = inner.reshape(len(inner), -1)
+        return np.nan_to_num(values[:, :: values.shape[1] // 8191 + 1].astype(float))
+
+    def _unquantised(self, name: str) -> str:
+        made_by = self._probe.made_by
+        while name in made_by and made_by[name].op_type in _QUANTISERS:
+            name = made_by[name].input[0]
+        return name
+
+    def _scaled_output(self, convolution: NodeProto, nodes: list[NodeProto]) -> str:
+        """The convolution's output after the batch normalisation, scale or bias that belongs to it."""
+        name = convolution.output[0]
+        while True:
+            readers = [node for node in nodes if name in node.input]
+            if len(readers) != 1 or readers[0].op_type not in _BY_CHANNEL:
+                return name
+            if any(prod(self._probe.shape(each)[-2:]) > 1 for each in readers[0].input[1:] if self._is_map(each, name)):
+                return name
+            name = readers[0].output[0]
+
+    def _is_map(self, operand: str, own: str) -> bool:
+        return operand != own and len(self._probe.shape(operand)) > 1
+
+
+@cache
+def _picture() -> np.ndarray:
+    """Overlapping discs, slightly blurred: the usual model of a photo's contrast, colours and edges."""
+    random = np.random.default_rng(0)
+    picture = Image.new("RGB", (_PICTURE_SIDE, _PICTURE_SIDE), (114, 114, 114))
+    pen = ImageDraw.Draw(picture)
+    for radius in sorted(64 / np.sqrt(random.uniform(1, 400, 2000)), reverse=True):
+        x, y = random.uniform(0, _PICTURE_SIDE, 2)
+        colour = (114 + random.normal(0, 62) + random.normal(0, 20, 3)).clip(0, 255)
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), tuple(colour.astype(int).tolist()))
+    return np.asarray(picture.filter(ImageFilter.GaussianBlur(0.8)), np.float32)
