@@ -8,33 +8,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.accuracy import Accuracy
-    from nms_onnx.spec.keywords import AppendOptions
-    from nms_onnx.spec.keywords import BuildOptions
+    from nms_onnx.arrays.batched import batched_nms
+    from nms_onnx.arrays.textbook import nms
+    from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError
+    from nms_onnx.base.timing import Timing
+    from nms_onnx.deploy.triton import TritonModel, write_triton_repository
+    from nms_onnx.int8.quantise import Int8Report
+    from nms_onnx.measure.accuracy import Accuracy, evaluate
+    from nms_onnx.measure.speed import bench
+    from nms_onnx.pipeline.api import append, inspect, write_head
+    from nms_onnx.pipeline.building import build
+    from nms_onnx.pipeline.results import Result
+    from nms_onnx.pipeline.verifying import verify
+    from nms_onnx.pushdown.plan import Pushdown
     from nms_onnx.runtime.detections import Detections
     from nms_onnx.runtime.detector import Detector
-    from nms_onnx.base.errors import FallbackWarning
-    from nms_onnx.spec.head import Head
-    from nms_onnx.base.errors import InputError
-    from nms_onnx.int8.quantise import Int8Report
-    from nms_onnx.spec.head import Preprocessing
-    from nms_onnx.pushdown.plan import Pushdown
-    from nms_onnx.pipeline.results import Result
+    from nms_onnx.spec.head import Head, Preprocessing
+    from nms_onnx.spec.keywords import AppendOptions, BuildOptions
     from nms_onnx.spec.settings import Settings
-    from nms_onnx.base.timing import Timing
-    from nms_onnx.deploy.triton import TritonModel
     from nms_onnx.verification.report import Verification
-    from nms_onnx.base.errors import VerificationError
-    from nms_onnx.pipeline.api import append
-    from nms_onnx.arrays.batched import batched_nms
-    from nms_onnx.measure.speed import bench
-    from nms_onnx.pipeline.building import build
-    from nms_onnx.measure.accuracy import evaluate
-    from nms_onnx.pipeline.api import inspect
-    from nms_onnx.arrays.textbook import nms
-    from nms_onnx.pipeline.verifying import verify
-    from nms_onnx.pipeline.api import write_head
-    from nms_onnx.deploy.triton import write_triton_repository
 
 __version__ = "0.1.0"
 

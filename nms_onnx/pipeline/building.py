@@ -41,7 +41,9 @@ def built(request: Request, sizes: tuple[int, int, int] | None, verify: bool) ->
     whole, names = request.over(), request.names
     settings = Settings(**{key: getattr(whole, key) for key in SELECTION_OPTIONS})
     if settings.device.needs_constant_shapes and sizes is None:
-        raise InputError("--target npu needs constant shapes. Give batch, boxes and classes, such as --shape 1,8400,80.")
+        raise InputError(
+            "--target npu needs constant shapes. Give them, such as --shape 1,8400,80."
+        )
     if sizes and names and len(names) != sizes[2]:
         raise InputError(f"--names gives {len(names)} names, but --shape has {sizes[2]} classes.")
     settings = number_classes(settings, names, sizes[2] if sizes else len(names or ()) or None)

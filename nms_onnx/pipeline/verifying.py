@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from nms_onnx.base.errors import InputError
 from nms_onnx.finished.opening import reopen
 from nms_onnx.heads.recognition import recognise
-from nms_onnx.host.loading import Model, load
-from nms_onnx.ir.topology import metadata_of
+from nms_onnx.host.loading import Model, load, load_written
 from nms_onnx.passes.prepare import prepare
+from nms_onnx.passes.sizing import resized_like
 from nms_onnx.pipeline.request import Photos, find_photos_of
-from nms_onnx.spec.record import read_record
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import choose_runtime
 from nms_onnx.verification.verify import verify_appended
@@ -24,16 +23,15 @@ def verify(
     providers: Sequence[str] | str = (),
 ) -> Verification:
     """Compare `appended` with the NumPy reference's handling of `original`. Raises VerificationError if they differ."""
-    written, engine = load(appended), choose_runtime(runtime, [providers] if isinstance(providers, str) else providers)
-    record = read_record(metadata_of(written.proto), written.label)
+    written, record = load_written(appended)
+    engine = choose_runtime(runtime, [providers] if isinstance(providers, str) else providers)
     if record.head is None or record.input is None:
         raise InputError(f"{written.label} comes from `build`, which verifies as it writes. It has no original.")
     photos, host = find_photos_of("images", images), load(original)
     reopened = reopen(host, record.settings, record.head, record.head.scores.classes)
     probe = prepare(reopened.host if reopened else host, record.settings, [])
     try:
-        if probe.network != record.input:
-            raise InputError("their inputs differ.")
+        probe = resized_like(probe, record.input)
         recognise(probe, record.head)
     except InputError as error:
         cause = str(error).splitlines()[0]

@@ -50,7 +50,9 @@ def choose_preprocessing(probe: Probe, finding: Finding, settings: Settings, pho
     return Choice(candidate.form, sources, candidate.evidence)
 
 
-def _completed(form: Preprocessing | None, given: dict[str, object], head: Head, network: NetworkInput) -> Preprocessing:
+def _completed(
+    form: Preprocessing | None, given: dict[str, object], head: Head, network: NetworkInput
+) -> Preprocessing:
     steps = (asdict(form) if form else {}) | given
     if missing := [flag(key) for key in KEYS if key not in steps and key != "pad"]:
         raise InputError(

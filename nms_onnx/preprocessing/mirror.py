@@ -15,9 +15,9 @@ from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe, run
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
+from nms_onnx.reference import greedy_nms, iou
 from nms_onnx.reference.decode import decode
 from nms_onnx.reference.preprocess import Placement, preprocess
-from nms_onnx.reference import greedy_nms, iou
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.head import Head, Preprocessing
 
