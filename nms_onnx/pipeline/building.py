@@ -13,7 +13,7 @@ from nms_onnx.spec.keywords import BuildOptions
 from nms_onnx.spec.names import NamesSource, number_classes
 from nms_onnx.spec.options import flag
 from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings, parse_shape
-from nms_onnx.verification.verify import verify_standalone
+from nms_onnx.verification.standalone import verify_standalone
 
 
 def build(
