@@ -2,8 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import product
@@ -70,15 +69,14 @@ def preset_forms(name: str) -> list[Form]:
     return read_forms(name)
 
 
-def candidate_presets(anchors: Any) -> Iterator[list[Form]]:
-    """The forms of each preset or, with `anchors`, of each whose own anchors they can replace."""
-    parsed = None if anchors is None else _parse_anchors(anchors)
-    for name in preset_names():
-        if parsed is None:
-            yield preset_forms(name)
-        elif preset_forms(name)[0].head.grid.anchors:
-            with suppress(InputError):  # it has another number of levels
-                yield read_forms(name, parsed)
+def candidate_presets(anchors: Any) -> list[list[Form]]:
+    """The forms of each preset or, with `anchors`, of those that have as many levels of anchors."""
+    if anchors is None:
+        return [preset_forms(name) for name in preset_names()]
+    parsed = _parse_anchors(anchors)
+    grids = {name: preset_forms(name)[0].head.grid for name in preset_names()}
+    names = [name for name, grid in grids.items() if len(grid.anchors) == len(parsed)] or ["yolov5-raw", "yolov3-raw"]
+    return [read_forms(name, parsed) for name in names]
 
 
 def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:

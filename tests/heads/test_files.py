@@ -2,7 +2,9 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
+from nms_onnx.heads.recognition import recognise
 from tests import builders
+from tests.heads.support import found, probed
 from tests.support import assert_proven, cli, saved
 
 OWN = """\
@@ -87,7 +89,7 @@ def test_a_new_family_takes_no_code(tmp_path):
 def test_the_file_that_inspect_writes_gives_the_same_head(tmp_path, capsys, preset):
     model, file = saved(builders.FAMILIES[preset](), tmp_path / "model.onnx"), tmp_path / "head.toml"
     assert cli(capsys, "inspect", model, "--head", preset, "--write-head", file).status == 0
-    assert nms_onnx.inspect(model, head=file).head == nms_onnx.inspect(model, head=preset).head
+    assert found(model, file) == found(model, preset)
 
 
 def test_a_starter_for_an_unsettled_model_says_so_and_replaces_nothing(tmp_path):
@@ -95,3 +97,40 @@ def test_a_starter_for_an_unsettled_model_says_so_and_replaces_nothing(tmp_path)
     with pytest.raises(InputError, match="exists"):
         nms_onnx.write_head(builders.yolov8(), tmp_path / "head.toml")
     assert "retinaface" in (tmp_path / "head.toml").read_text()
+
+
+def odd_anchors(net):
+    return [net.conv(x, builders.FEATURES, 3 * 9, bias=-1.0) for x in net.levels[:1]]
+
+
+def seventeen_bins(net):
+    return [y for x in net.levels for y in (net.branch(x, 68), net.branch(x, 5).apply("Sigmoid"))]
+
+
+def ssd(net):
+    return [
+        net.branch(x, anchors * width) for x, anchors in zip(net.levels, (4, 6, 4), strict=True) for width in (4, 7)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "fields", "classes"),
+    [
+        (odd_anchors, {"box", "objectness", "classes"}, 4),
+        (seventeen_bins, {"box", "classes"}, 5),
+        (ssd, {"box", "classes"}, 7),
+    ],
+)
+def test_a_starter_for_an_unknown_model_fits_it_and_names_every_output(tmp_path, outputs, fields, classes):
+    net = builders.Net()
+    host = net.model(outputs(net))
+    assert "guess" in nms_onnx.write_head(host, tmp_path / "head.toml")
+    head = found(host, tmp_path / "head.toml")
+    assert (set(head.fields), head.scores.classes) == (fields, classes)
+    assert {name for output in head.outputs for name in output.names} == {each.name for each in host.graph.output}
+
+
+def test_a_starter_does_not_turn_usual_preprocessing_into_the_users_word(tmp_path):
+    nms_onnx.write_head(builders.yolox(), tmp_path / "head.toml")
+    finding = recognise(probed(builders.yolox()), tmp_path / "head.toml")
+    assert (finding.preprocessing_given, len(finding.preprocessings)) == (False, 2)
