@@ -1,6 +1,6 @@
 """The model that `append` writes: a host, and every stage joined to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from onnx import ModelProto
@@ -9,12 +9,13 @@ from nms_onnx import __version__
 from nms_onnx.graph.decode import decode, score_bound
 from nms_onnx.graph.filter import emit_thresholds
 from nms_onnx.graph.image import Placement, boxes_to_source, declared_frames, emit_image_input, points_to_source
-from nms_onnx.graph.joining import finish_model
-from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs, packed_metadata
+from nms_onnx.graph.joining import consumer_metadata, finish_model
+from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs
 from nms_onnx.graph.masks import declared_masks, emit_masks
 from nms_onnx.graph.priors import level_shapes
 from nms_onnx.graph.reading import Extent, Reader
 from nms_onnx.graph.stages import Source, emit_selection
+from nms_onnx.graph.tiled import in_tiles
 from nms_onnx.heads.fitting import level_boxes
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
@@ -26,6 +27,7 @@ from nms_onnx.spec import record as metadata
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.tiles import tile_settings
 
 MakeReader = Callable[[Builder, Probe, Head, Extent], Reader]
 
@@ -38,14 +40,16 @@ def append_nms(
     make_reader: MakeReader = Reader,
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
+    if settings.tile:
+        return in_tiles(*append_nms(probe, head, tile_settings(settings), names, make_reader, int8), settings)
     editor, network = _editor_for(probe, settings), probe.network
     g, batch = editor.g, _declared_batch(editor, network)
     placement = _take_frames(editor, settings, head, network, batch) if settings.input == "image" else None
     reader = make_reader(g, probe, head, measure_extent(g, probe, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
-    candidates, selection, taps = emit_selection(_source(reader), thresholds, settings)
+    _, selection, taps = emit_selection(_source(reader), thresholds, settings)
     with g.stage("output"):
-        boxes, extras = _in_frame(candidates.boxes, candidates.extras, head, placement)
+        boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)
     if settings.masks:
         _finish_masks(reader, settings, placement)
@@ -81,7 +85,9 @@ def _take_frames(editor: Editor, settings: Settings, head: Head, network: Networ
 def _source(reader: Reader) -> Source:
     classes, rotated = reader.head.scores.classes or 1, reader.head.task.rotated
     bound = partial(score_bound, reader)
-    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, partial(decode, reader))
+    points = reader.head.keypoints
+    keypoints = (points.count or 0, points.values) if reader.head.task.has_keypoints else None
+    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, partial(decode, reader), keypoints)
 
 
 def _in_frame(
@@ -103,15 +109,6 @@ def _finish_masks(reader: Reader, settings: Settings, placement: Placement | Non
             height, width = reader.probe.shape(str(reader.head.masks.prototypes))[2:]
             cells = width, height
         g.named(emit_masks(g, settings, placement or Placement(size, size, (0, 0), size), cells), "det_masks")
-
-
-def consumer_metadata(record: metadata.Record, found: Mapping[str, str]) -> dict[str, str]:
-    """The entries that other programs read, given those `found` in the model."""
-    if record.settings.layout != "packed":
-        return {}
-    assert record.head and record.input
-    entries = packed_metadata(record.head, record.input, record.names) | {"end2end": "True"}
-    return entries | {"stride": found.get("stride", entries["stride"])}
 
 
 def measure_extent(g: Builder, probe: Probe, head: Head) -> Extent:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx import ModelProto, ValueInfoProto
 
+from nms_onnx.graph.layouts import packed_metadata
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declared
@@ -20,3 +21,12 @@ def finish_model(
         used = {name for node in editor.g.nodes for name in topology.reads(node)}
         editor.inputs += [declared(name, FLOAT, [1]) for name in (record.taps.conf, record.taps.iou) if name in used]
     return editor.finish()
+
+
+def consumer_metadata(record: metadata.Record, found: Mapping[str, str]) -> dict[str, str]:
+    """The entries that other programs read, given those `found` in the model."""
+    if record.settings.layout != "packed":
+        return {}
+    assert record.head and record.input
+    entries = packed_metadata(record.head, record.input, record.names) | {"end2end": "True"}
+    return entries | {"stride": found.get("stride", entries["stride"])}

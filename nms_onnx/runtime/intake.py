@@ -7,6 +7,7 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.reference.preprocess import Placement, place
+from nms_onnx.reference.tiles import windows
 from nms_onnx.runtime.preprocessing import placed_planes, to_tensor
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
@@ -49,8 +50,10 @@ class Intake(NamedTuple):
         return self._place((frames.shape[2], frames.shape[1]))
 
     def check_shape(self, photo: np.ndarray, label: object) -> None:
-        """Refuse a photo that would be padded into the fixed frame, and shrunk much further with it."""
+        """Refuse a photo that needs too many tiles, or that would be padded into the fixed frame and shrunk with it."""
         size, frame = (photo.shape[1], photo.shape[0]), self.settings.frame
+        if self.settings.tile:
+            windows(frame or size, self.settings)
         if frame is None or self.settings.tile:
             return
         longer = int(size[1] > size[0])  # rounding tells least on this side

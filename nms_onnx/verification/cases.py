@@ -1,7 +1,6 @@
 """The inputs that a model is verified on."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from nms_onnx.base.progress import track
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.media.photos import read_photo
+from nms_onnx.media.sources import Source
 from nms_onnx.reference.preprocess import resize
 from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
@@ -32,7 +32,7 @@ def steps_of(record: Record) -> Preprocessing:
     return (record.head and record.head.preprocessing) or COMMON_PREPROCESSING
 
 
-def detector_cases(original: Probe, record: Record, photos: Sequence[Path]) -> Iterator[Case]:
+def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) -> Iterator[Case]:
     """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free."""
     network = record.input
     assert network is not None

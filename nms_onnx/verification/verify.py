@@ -1,7 +1,6 @@
-"""Verifying a model from `append` against its original, or one from `build` against its own inputs."""
+"""Verifying a model from `append` against its original."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,7 +9,8 @@ from onnx import TensorProto
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, Probe
-from nms_onnx.reference.decode import Decoded, decode
+from nms_onnx.media.sources import Source
+from nms_onnx.reference.decode import decode
 from nms_onnx.reference.preprocess import Placement, place, preprocess
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
@@ -18,26 +18,36 @@ from nms_onnx.verification.cases import Case, detector_cases, steps_of
 from nms_onnx.verification.checking import Checker, located
 from nms_onnx.verification.masks import compare_masks
 from nms_onnx.verification.report import Verification
-from nms_onnx.verification.runtimes import OnnxRuntime, Runtime
-from nms_onnx.verification.samples import generated_boxes
+from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.selection import compare_output
+from nms_onnx.verification.standalone import verify_standalone as verify_standalone
+from nms_onnx.verification.tiles import check_merging, one_tile
 
 _GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
 _MASK_LEVELS = {FLOAT32.name: 2, FLOAT16.name: 32}  # of 255. In float16 a sample's position is coarse.
 
 
 def verify_appended(
-    original: Probe, appended: Host, record: Record, photos: Sequence[Path], runtime: Runtime, same_network: bool = True
+    original: Probe,
+    appended: Host,
+    record: Record,
+    photos: Sequence[Source],
+    runtime: Runtime,
+    same_network: bool = True,
 ) -> Verification:
     """Raises VerificationError at the first difference. Without `same_network` only the selection is compared."""
     head, network = record.head, record.input
     assert head and network
     halves = TensorProto.FLOAT16 in original.types.values()
     tolerance = FLOAT16 if halves or not runtime.full_precision else FLOAT32
+    if record.settings.tile:
+        report = verify_appended(original, *one_tile(appended, record), photos, runtime, same_network)
+        check_merging(original, appended, record, photos, runtime, tolerance, report)
+        return report
     inputs = f"{len(photos)} photo{'s' * (len(photos) > 1)} and generated input" if photos else "generated input"
     report = Verification(runtime.name, inputs, tolerance.name, same_network)
     checker = Checker(appended, record, runtime, tolerance, report)
-    run_original = runtime.open(original.host)
+    run_original = runtime.open(original.reference)
     for number, case in enumerate(detector_cases(original, record, photos)):
         with located(f"verification failed on {case.label}"):
             outputs, feeds, placement, truth = checker.run(case, record.settings), case.feeds, None, None
@@ -57,34 +67,9 @@ def verify_appended(
                     best = (np.fmax.reduce(each.scores, axis=None, initial=0) for each in truth)
                     report.best_score = max(report.best_score, *map(float, best))
             checker.check(case, outputs, truth, placement)
-    _concluded(report)
+    checker.conclude()
     with located("verification failed"):
         checker.check_crowd(case, outputs, placement)
-    return report
-
-
-def verify_standalone(model: Host, record: Record, shape: tuple[int, int, int] | None) -> Verification:
-    runtime = OnnxRuntime()
-    report = Verification(runtime.name, "generated boxes", FLOAT32.name)
-    checker = Checker(model, record, runtime, FLOAT32, report)
-    classes = max([len(record.names or ()), *(number + 2 for number in record.settings.mentioned_classes), 3])
-    for seed, sizes in enumerate([shape] if shape else [(3, 200, classes), (1, 1000, 1), (2, 0, 2)]):
-        feeds = generated_boxes(*sizes, seed)
-        case = Case(f"generated boxes of shape {list(sizes)}", feeds, sizes[0], blank=not sizes[1])
-        truth = [Decoded(boxes, scores, None) for boxes, scores in zip(feeds["boxes"], feeds["scores"], strict=True)]
-        with located(f"verification failed on {case.label}"):
-            checker.check(case, checker.run(case, record.settings), truth, None)
-    return _concluded(report)
-
-
-def _concluded(report: Verification) -> Verification:
-    if not report.detections:
-        raise VerificationError(
-            "verification proves nothing: no input gave a detection to compare, even with the thresholds lowered. "
-            "Give photos with --images, or more --candidates if the model has a cap."
-        )
-    if not report.suppressed:
-        report.notes.append("no box was suppressed even at IoU 0, so suppression itself was not exercised")
     return report
 
 

@@ -153,6 +153,6 @@ def test_the_plain_pair_needs_preprocessing_for_image_input():
 
 
 def test_photos_without_detections_stop_an_image_model(tmp_path, photos):
-    with pytest.raises(nms_onnx.InputError, match=r"no detections .* assumed preprocessing"):
+    with pytest.raises(nms_onnx.InputError, match="give no detections"):
         nms_onnx.append(builders.yolov8(class_bias=-12), tmp_path / "out.onnx", input="image", images=photos)
     assert not (tmp_path / "out.onnx").exists()

@@ -1,0 +1,133 @@
+"""`--tile`: the model for one tile, put in a Loop over the frame's tiles, and a second selection that merges them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+
+from nms_onnx.graph.filter import Candidates, Thresholds, emit_thresholds
+from nms_onnx.graph.image import declared_frames
+from nms_onnx.graph.joining import consumer_metadata, finish_model
+from nms_onnx.graph.layouts import emit_outputs
+from nms_onnx.graph.masks import declared_masks
+from nms_onnx.graph.seams import Tiling, emit_tiling, moved, outlines, scores_at_seams
+from nms_onnx.graph.selection import Form, select_again
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
+from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.record import IMAGE_INPUT, Record
+from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.tiles import IN_LOOP, edge_reach
+
+
+def in_tiles(tile_model: ModelProto, tile_record: Record, settings: Settings) -> tuple[ModelProto, Record]:
+    """`tile_model` was written with `tile_settings(settings)` and a batch of one."""
+    editor, head, old = Editor(tile_model, "tiles"), tile_record.head, tile_record.taps
+    assert head
+    g, thresholds = editor.g, emit_thresholds(editor.g, settings, head.scores.classes or 1)
+    stored = None if thresholds.stored is None else thresholds.stored.name
+    taps = replace(old, conf=thresholds.conf.name, iou=thresholds.iou.name, class_conf=stored)
+    record = replace(tile_record, settings=settings, taps=taps)
+
+    # The tiles and the merging read the same thresholds, which stay outside the loop where they can be fed.
+    shared = {old.conf: taps.conf, old.iou: taps.iou, str(old.class_conf): str(stored)}
+    editor.inputs = [
+        declared_frames(settings, 1) if value.name == IMAGE_INPUT else value
+        for value in editor.inputs
+        if value.name not in shared
+    ]
+    tile_graph = _taken_out(editor, shared)
+    pool = _loop(g, tile_graph, record)
+    with g.stage("merge"):
+        outputs = _merged(pool, thresholds, head, settings)
+    return finish_model(editor, outputs, record, consumer_metadata(record, editor.metadata)), record
+
+
+def _taken_out(editor: Editor, shared: dict[str, str]) -> GraphProto:
+    """The editor's nodes and weights as a graph. Runtimes prepare only the weights that lie beside their nodes."""
+    fed = {value.name for value in editor.inputs}
+    weights = [tensor for name, tensor in editor.weights.items() if name not in fed and name not in shared]
+    graph = helper.make_graph(editor.nodes, "tile", [], [], weights)
+    editor.nodes, editor.weights = [], {name: tensor for name, tensor in editor.weights.items() if name in fed}
+    topology.rename(graph, IN_LOOP | shared)
+    return graph
+
+
+def _loop(g: Builder, graph: GraphProto, record: Record) -> Candidates:
+    """Every tile's detections, one after another. Each table starts with a blank row, and so is never empty."""
+    assert record.head
+    starts = [np.zeros((1, 6), np.float32), *_blank_rows(record.head, record.settings)]
+    kinds = [helper.np_dtype_to_tensor_dtype(start.dtype) for start in starts]
+    tiling, body = emit_tiling(g, record.settings), g.subgraph()
+    with body.stage("each"):
+        run, go_on, *tables = (
+            body.tensor(body.fresh_name(name)) for name in ("run", "go_on", *["so_far"] * len(starts))
+        )
+        grown = _one_run(run, Tiling(*(body.tensor(each.name) for each in tiling)), tables, record)
+        goes_on = go_on.apply("Identity")
+    graph.node.extend(body.nodes)
+    graph.input.extend([declared(run.name, INT64, []), declared(go_on.name, BOOL, []), *_tables(tables, kinds)])
+    graph.output.extend([declared(goes_on.name, BOOL, []), *_tables(grown, kinds)])
+    topology.sort_nodes(graph)
+    _, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), tiling.runs, True, *starts, body=graph)
+    return Candidates(boxes, scores, classes, extras[0] if extras else None)
+
+
+def _blank_rows(head: Head, settings: Settings) -> list[np.ndarray]:
+    rows = [np.zeros((1, head.task.box_width), np.float32), np.zeros((1, 1), np.float32), np.zeros((1, 1), np.int64)]
+    if settings.masks:
+        rows.append(np.zeros((1, settings.masks**2), np.uint8))
+    elif head.task.has_keypoints:
+        rows.append(np.zeros((1, head.width("keypoints")), np.float32))
+    return rows
+
+
+def _tables(tensors: Sequence[Tensor], kinds: Sequence[int]) -> list[ValueInfoProto]:
+    return [declared(tensor.name, kind, [None, None]) for tensor, kind in zip(tensors, kinds, strict=True)]
+
+
+def _one_run(run: Tensor, tiling: Tiling, tables: Sequence[Tensor], record: Record) -> list[Tensor]:
+    """Cut out a tile, and add what is found in it to `tables`: the whole frame's outlines, and then the candidates."""
+    g, head, settings, (whole, *pool) = run.g, record.head, record.settings, tables
+    assert head and record.input
+    window = tiling.window(run)
+    crop = g.tensor(IMAGE_INPUT).apply("Slice", window.slice(0, 2, 0), window.slice(2, 4, 0), [2, 1])
+    g.named(crop.reshape(1, 0, 0, len(settings.frame_format)), IN_LOOP[IMAGE_INPUT])
+
+    count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
+    found = moved(_found(g, count, head), window, head)
+    own = outlines(found, head.task.rotated, settings.agnostic)
+    scores = scores_at_seams(own, whole, window, tiling.frame, edge_reach(settings, record.input))
+    first = (run < 1).cast(INT64)
+    grown = [g.concat([whole, own], 0).slice(0, whole.dim(0) + count * first, 0)]
+    return grown + [g.concat(pair, 0) for pair in zip(pool, found._replace(scores=scores), strict=False)]
+
+
+def _found(g: Builder, count: Tensor, head: Head) -> Candidates:
+    """The first `count` detections of the tile's model, each flattened to one row."""
+
+    def rows(output: str) -> Tensor:
+        return g.tensor(IN_LOOP[output]).slice(0, count, 1).reshape(count, -1)
+
+    extra = "det_masks" if head.task.has_masks else head.task.output
+    return Candidates(
+        rows("det_boxes"), rows("det_scores"), rows("det_classes").cast(INT64), rows(extra) if extra else None
+    )
+
+
+def _merged(pool: Candidates, thresholds: Thresholds, head: Head, settings: Settings) -> list[ValueInfoProto]:
+    masks, keypoints = pool.extras if head.task.has_masks else None, None
+    pool = pool._replace(extras=None) if masks is not None else pool
+    if pool.extras is not None:
+        keypoints = head.keypoints.count or 0, head.keypoints.values
+        pool = pool._replace(extras=pool.extras.reshape(-1, *keypoints))
+    form = Form(1, -1, head.scores.classes or 1, head.task.rotated, keypoints)
+    selection = select_again(pool, thresholds, settings, form)
+    if masks is None:
+        return emit_outputs(selection, selection.boxes, selection.extras, None, head, settings, 1)
+    assert settings.masks
+    rows = selection.rows - (selection.rows > 0).cast(INT64)  # the pool's own first row is blank too
+    masks.g.named(masks.take(rows).reshape(1, -1, settings.masks, settings.masks), "det_masks")
+    return [*emit_outputs(selection, selection.boxes, None, None, None, settings, 1), declared_masks(settings, 1)]

@@ -1,0 +1,32 @@
+"""`--tile`: the numbers that define tiling, and the model that runs on one tile (docs/image-input.md)."""
+
+from msgspec.structs import replace
+
+from nms_onnx.spec.methods import GREEDY, NONE
+from nms_onnx.spec.record import IMAGE_INPUT, OUTPUT_NAMES, NetworkInput
+from nms_onnx.spec.settings import Settings
+
+CUT_PENALTY = 0.5  # the factor on the score of a box that a tile's edge cuts
+COVERED = 0.7  # a cut box with more of its area inside a better box from the whole frame is a piece of that object
+
+# Inside the loop, the input and outputs of the model for one tile have these names.
+IN_LOOP = {name: f"tile/{name}" for name in (IMAGE_INPUT, *OUTPUT_NAMES)}
+
+
+def tile_settings(settings: Settings) -> Settings:
+    """Those of the model for one tile. A method that changes scores or boxes is applied only once, in merging."""
+    method = settings.method if settings.method == GREEDY.name else NONE.name
+    return replace(settings, tile=None, frame=None, layout="tensors", method=method)
+
+
+def tile_steps(settings: Settings) -> tuple[int, int]:
+    """The longest step from one tile to the next, across and down."""
+    assert settings.tile
+    across, down = (max(side - round(side * settings.tile_overlap), 1) for side in settings.tile)
+    return across, down
+
+
+def edge_reach(settings: Settings, network: NetworkInput) -> float:
+    """How near a tile's edge a box counts as cut, in frame pixels: two of the network's own."""
+    assert settings.tile
+    return 2 * max(settings.tile[0] / network.size[0], settings.tile[1] / network.size[1])

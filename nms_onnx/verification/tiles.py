@@ -1,0 +1,141 @@
+"""A tiled model: the model inside its loop, which is verified like any other, and the cutting and merging around it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from nms_onnx.base.errors import VerificationError
+from nms_onnx.host.inputs import other_feeds
+from nms_onnx.host.loading import Host
+from nms_onnx.host.probe import Feeds, Probe
+from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.media.photos import read_photo
+from nms_onnx.media.sources import Source
+from nms_onnx.reference.layouts import Final
+from nms_onnx.reference.preprocess import resize
+from nms_onnx.reference.selection import Candidates, class_thresholds
+from nms_onnx.reference.tiles import pooled, windows
+from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.outputs import read_rows
+from nms_onnx.spec.record import IMAGE_INPUT, Record
+from nms_onnx.spec.tiles import IN_LOOP, edge_reach, tile_settings, tile_steps
+from nms_onnx.verification.candidates import Tapped, Tolerance
+from nms_onnx.verification.checking import located
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import Runtime
+from nms_onnx.verification.samples import generated_photos
+from nms_onnx.verification.selection import SelectionCheck
+from nms_onnx.verification.tapping import with_confidence
+
+_INTEGERS = {"num_dets": TensorProto.INT32, "det_classes": TensorProto.INT32, "det_masks": TensorProto.UINT8}
+
+
+def one_tile(tiled: Host, record: Record) -> tuple[Host, Record]:
+    """The model that the loop runs on each tile, taken out of it."""
+    editor = Editor(tiled.proto)
+    body = _body(_loop_of(editor.nodes))
+    editor.nodes, editor.made_by = list(body.node), topology.producers(body.node)
+    editor.weights |= {tensor.name: tensor for tensor in body.initializer}
+    editor.inputs = [value for value in editor.inputs if value.name != IMAGE_INPUT]
+    editor.cut(IN_LOOP[IMAGE_INPUT], TensorProto.UINT8, [1, "height", "width", len(record.settings.frame_format)])
+    editor.set_outputs(IN_LOOP[name] for name in _tile_outputs(body))
+    editor.rename({inside: name for name, inside in IN_LOOP.items()})
+    return tiled.with_proto(editor.finish()), replace(record, settings=tile_settings(record.settings))
+
+
+def check_merging(
+    original: Probe,
+    tiled: Host,
+    record: Record,
+    photos: Sequence[Source],
+    runtime: Runtime,
+    tolerance: Tolerance,
+    report: Verification,
+) -> None:
+    """On a frame of three by two tiles, at a threshold so low that boxes are cut, kept and merged."""
+    settings = record.settings
+    assert settings.tile and record.input
+    conf = min(settings.conf, settings.conf if report.lowest_conf is None else report.lowest_conf) / 4
+    tiled = tiled.with_proto(with_confidence(tiled.proto, record, conf))
+    record = replace(record, settings=replace(settings.at_confidence(conf), frame=None))
+    (width, height), (across, down) = settings.tile, tile_steps(settings)
+    size = width + across + across // 5 + 1, height + down // 3 + 1
+    photo = resize(read_photo(photos[0]), size) if photos else generated_photos(1, size)[0]
+    frame, others = intake_of(record, tiled.label).prepare(photo)[0], other_feeds(original.host.proto, 1)
+    parts = windows(size, settings)
+    with located(f"verification failed on a frame of {len(parts) - 1} tiles"):
+        outputs = runtime.open(tiled.with_proto(_with_each_tile(tiled.proto)))({IMAGE_INPUT: frame, **others})
+        each = {name: outputs[f"each {name}"][:, 0] for name in IN_LOOP if f"each {name}" in outputs}
+        if len(each["num_dets"]) != len(parts):
+            raise VerificationError(f"the loop runs {len(each['num_dets'])} times, and should {len(parts)}.")
+        alone, tile_record = one_tile(tiled, record)
+        run_alone = runtime.open(alone)
+        for number, (left, top, right, bottom) in enumerate(parts):
+            expected = run_alone({IMAGE_INPUT: frame[:, top:bottom, left:right].copy(), **others})["det_scores"]
+            if not np.isclose(each["det_scores"][number, 0], expected[0, 0], *tolerance.score[::-1]):
+                raise VerificationError(f"run {number} of the loop does not look at {parts[number]}.")
+        found = [_final(each, number, tile_record) for number in range(len(parts))]
+        pool = pooled(found, parts, edge_reach(settings, record.input), settings.agnostic)
+        check = SelectionCheck(record, record.settings, tolerance, runtime.orders_ties, None)
+        check.compare(outputs, [_candidates(pool, record)], report)
+        if settings.masks:
+            masks = np.concatenate([each["det_masks"][number, : len(own.scores)] for number, own in enumerate(found)])
+            _compare_masks(outputs, record, pool, masks)
+
+
+def _loop_of(nodes: Sequence[NodeProto]) -> NodeProto:
+    for node in nodes:
+        if node.op_type == "Loop" and IN_LOOP[IMAGE_INPUT] in topology.producers(_body(node).node):
+            return node
+    raise VerificationError("the loop over tiles that the metadata names is gone. Run `append` again.")
+
+
+def _body(loop: NodeProto) -> GraphProto:
+    return next(topology.subgraphs(loop))
+
+
+def _tile_outputs(body: GraphProto) -> list[str]:
+    made = topology.producers(body.node)
+    return [name for name, inside in IN_LOOP.items() if inside in made and name != IMAGE_INPUT]
+
+
+def _with_each_tile(model: ModelProto) -> ModelProto:
+    """A copy that takes frames of any size, and also returns the outputs of each run of its loop, stacked."""
+    editor = Editor(model)
+    loop = _loop_of(editor.nodes)
+    body = _body(loop)
+    for name in _tile_outputs(body):
+        if name != "mask_prototypes":  # whose shape may differ between runs
+            body.output.append(declared(IN_LOOP[name], _INTEGERS.get(name, TensorProto.FLOAT)))
+            loop.output.append(f"each {name}")
+            editor.expose([f"each {name}"])
+    frames = next(value for value in editor.inputs if value.name == IMAGE_INPUT)
+    for side, name in zip(frames.type.tensor_type.shape.dim[1:3], ("height", "width"), strict=True):
+        side.dim_param = name
+    return editor.finish()
+
+
+def _final(each: Feeds, number: int, record: Record) -> Final:
+    boxes, scores, classes, extras = read_rows(each, number, record)
+    return Final(boxes, scores, classes, extras if "det_keypoints" in each else None)
+
+
+def _candidates(pool: Final, record: Record) -> Tapped:
+    assert record.head
+    rows = np.flatnonzero(
+        pool.scores > class_thresholds(record.settings, record.head.scores.classes or 1)[pool.classes]
+    )
+    extras = None if pool.extras is None else pool.extras[rows]
+    return Tapped(Candidates(rows, pool.classes[rows], pool.scores[rows]), pool.boxes[rows], extras)
+
+
+def _compare_masks(outputs: Feeds, record: Record, pool: Final, masks: np.ndarray) -> None:
+    boxes, got = read_rows(outputs, 0, record).boxes, outputs["det_masks"][0]
+    for row, box in enumerate(boxes):
+        if not any(np.array_equal(got[row], mask) for mask in masks[(pool.boxes == box).all(axis=1)]):
+            raise VerificationError(f"det_masks[0, {row}] is not the mask that its tile gave for that box.")
+    if got[len(boxes) :].any():
+        raise VerificationError(f"det_masks is not zero after its {len(boxes)} detections.")
