@@ -20,7 +20,6 @@ from nms_onnx.verification.masks import compare_masks
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.selection import compare_output
-from nms_onnx.verification.standalone import verify_standalone as verify_standalone
 from nms_onnx.verification.tiles import check_merging, one_tile
 
 _GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
