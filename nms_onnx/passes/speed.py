@@ -4,9 +4,7 @@ from collections.abc import Callable
 
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe
-from nms_onnx.passes.rewrites.activations import restate_hard_swish
 from nms_onnx.passes.rewrites.channels import widen_channels
-from nms_onnx.passes.rewrites.focus import merge_focus
 from nms_onnx.passes.rewrites.matching import Matcher
 from nms_onnx.passes.rewrites.pooling import chain_pools
 from nms_onnx.passes.rewrites.scales import fold_batch_norms
@@ -20,8 +18,6 @@ Rewrite = Callable[[Matcher], int]  # returns the number of places that it chang
 # In this order. Widening comes last, since it alone changes the shapes of tensors that keep their names.
 REWRITES: dict[str, Rewrite] = {
     "batch normalisation": fold_batch_norms,
-    "hard-swish": restate_hard_swish,
-    "Focus": merge_focus,
     "SPP": chain_pools,
     "Split": split_convolutions,
     "upsampling": convolve_before_enlarging,
