@@ -73,12 +73,15 @@ def shortlist(problem: Problem, size: int) -> Shortlist:
     if taken == size:
         return Shortlist(size, *columns, None, None)
     left_out, overflowed = scores.slice(size, taken, 1), valid.slice(size, taken, 1)
-    valid, scores, rows, classes, chosen = (_first(column, size) for column in columns)
+    valid, scores, rows, classes, chosen = (_first(problem, column, size) for column in columns)
     return Shortlist(size, valid, scores, rows, classes, chosen, left_out, overflowed)
 
 
-def _first(values: Tensor, count: int) -> Tensor:
-    return values.slice(0, count, 1)
+def _first(problem: Problem, values: Tensor, count: int) -> Tensor:
+    """CoreML has no Gather, and WebGPU no Slice of int32."""
+    if problem.settings.device.arithmetic_only:
+        return values.slice(0, count, 1)
+    return values.take(counting(problem.g, count), 1)
 
 
 def _finite_boxes(problem: Problem, rows: Tensor) -> Tensor:
