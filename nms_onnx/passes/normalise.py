@@ -15,7 +15,7 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes.equality import compare_outputs
 from nms_onnx.passes.opset import at_opset, converted
-from nms_onnx.passes.repair import recover_scores
+from nms_onnx.passes.repair import with_scores_recovered
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
@@ -28,13 +28,12 @@ def regular(found: Host, settings: Settings, notes: list[str]) -> Probe:
     """A probed copy: sorted, at opset 11 or later, and with no local functions, stale shapes or names of ours."""
     new_names = _names_to_free(found.proto, settings, notes)
     host = tidied(found, notes, new_names, settings.fixed_size)
-    repairs: list[str] = []
-    recover_scores(host, repairs)
-    if repairs:
-        host = host.with_proto(Editor(host.proto).finish())
-    notes += repairs
+    repaired = with_scores_recovered(host.proto)
+    if repaired is not None:
+        host = host.with_proto(repaired.model)
+        notes += repaired.notes
     measured = _declared_as_measured(probe(host, describe_input(host.proto, settings.fixed_size)))
-    if repairs or _same_nodes_and_weights(found.proto, host.proto):
+    if repaired is not None or _same_nodes_and_weights(found.proto, host.proto):
         return measured
     return _checked_against(found, measured, new_names)
 
