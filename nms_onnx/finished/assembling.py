@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nms_onnx.finished.boxes import follow_boxes
 from nms_onnx.finished.flow import RESHAPES
 from nms_onnx.finished.scores import DenseScores
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.trial import Trial
 from nms_onnx.heads.sample import within_unit
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
@@ -44,26 +45,28 @@ def as_rows(trial: Trial, tensor: Tensor, shape: tuple[int, ...], boxes: int) ->
     return tensor.reshape(trial.batch, -1, width)
 
 
-def describe_extras(trial: Trial, values: np.ndarray) -> Extras:
+def describe_extras(trial: Trial, values: np.ndarray, boxes: np.ndarray, form: Boxes) -> Extras:
+    """NO_EXTRAS for `values` [N,E] that mean nothing to us, such as an embedding."""
     width = values.shape[1]
     maps = [name for name in trial.flow.outputs if name not in trial.flow.chosen and len(trial.shape(name)) == 4]
     for name in maps:
         if trial.shape(name)[1] == width:
             return Extras(("masks",), masks=Prototypes(width, name))
     if width == 1:
-        return Extras(("angle",))
+        return Extras(("angle",)) if form.coding == "centre" else NO_EXTRAS
+    if not follow_boxes(values, boxes):
+        return NO_EXTRAS
     if width % 3 == 0 and within_unit(values[:, 2::3]).all():
         return Extras(("keypoints",), Keypoints(width // 3, 3))
-    if width % 2 == 0:
-        return Extras(("keypoints",), Keypoints(width // 2, 2))
-    raise Unreadable(f"the {width} values that it returns beside each box are neither keypoints nor mask weights")
+    return Extras(("keypoints",), Keypoints(width // 2, 2)) if width % 2 == 0 else NO_EXTRAS
 
 
 def assemble(
     trial: Trial, editor: Editor, parts: list[Part], form: Boxes, scores: DenseScores, used: range, first_class: int
 ) -> Head:
     """`parts` are the boxes and any extras. Of the scores' columns, those `used` are the classes from `first_class`."""
-    extras = describe_extras(trial, parts[1].values) if len(parts) > 1 else NO_EXTRAS
+    extras = describe_extras(trial, parts[1].values, parts[0].values, form) if len(parts) > 1 else NO_EXTRAS
+    parts = parts if extras.fields else parts[:1]
     fields: tuple[Field, ...] = ("box", "classes", *extras.fields)
     as_they_are = first_class == 0 and len(used) == scores.classes
     joined = _joined(trial, scores, [part.values for part in parts]) if as_they_are else None

@@ -3,28 +3,33 @@
 import numpy as np
 
 from nms_onnx.reference.decode import decode
-from nms_onnx.spec.head import Boxes, Coding, Field, Head, Output, Scores
+from nms_onnx.spec.head import Boxes, Field, Head, Output, Scores
 
 
-def box_form(values: np.ndarray, coding: Coding | None = None) -> Boxes:
-    """`values` is [N,4], for every box that the model considers and in its order."""
+def box_form(values: np.ndarray, in_grid: bool) -> Boxes:
+    """`values` is [N,4]. Only boxes that come `in_grid` order can show that y is first."""
     values = values[np.isfinite(values).all(axis=1)].astype(np.float64)
     ordered = (values[:, 2:] >= values[:, :2]).all(axis=1)
     # Both corners move along with a box, while its size does not.
     together = min(_correlation(values[:, 0], values[:, 2]), _correlation(values[:, 1], values[:, 3]))
     corners = ordered.mean() > 0.95 or together > 0.8
     return Boxes(
-        coding=coding or ("corners" if corners else "centre"),
-        order="yx" if _y_comes_first(values) else "xy",
+        coding="corners" if corners else "centre",
+        order="yx" if in_grid and _y_comes_first(values) else "xy",
         units="fractions" if np.median(np.abs(values).max(axis=1)) < 2 else "pixels",
     )
+
+
+def follow_boxes(points: np.ndarray, boxes: np.ndarray) -> bool:
+    """Whether the first of `points` [N,2 or more] moves along with `boxes` [N,4], as a keypoint does."""
+    return min(_correlation(points[:, axis], boxes[:, axis]) for axis in (0, 1)) > 0.3
 
 
 def _y_comes_first(values: np.ndarray) -> bool:
     """A grid is listed line by line, so over its first lines y rises with the row's number and x does not."""
     start = values[: len(values) // 4]
     first, second = (_correlation(start[:, axis] + start[:, axis + 2], np.arange(len(start))) for axis in (0, 1))
-    return first > 0.6 and first > second + 0.3
+    return len(start) >= 16 and first > 0.6 and first > second + 0.3
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:

@@ -59,6 +59,11 @@ class Flow:
         return self.downstream(name for node in self.choosers for name in node.output)
 
     @cached_property
+    def labelled(self) -> set[str]:
+        """The tensors that depend on which class is best."""
+        return self.downstream(node.output[0] for node in self.tail if node.op_type == "ArgMax")
+
+    @cached_property
     def overlap_tables(self) -> set[str]:
         """Chosen tensors that only lead to a mask. An NMS made of plain operators has many, of [K,K] each."""
         rankers = [node for node in self.choosers if node.op_type != "NonZero"]

@@ -39,6 +39,8 @@ class Hoister:
 
     def every_row(self, name: str) -> Tensor:
         if name not in self.trial.flow.chosen:
+            if name in self.trial.flow.labelled:
+                raise Unreadable("its class numbers cannot be undone")
             return self.editor.tensor(name)
         if name not in self._done:
             node = self.trial.flow.made_by[name]
@@ -85,15 +87,13 @@ def picks_rows(trial: Trial, node: NodeProto) -> bool:
 def find_tables(trial: Trial) -> list[Table]:
     """Walk up from each output to the first tensors that can be computed for every row."""
     flow, tables = trial.flow, []
-    labelled = flow.downstream(node.output[0] for node in flow.tail if node.op_type == "ArgMax")
     waiting, seen = deque(flow.outputs), set()
     while waiting:
         name = waiting.popleft()
         if name in seen or name not in flow.live or name not in trial.values:
             continue
         seen.add(name)
-        only_labels = name in labelled and name not in flow.chosen
-        if trial.holds_floats(name) and not only_labels and (table := _table(trial, name)):
+        if trial.holds_floats(name) and (table := _table(trial, name)):
             tables.append(table)
         elif name in flow.made_by and flow.made_by[name].op_type not in (*_INDICES, "Shape"):
             node = flow.made_by[name]

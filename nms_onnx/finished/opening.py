@@ -21,8 +21,8 @@ from nms_onnx.finished.results import Cut
 from nms_onnx.finished.scores import images_scored
 from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.finished.wrapping import wrap_rows
-from nms_onnx.heads.files import HeadSource, is_preset, read_forms
-from nms_onnx.heads.recognition import Finding
+from nms_onnx.heads.files import Form, HeadSource, is_preset, read_forms
+from nms_onnx.heads.matching import Finding
 from nms_onnx.host.inputs import describe_input
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import run
@@ -109,14 +109,15 @@ def reopen(
         cut = replace_plugin(trial, plugin) if plugin else _cut(trial, described, class_count)
     except Unreadable as error:
         raise InputError(
-            f"cannot take over the final step of {found.label}: {error}. Otherwise export it without NMS."
+            f"cannot take over the final step of {found.label}: {error}. Export it without NMS."
         ) from error
     if cut is None:
         return None
     cut.editor.metadata.pop("end2end", None)  # it is about the outputs that are gone
     first, *others = likely_preprocessing(trial.flow, cut.head)
     name = "rows" if cut.kept_because else "detr" if trial.flow.has_queries else "dense"
-    finding = Finding(replace(cut.head, name=name, preprocessing=first), (describe_habits(cut),), True, tuple(others))
+    form = Form(replace(cut.head, name=name, preprocessing=first), other_preprocessing=tuple(others))
+    finding = Finding(form.head, (describe_habits(cut),), True, form)
     return Reopened(found.with_proto(cut.editor.finish()), finding, [*notes, *cut.notes], cut, trial)
 
 
@@ -130,7 +131,13 @@ def _cut(trial: Trial, described: bool, class_count: int | None) -> Cut | None:
     except OnlyShortens:
         return None
     except Unreadable as error:
-        return wrap_rows(trial, str(error), class_count)
+        why = str(error)
+    try:
+        return wrap_rows(trial, why, class_count)
+    except Unreadable:
+        if trial.flow.suppressors:
+            raise
+        return None  # a head file can still describe it
 
 
 def _describes_original(head: HeadSource | None) -> bool:

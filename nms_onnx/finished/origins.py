@@ -52,12 +52,16 @@ class Origins:
         found = {column: self._origin(column.read(outputs)[real], boxes[marks]) for column in others}
         self._origins = {column: origin for column, origin in found.items() if origin}
         self.layout = RowLayout(score, label, four_in_a_row(list(self._origins)))
-        lost = [column for column in others if column not in self._origins and column.read(outputs)[real].any()]
-        self.left_out = sorted({column.output for column in lost})
+        self._filled = [column for column in others if column.read(outputs)[real].any()]
 
     @property
     def classes(self) -> range:
         return range(self.used.start + self.shift, self.used.stop + self.shift)
+
+    def unread_outputs(self, with_extras: bool) -> list[str]:
+        """Those with a column that we will not return."""
+        read = self._origins if with_extras else self.layout.box
+        return sorted({column.output for column in self._filled if column not in read})
 
     def respond(self, planted: Planted) -> Feeds:
         """The model's outputs for these scores, whose classes are numbered as it returns them."""

@@ -1,5 +1,6 @@
 """TensorRT's NMS plugins, which ONNX Runtime cannot load. Their inputs and attributes say all that is needed."""
 
+from msgspec.structs import replace
 from onnx import ModelProto, NodeProto
 
 from nms_onnx.finished.assembling import Part, as_rows, assemble
@@ -60,7 +61,7 @@ def replace_plugin(trial: Trial, plugin: NodeProto) -> Cut:
     editor = Editor(trial.host.proto, "dense")
     part = Part(as_rows(trial, editor.tensor(boxes), trial.shape(boxes), count), values)
     dense = DenseScores((scores,), count, classes, columns=False, logits=bool(options.get("score_activation")))
-    form = box_form(values, "centre" if options.get("box_coding") == 1 else "corners")
+    form = replace(box_form(values, in_grid=True), coding="centre" if options.get("box_coding") == 1 else "corners")
     head = assemble(trial, editor, [part], form, dense, used, used.start)
     notes = feed_from_graph(trial, editor, sizes)
     conf, iou, max_det = (_attribute(plugin, names) for names in (_CONF, _IOU, _MAX_DET))

@@ -42,7 +42,7 @@ def read_queries(trial: Trial, described: bool) -> Cut | None:
     editor.set_outputs(kept)
     notes = left_out_note([name for name in trial.flow.outputs if name not in kept])
     notes += feed_from_graph(trial, editor, sizes)
-    return Cut(editor, Head(tuple(outputs), box_form(corners), scores=scores), Habits(), notes)
+    return Cut(editor, Head(tuple(outputs), box_form(corners, in_grid=False), scores=scores), Habits(), notes)
 
 
 def _score_formula(trial: Trial, values: np.ndarray) -> Scores:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nms_onnx.finished.assembling import assemble, describe_extras
+from nms_onnx.finished.assembling import assemble
 from nms_onnx.finished.boxes import box_form, in_pixels
 from nms_onnx.finished.checking import on_planted_pairs
 from nms_onnx.finished.feeding import SizeInputs, feed_from_graph, find_size_inputs
@@ -22,11 +22,12 @@ def replace_selection(trial: Trial) -> Cut:
     tables, count, sizes = _tables_at_true_size(trial)
     scores = dense_scores(trial, count)
     origins = Origins(trial, scores, tables)
-    editor, notes = Editor(trial.host.proto, "dense"), left_out_note(origins.left_out)
+    editor = Editor(trial.host.proto, "dense")
     parts = origins.parts(editor)
-    rotated = len(parts) > 1 and describe_extras(trial, parts[1].values).fields == ("angle",)
-    form = box_form(parts[0].values, "centre" if rotated else None)
+    form = box_form(parts[0].values, in_grid=not trial.flow.has_queries)
     head = assemble(trial, editor, parts, form, scores, origins.used, origins.classes.start)
+    rotated = head.task.rotated
+    notes = left_out_note(origins.unread_outputs(with_extras=head.task.extra is not None))
     notes += feed_from_graph(trial, editor, sizes)
 
     def read(outputs: Feeds) -> Rows:
@@ -56,6 +57,10 @@ def _tables_at_true_size(trial: Trial) -> tuple[list[Table], int, SizeInputs]:
     if boxes is None:
         raise Unreadable("its boxes exist only for the rows that it picks")
     count = boxes.values.shape[0] if boxes.values.ndim == 2 else boxes.values.size // 4 // trial.batch
-    x_first = [1, 0, 3, 2] if box_form(boxes.values.reshape(-1, 4)[:count]).order == "yx" else [0, 1, 2, 3]
+    x_first = (
+        [1, 0, 3, 2]
+        if box_form(boxes.values.reshape(-1, 4)[:count], not trial.flow.has_queries).order == "yx"
+        else [0, 1, 2, 3]
+    )
     sizes = find_size_inputs(trial, lambda given: boxes.rerun(given).reshape(-1, 4)[:, x_first])
     return [table._replace(values=table.rerun({})) for table in tables if count in table.values.shape], count, sizes

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from nms_onnx.finished.flow import NMS, RESHAPES, within
-from nms_onnx.finished.hoisting import picks_rows
+from nms_onnx.finished.hoisting import cuts_rows, picks_rows
 from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.host.quantised import QUANTISERS
@@ -122,7 +122,9 @@ def _unpicked(trial: Trial, names: list[str]) -> list[str]:
     found = []
     for name in names:
         node = trial.flow.made_by.get(name)
-        if name not in trial.flow.chosen or node is None:
+        if node is not None and (part := _part_read(trial, node)):
+            found += _unpicked(trial, [part])
+        elif name not in trial.flow.chosen or node is None:
             found.append(name)
         elif node.op_type == "Concat":
             found += _unpicked(trial, [part for part in node.input if part in trial.flow.live])
@@ -137,6 +139,8 @@ def _chain(trial: Trial, name: str) -> Chain:
     node = trial.flow.made_by.get(name)
     if node is None or name in trial.flow.body:
         return [name]
+    if part := _part_read(trial, node):
+        return [name, *_chain(trial, part)]
     if node.op_type in _KEEPING or (node.op_type in _NARROWING and trial.size(name) == trial.size(node.input[0])):
         return [name, *_chain(trial, node.input[0])]
     if masked := _masked_input(trial, node):
@@ -144,6 +148,23 @@ def _chain(trial: Trial, name: str) -> Chain:
     whole = _whole(trial, name)  # a background column may have been cut off
     top = trial.flow.made_by.get(whole[-1]) if whole else None
     return whole if top is not None and top.op_type in ("Sigmoid", "Softmax") else [name]
+
+
+def _part_read(trial: Trial, node: NodeProto) -> str | None:
+    """The score, if the node reads its one column back out of rows such as Concat(box, score, class)."""
+    if node.op_type not in ("Gather", "Slice") or node.input[0] not in trial.flow.labelled:
+        return None
+    column, join = trial.number(node.input[1]), trial.flow.made_by.get(node.input[0])
+    while join is not None and (picks_rows(trial, join) or cuts_rows(trial, join)):
+        join = trial.flow.made_by.get(join.input[0])
+    if column is None or join is None or join.op_type != "Concat":
+        return None
+    widths = [trial.shape(part)[-1:] for part in join.input]
+    starts = np.cumsum([0, *(width[0] for width in widths if width)])
+    parts = [
+        part for part, start, width in zip(join.input, starts, widths, strict=False) if (start, width) == (column, (1,))
+    ]
+    return parts[0] if parts else None
 
 
 def _masked_input(trial: Trial, node: NodeProto) -> str | None:

@@ -44,6 +44,8 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
         planted, crowd, experiment = [], {}, trial.experiment(trial.flow.outputs)
         outputs = experiment({})
     layout = _layout(marked or likely_scores(outputs), outputs)
+    if not (layout.label or trial.flow.suppressors):
+        raise Unreadable("its rows hold no class")
 
     def boxes_with(given: Feeds) -> np.ndarray:
         return layout.read(experiment(crowd | given)).boxes
@@ -63,11 +65,16 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
 
     editor = Editor(trial.host.proto, "rows")
     extra = _extra_columns(layout, outputs)
-    extras = describe_extras(trial, np.stack([each.read(outputs) for each in extra], axis=1)) if extra else NO_EXTRAS
+    extras = NO_EXTRAS
+    if extra:
+        values = np.stack([column.read(outputs) for column in (*layout.box, *extra)], axis=1)
+        values = values[layout.score.read(outputs) > 0]
+        extras = describe_extras(trial, values[:, 4:], values[:, :4], form)
+        if not extras.fields:  # they may be part of the score
+            raise Unreadable(f"nothing shows what the {len(extra)} other values in each of its rows mean")
     table = _table(trial, editor, layout, extra, max_det or max(_MOST_ROWS, slots))
     output = returned(editor, ("box", "objectness", "class_id", *extras.fields), table, "rows")
     editor.set_outputs([*output.names, *filter(None, [extras.masks.prototypes])])
-    form = replace(form, coding="centre") if extras.fields == ("angle",) else form
     read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
     notes = left_out_note([name for name in trial.flow.outputs if name not in read and trial.size(name) != trial.batch])
     notes += feed_from_graph(trial, editor, sizes)
@@ -107,7 +114,7 @@ def _extra_columns(layout: RowLayout, outputs: Feeds) -> list[Column]:
 
 def _form(boxes: np.ndarray) -> Boxes:
     """Final rows lie in no grid that could show their order. Only TensorFlow's are fractions, and it puts y first."""
-    form = box_form(boxes)
+    form = box_form(boxes, in_grid=False)
     return replace(form, order="yx" if (form.coding, form.units) == ("corners", "fractions") else "xy")
 
 
@@ -123,7 +130,7 @@ def _class_count(trial: Trial, layout: RowLayout, highest: int) -> int:
     shapes = [trial.shape(node.output[0]) for node in layers]
     widths = [shape[1] if len(shape) == 4 else shape[-1] for shape in shapes if len(shape) > 1]
     if not widths:
-        raise Unreadable("nothing shows how many classes it has. Give their names with --names")
+        raise Unreadable("nothing shows how many classes it has, unless --names lists them")
     return max(*widths, highest + 1)
 
 
@@ -131,7 +138,7 @@ def _table(trial: Trial, editor: Editor, layout: RowLayout, extra: list[Column],
     """[B,count,w]: box, score, class and the `extra` columns, padded with zeros."""
     padded = trial.shape(layout.score.output)[:1] == (trial.batch,) and len(trial.shape(layout.score.output)) > 1
     if trial.batch > 1 and not padded:
-        raise Unreadable("it returns the rows of all images of its batch in one list. Export it with a batch of 1")
+        raise Unreadable("it returns the rows of all images of its batch in one list")
 
     def side_by_side(columns: Sequence[Column]) -> Tensor:
         name, axis = columns[0].output, int(padded)
