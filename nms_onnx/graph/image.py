@@ -42,14 +42,32 @@ def emit_image_input(
     planes = resample(image, batch, len(colours), across, down)
     order = [colours.index(colour) for colour in (steps.channels if network.channels == 3 else "rgb")]
     if order != list(range(len(colours))):
-        planes = planes.take(order, 1)
+        if settings.device.arithmetic_only:
+            planes = g.concat([planes.slice(channel, channel + 1, 1) for channel in order], 1)
+        else:
+            planes = planes.take(order, 1)
     if steps.fit != "stretch":
-        after = [0, 0, height - new_height - top, width - new_width - left]
-        planes = planes.pad([0, 0, top, left], after, float(steps.pad))
+        right, bottom = width - new_width - left, height - new_height - top
+        if settings.device.arithmetic_only:
+            planes = _between(planes, [batch, 3, new_height, new_width], 3, left, right, steps.pad)
+            planes = _between(planes, [batch, 3, new_height, width], 2, top, bottom, steps.pad)
+        else:
+            planes = planes.pad([0, 0, top, left], [0, 0, bottom, right], float(steps.pad))
     planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network)
     if network.axes.endswith("hwc"):
         planes = planes.transpose(0, 2, 3, 1)
     return planes if network.axes[0] == "n" else planes.squeeze(0), placement
+
+
+def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Dim, value: int) -> Tensor:
+    """Padding of constant lengths along one axis, as a Concat, since CoreML has no Pad."""
+    g = planes.g
+
+    def border(length: Dim) -> list[Tensor]:
+        sizes = g.vector(*shape[:axis], length, *shape[axis + 1 :])
+        return [g.op("Expand", float(value), sizes)] if length else []
+
+    return g.concat([*border(before), planes, *border(after)], axis)
 
 
 def _place(g: Builder, source: tuple[Dim, Dim], network: NetworkInput, fit: Fit) -> Placement:

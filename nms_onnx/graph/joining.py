@@ -16,6 +16,7 @@ def finish_model(
 ) -> ModelProto:
     """The edited model, returning only `outputs`, with `record` and `entries` in its metadata."""
     editor.set_outputs(outputs)
+    _name_in_place(editor, {output.name for output in outputs})
     editor.metadata |= {**entries, metadata.KEY: metadata.encode(record)}
     if record.settings.runtime_thresholds:
         used = {name for node in editor.g.nodes for name in topology.reads(node)}
@@ -30,3 +31,11 @@ def consumer_metadata(record: metadata.Record, found: Mapping[str, str]) -> dict
     assert record.head and record.input
     entries = packed_metadata(record.head, record.input, record.names) | {"end2end": "True"}
     return entries | {"stride": found.get("stride", entries["stride"])}
+
+
+def _name_in_place(editor: Editor, outputs: set[str]) -> None:
+    """Do without the Identity that names each output, for which CoreML would take the data back from the CPU."""
+    for node in list(editor.g.nodes):
+        if node.op_type == "Identity" and node.output[0] in outputs:
+            editor.g.nodes.remove(node)
+            editor.replace(node.output[0], editor.tensor(node.input[0]))

@@ -53,7 +53,7 @@ def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
 def resample_planes(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
     """The same for accelerators, which do no more with uint8 than cast it, and have a kernel for Resize."""
     g = image.g
-    unused = None if g.opset >= 13 else np.zeros(0, np.float32)
+    unused = np.zeros(0, np.float32)  # ONNX Runtime's mobile checker takes an input that is left out for a dynamic one
     sizes = g.vector(batch, channels, down.after * down.samples, across.after * across.samples)
     planes = image.cast(FLOAT).transpose(0, 3, 1, 2).apply("Resize", unused, unused, sizes, mode="linear")
     if is_one(down.samples) and is_one(across.samples):
