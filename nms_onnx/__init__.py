@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nms_onnx.arrays.batched import batched_nms
+    from nms_onnx.arrays.suppression import suppress
     from nms_onnx.arrays.textbook import nms
     from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError
     from nms_onnx.base.timing import Timing
@@ -57,6 +58,7 @@ _HOMES = {
     "evaluate": "measure.accuracy",
     "inspect": "pipeline.api",
     "nms": "arrays.textbook",
+    "suppress": "arrays.suppression",
     "verify": "pipeline.verifying",
     "write_head": "pipeline.api",
     "write_triton_repository": "deploy.triton",
@@ -86,6 +88,7 @@ __all__ = [
     "evaluate",
     "inspect",
     "nms",
+    "suppress",
     "verify",
     "write_head",
     "write_triton_repository",

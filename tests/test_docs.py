@@ -7,6 +7,7 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 
@@ -14,6 +15,7 @@ import nms_onnx
 from nms_onnx.cli import app
 from nms_onnx.demo.scenes import NAMES, make_scene
 from tests.support import cli
+from tests.videos import write_video
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +41,7 @@ def files(tmp_path_factory):
             box = {"image_id": seed, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
             labels["annotations"].append(box | {"id": len(labels["annotations"]) + 1})
     (folder / "labels.json").write_text(json.dumps(labels))
+    write_video(folder / "clip.mp4", [np.asarray(make_scene(seed).image) for seed in range(3)])
     shutil.copy(folder / "photos" / "0.jpg", folder / "photo.jpg")
     return folder
 

@@ -18,7 +18,7 @@ from nms_onnx.pipeline.request import Request
 from nms_onnx.preprocessing.choice import Choice, choose_preprocessing
 from nms_onnx.preprocessing.decoding import choose_decoding
 from nms_onnx.spec.head import Head
-from nms_onnx.spec.names import Names, number_classes, stored_names
+from nms_onnx.spec.names import Names, NumberedNames, number_classes, read_numbered_names, stored_names
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 
@@ -69,14 +69,16 @@ def _check_target(settings: Settings, network: NetworkInput) -> None:
         raise InputError(f"--target npu needs constant shapes, but {network.name!r} is free. Add {' '.join(flags)}.")
 
 
-def _class_names(given: Names | None, metadata: Mapping[str, str], head: Head, notes: list[str]) -> Names | None:
-    count, background = head.scores.classes, head.scores.background
-    names = given or stored_names(metadata) or (head.class_names if len(head.class_names) == count else None)
-    if names and count and background != "none" and len(names) == count + 1:
-        names = names[1:] if background == "first" else names[:-1]
-    if names is None or len(names) == count:
-        return names
+def _class_names(
+    given: NumberedNames | None, metadata: Mapping[str, str], head: Head, notes: list[str]
+) -> Names | None:
+    count, background = head.scores.classes or 1, head.scores.background
     if given:
-        raise InputError(f"--names gives {len(names)} names, but the model has {count} classes. Give one for each.")
-    notes.append(f"left out the {len(names)} class names in the metadata, since the model has {count} classes")
-    return None
+        return given.required_for(count, background)
+    stored = stored_names(metadata)
+    if stored is None:
+        return head.class_names if len(head.class_names) == count else None
+    names = read_numbered_names(stored).for_classes(count, background)
+    if names is None:
+        notes.append(f"left out the {len(stored)} class names in the metadata, since the model has {count} classes")
+    return names

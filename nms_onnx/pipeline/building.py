@@ -38,14 +38,11 @@ def build(
 def built(request: Request, sizes: tuple[int, int, int] | None, verify: bool) -> Result:
     if unusable := sorted(request.options.keys() - set(SELECTION_OPTIONS)):
         raise InputError(f"{flag(unusable[0])} applies to a detector, which `build` does not have. Leave it out.")
-    whole, names = request.over(), request.names
+    whole = request.over()
     settings = Settings(**{key: getattr(whole, key) for key in SELECTION_OPTIONS})
     if settings.device.needs_constant_shapes and sizes is None:
-        raise InputError(
-            "--target npu needs constant shapes. Give them, such as --shape 1,8400,80."
-        )
-    if sizes and names and len(names) != sizes[2]:
-        raise InputError(f"--names gives {len(names)} names, but --shape has {sizes[2]} classes.")
+        raise InputError("--target npu needs constant shapes. Give them, such as --shape 1,8400,80.")
+    names = request.names.required_for(sizes[2] if sizes else request.names.likely_count) if request.names else None
     settings = number_classes(settings, names, sizes[2] if sizes else len(names or ()) or None)
     model, record = build_standalone(settings, names, sizes)
     host = Host(model, "the standalone model")

@@ -21,7 +21,7 @@ class Opened:
 
 def open_detector(found: Host, request: Request) -> Opened:
     settings = request.over()
-    reopened = reopen(found, settings, request.head, len(request.names) if request.names else None)
+    reopened = reopen(found, settings, request.head, request.names.likely_count if request.names else None)
     if reopened is None:
         return Opened(found, settings)
     own = reopened.settings_for(_changed(request.settings) | dict(request.options))  # refuses what cannot be honoured

@@ -10,7 +10,7 @@ from nms_onnx.base.files import PathLike
 from nms_onnx.heads.files import HeadSource
 from nms_onnx.media.sources import Source, find_sources
 from nms_onnx.spec.head import Head
-from nms_onnx.spec.names import Names, NamesSource, read_names
+from nms_onnx.spec.names import NamesSource, NumberedNames, read_numbered_names
 from nms_onnx.spec.settings import Settings, as_defaults, parse_settings, read_options
 
 Photos = PathLike | Iterable[PathLike]
@@ -22,7 +22,7 @@ class Request:
     settings: Settings | None = None  # for the options that were not, in place of the file's own
     head: HeadSource | None = None
     anchors: Any = None
-    names: Names | None = None
+    names: NumberedNames | None = None
     photos: Sequence[Source] = ()
     calibration: Sequence[Source] = ()
     files: Sequence[PathLike] = ()  # that were read, and must not be replaced
@@ -49,7 +49,7 @@ def read_request(
         expect("head", head, (str, os.PathLike, Mapping, Head), "a preset's name, a path, a dict or a result's `head`")
     photos, calibration = find_photos_of("images", images), find_photos_of("int8", int8)
     paths = [each for each in (head, names, images, int8, *photos, *calibration) if isinstance(each, str | os.PathLike)]
-    class_names = None if names is None else read_names(names)
+    class_names = None if names is None else read_numbered_names(names)
     return Request(given, settings, head, anchors, class_names, photos, calibration, paths)
 
 

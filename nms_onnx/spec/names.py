@@ -1,13 +1,11 @@
 """Class names, from a model's metadata or a user's file, and options that refer to classes by name."""
 
-import ast
 import difflib
-import json
-import re
-import warnings
+import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from msgspec.structs import replace
@@ -15,28 +13,69 @@ from msgspec.structs import replace
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
-from nms_onnx.spec.options import flag
+from nms_onnx.spec.names_files import as_pairs, parse_file, parse_literal
+from nms_onnx.spec.options import flag, plain
 from nms_onnx.spec.settings import Settings
 
 Names = tuple[str, ...]
-NamesSource = PathLike | Sequence[str] | Mapping[int, str]
+NamesSource = PathLike | Sequence[str] | Mapping[int, str] | Mapping[str, int]
+
+_NOT_CLASSES = ("background", "bg", "???", "unlabeled", "n/a")
+
+
+class NumberedNames(NamedTuple):
+    """Names by rising number. Which class each belongs to can depend on how many classes the model has."""
+
+    by_number: dict[int, str]
+    first_is_placeholder: bool = False
+
+    @property
+    def likely_count(self) -> int:
+        has_gaps = max(self.by_number) - min(self.by_number) >= len(self.by_number)
+        return max(self.by_number) + 1 if has_gaps else len(self.by_number)
+
+    def for_classes(self, count: int, background: str = "none") -> Names | None:
+        """A name for each class, not counting a `background` column, or None if the numbers cannot mean them."""
+        names, first, last = tuple(self.by_number.values()), min(self.by_number), max(self.by_number)
+        if len(names) == count:  # such as from 1, or COCO's 80 among 90
+            return names
+        if len(names) == count + 1 and (background != "none" or self.first_is_placeholder):
+            return names[:-1] if background == "last" and not self.first_is_placeholder else names[1:]
+        if last - first < len(names):
+            return None
+        if last == count and (first or background == "first" or self.first_is_placeholder):
+            return tuple(self.by_number.get(number + 1, str(number)) for number in range(count))
+        if last == count - 1 and background != "first":
+            return tuple(self.by_number.get(number, str(number)) for number in range(count))
+        return None
+
+    def required_for(self, count: int, background: str = "none") -> Names:
+        names = self.for_classes(count, background)
+        if names is None:
+            raise InputError(f"--names gives {self}, but the model has {count} classes. Give one name for each.")
+        return names
+
+    def __str__(self) -> str:
+        first, last, count = min(self.by_number), max(self.by_number), len(self.by_number)
+        return f"{count} names" + ("" if last == count - 1 else f", numbered from {first} to {last}")
 
 
 def stored_names(metadata: Mapping[str, str]) -> Names | None:
     """The `names` that YOLO exporters store as a literal. It is parsed, never run."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return _as_names(ast.literal_eval(metadata.get("names", "")))
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        numbered = _numbered(parse_literal(metadata.get("names", ""))).by_number
+    except (ValueError, RecursionError):
         return None
+    return tuple(numbered.values()) if max(numbered) == len(numbered) - 1 else None
 
 
-def read_names(source: NamesSource) -> Names:
-    """Names from a list, a dict by number, or a file: one to a line, JSON, or a YOLO data.yaml."""
-    is_file = isinstance(source, str) or hasattr(source, "__fspath__")
-    label = str(source) if is_file else "names"
+def read_numbered_names(source: NamesSource) -> NumberedNames:
+    """From a list, a dict either way round, or a file in any of the forms of docs/options.md."""
+    label = str(source) if isinstance(source, str | os.PathLike) else "names"
     try:
-        names = _as_names(_parse(Path(label)) if is_file else source)
+        if isinstance(source, str | os.PathLike):
+            return _numbered(parse_file(read_text(source, "names file"), Path(source).suffix.lower()))
+        return _numbered(source if isinstance(source, Mapping | Sequence | set) else plain(source))
     except InputError:
         raise
     except (ValueError, yaml.YAMLError, RecursionError) as error:
@@ -44,32 +83,33 @@ def read_names(source: NamesSource) -> Names:
             f"cannot read class names from {label}: {' '.join(str(error).split())}. "
             "Give one name to a line, a JSON list, or a data.yaml with `names`."
         ) from error
-    limits.enforce("the number of class names", len(names), limits.MAX_CLASSES)
-    return names
 
 
-def _parse(path: Path) -> Any:
-    text = read_text(path, "names file")
-    if path.suffix.lower() == ".json":
-        return json.loads(text)
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return yaml.load(text, yaml.BaseLoader)  # every value stays text: `no` is a name, not False
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    numbered = [re.fullmatch(rf"{number}(?::\s*|\s+)(\S.*)", line) for number, line in enumerate(lines)]
-    return [match[1] for match in numbered if match] if all(numbered) else lines
+def read_names(source: NamesSource) -> Names:
+    """For labels that refer to classes by number, which must then run from 0."""
+    numbered = read_numbered_names(source)
+    if max(numbered.by_number) != len(numbered.by_number) - 1:
+        raise InputError(f"there are {numbered}. Number the classes 0, 1, 2 and so on.")
+    return tuple(numbered.by_number.values())
 
 
-def _as_names(value: Any) -> Names:
-    if isinstance(value, Mapping):
-        value = next((item for key, item in value.items() if str(key).lower() in ("names", "id2label")), value)
-    if isinstance(value, Mapping):
-        numbered = {str(key).strip(): name for key, name in value.items()}
-        if numbered.keys() != set(map(str, range(len(value)))):
-            raise ValueError("the classes are not numbered 0, 1, 2 and so on")
-        value = [numbered[str(number)] for number in range(len(value))]
-    if not isinstance(value, list | tuple) or not value or not all(isinstance(name, str | int) for name in value):
-        raise ValueError("there is no list of names")
-    return tuple(str(name).encode().decode() for name in value)  # encoding refuses lone surrogates
+def _numbered(value: Any) -> NumberedNames:
+    pairs = sorted(as_pairs(value))
+    limits.enforce("the number of class names", len(pairs), limits.MAX_CLASSES)
+    number, times = Counter(number for number, _ in pairs).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"the number {number} is given to {times} names")
+    first_number, first_name = pairs[0]
+    is_placeholder = first_name.strip("_ ").lower() in _NOT_CLASSES or _is_parent_of_all(value, first_name)
+    return NumberedNames(dict(pairs), first_number == 0 and is_placeholder)
+
+
+def _is_parent_of_all(value: Any, name: str) -> bool:
+    """Roboflow's COCO files begin with a category that is only the others' parent."""
+    categories = value.get("categories") if isinstance(value, Mapping) else None
+    if not isinstance(categories, list) or not all(isinstance(each, Mapping) for each in categories):
+        return False
+    return [each.get("supercategory") for each in categories].count(name) == len(categories) - 1 > 0
 
 
 def number_classes(settings: Settings, names: Names | None, count: int | None) -> Settings:
@@ -98,6 +138,7 @@ def number_classes(settings: Settings, names: Names | None, count: int | None) -
         advice += "" if close else " or a name." if names else ", or the names with --names."
         raise InputError(f"{flag(key)}: there is no class {given!r}. {advice}")
 
-    classes = settings.classes and sorted({i for given in settings.classes for i in numbers("classes", given)})
+    wanted = () if settings.classes == ("all",) and "all" not in (names or ()) else settings.classes or ()
+    classes = sorted({i for given in wanted for i in numbers("classes", given)})
     class_conf = {str(i): conf for given, conf in settings.class_conf.items() for i in numbers("class_conf", given)}
     return replace(settings, classes=tuple(map(str, classes)) if classes else None, class_conf=class_conf)

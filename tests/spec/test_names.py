@@ -1,12 +1,15 @@
+import json
+
 import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.spec.names import number_classes, read_names, stored_names
+from nms_onnx.spec.names import number_classes, read_names, read_numbered_names, stored_names
 from nms_onnx.spec.settings import parse_settings
 from tests import builders
 
 NAMES = ("person", "traffic light", "no", "007")
+CHILDREN = [{"id": i, "name": name, "supercategory": "things"} for i, name in enumerate(NAMES, 1)]
 
 
 @pytest.mark.parametrize(
@@ -20,11 +23,64 @@ NAMES = ("person", "traffic light", "no", "007")
         ("a.json", '{"1": "traffic light", "0": "person", "2": "no", "3": "007"}'),
         ("data.yaml", "nc: 4\r\nnames: [person, traffic light, no, 007]\r\n"),
         ("data.YML", "path: x\nNames:\n  0: person\n  1: traffic light\n  2: no\n  3: 007\n"),
+        ("a.txt", "1 person\n2 traffic light\n3 no\n4 007\n"),
+        ("a.txt", "1 person\n2 traffic light\n5 no\n7 007\n"),
+        ("a.txt", "3 007\n1 traffic light\n0 person\n2 no\n"),
+        ("a.txt", "0. person\n1. traffic light\n2. no\n3. 007\n"),
+        ("a.csv", 'id,name\n0,person\n1,"traffic light"\n2,no\n3,007\n'),
+        ("a.txt", "0 : person\n1 : traffic light\n2 : no\n3 : 007\n"),
+        ("a.tsv", "10\tperson\n20\ttraffic light\n30\tno\n40\t007\n"),
+        ("a.txt", "person,0\ntraffic light,1\nno,2\n007,3\n"),
+        ("a.txt", "'person',\n'traffic light',\n'no',\n'007'\n"),
+        ("a.txt", '"person"\n"traffic light"\n"no"\n"007"\n'),
+        ("a.txt", "0: 'person',\n1: 'traffic light',\n2: 'no',\n3: '007',\n"),
+        ("a.txt", "{0: 'person',\n 1: 'traffic light', 2: 'no',\n 3: '007'}\n"),
+        ("a.py", "# Classes\nNAMES = ['person', 'traffic light', 'no', '007']\n"),
+        ("a.txt", "names:\n- person\n- traffic light\n- no\n- 007\n"),
+        ("a.txt", "# My classes\nperson\n#second\ntraffic light\n// more\nno\n007\n"),
+        ("a.txt", "__background__\nperson\ntraffic light\nno\n007\n"),
+        ("a.json", '{"no": 2, "person": 0, "traffic light": 1, "007": 3}'),
+        ("a.json", '{"1": "person", "2": "traffic light", "3": "no", "4": "007"}'),
+        (
+            "a.json",
+            json.dumps({"images": [], "categories": [{"id": 2 * i + 1, "name": NAMES[i]} for i in (3, 0, 1, 2)]}),
+        ),
+        (
+            "roboflow.json",
+            json.dumps({"categories": [{"id": 0, "name": "things", "supercategory": "none"}, *CHILDREN]}),
+        ),
+        ("labelmap.pbtxt", "".join(f"item {{\n  id: {i}\n  name: '{name}'\n}}\n" for i, name in enumerate(NAMES, 1))),
+        ("a.pbtxt", "".join(f'item {{ name: "/m/{i}" id: {i} display_name: "{x}" }}' for i, x in enumerate(NAMES, 1))),
     ],
 )
 def test_names_files_as_people_save_them(tmp_path, file, text):
     (tmp_path / file).write_bytes(text.encode())
-    assert read_names(tmp_path / file) == NAMES
+    assert read_numbered_names(tmp_path / file).for_classes(4) == NAMES
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("30 km/h", "50 km/h", "70 km/h"),
+        ("class 0", "class 1"),
+        ("Boeing 737", "Airbus 320"),
+        ("#", "1", "'"),
+        ("1.5 l", "7 up", "tea"),
+    ],
+)
+def test_numbers_that_are_part_of_the_names_stay(tmp_path, names):
+    (tmp_path / "a.txt").write_text("\n".join(names))
+    assert read_names(tmp_path / "a.txt") == names
+
+
+def test_numbers_with_gaps_follow_the_models_class_count():
+    numbered = read_numbered_names({1: "cat", 2: "dog", 4: "hen"})
+    assert numbered.for_classes(3) == ("cat", "dog", "hen")
+    assert numbered.for_classes(4) == ("cat", "dog", "2", "hen")
+    assert numbered.for_classes(5) == ("0", "cat", "dog", "3", "hen")
+    assert numbered.for_classes(6) is None
+    with pytest.raises(InputError, match="2 names, numbered from 1 to 2, but the model has 3"):
+        nms_onnx.inspect(builders.yolov8(), names={1: "cat", 2: "dog"})
 
 
 @pytest.mark.parametrize(
@@ -32,7 +88,12 @@ def test_names_files_as_people_save_them(tmp_path, file, text):
     [
         ("a.txt", b"", "no list of names"),
         ("a.txt", "a\nb".encode("utf-16"), "not UTF-8"),
-        ("a.json", b'{"1": "a", "2": "b"}', "not numbered 0, 1, 2"),
+        ("a.json", b'{"1": "a", "2": "b"}', "Number the classes 0, 1, 2"),
+        ("a.txt", b"0: a\n0: b", "the number 0 is given to 2 names"),
+        ("a.txt", b"0: a\n1: b\nc", "'c' is not"),
+        ("a.txt", b"10 cents\n20 dollars", "could be the class's, or part of its name"),
+        ("a.txt", b"[open('x'), 'b']", "not a plain one"),
+        pytest.param("a.yaml", b"names:\n" + b"- a\n" * 100_001, "past the limit", id="too many"),
         ("a.json", b'["a", ', "cannot read class names"),
         ("a.yaml", b"names: [[a]]", "no list of names"),
     ],

@@ -1,0 +1,129 @@
+"""Class names as people keep them in files, read into (number, name) pairs. Errors are ValueError."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from nms_onnx.base import limits
+
+Pairs = list[tuple[int, str]]
+
+_COMMENT = re.compile(r"(#|//)(\s|#|[^\W\d])")
+_HEADING = re.compile(
+    r"(class_?)?(names|labels|classes)\s*[:=]|\W*(id|index|idx|class_?id)\W+\w*(name|label|class)\W*", re.I
+)
+_NUMBER_FIRST = re.compile(
+    r"""["']?(?P<number>\d{1,9})["']?(?P<gap>\s*[:,;=)|\t]\s*|\.(?!\d)\s*|\s+-\s+|\s+)(?P<name>\S.*)"""
+)
+_NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<gap>\s?[:,;=\t]\s*|\s)(?P<number>\d{1,9}),?")
+_LONGEST_NUMBERED_LINE = 500
+
+
+def parse_file(text: str, suffix: str) -> Any:
+    """A list, or a mapping that `as_pairs` reads."""
+    if suffix == ".json":
+        return json.loads(text)
+    if suffix in (".yaml", ".yml") or re.match(r"\s*(path|train|nc):\s", text):
+        entries = len(re.findall(r"^[ \t]*(?:- |\d+ ?:)", text, re.M)) or text.count(",") + 1
+        limits.enforce("the number of class names", entries, limits.MAX_CLASSES)  # the parser is slow
+        return yaml.load(text, yaml.BaseLoader)  # every value stays text: `no` is a name, not False
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if not all(map(_COMMENT.match, lines)):
+        lines = [line for line in lines if not _COMMENT.match(line)]
+    if lines and re.match(r"item\s*:?\s*(\{|$)", lines[0]) and "{" in text:
+        return _label_map("\n".join(lines))
+    literal = re.fullmatch(r"(?:\w+\s*[:=]\s*)?([\[{(].*[\]})])[;,]?", "\n".join(lines), re.S)
+    if literal and re.search("[\"':,]", literal[1]):
+        limits.enforce("the number of class names", literal[1].count(",") + 1, limits.MAX_CLASSES + 1)
+        return parse_literal(literal[1])
+    return _lines(lines[1:] if lines and _HEADING.fullmatch(lines[0]) else lines)
+
+
+def parse_literal(text: str) -> Any:
+    """A Python or JSON list or dict. It is parsed, never run."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError) as error:
+        with suppress(ValueError):
+            return json.loads(text)
+        raise ValueError("it looks like a list or dict, but is not a plain one with quoted names") from error
+
+
+def as_pairs(value: Any) -> Pairs:
+    if isinstance(value, Mapping):
+        inner = [item for key, item in value.items() if str(key).lower() in ("names", "id2label", "categories")]
+        value = next((item for item in inner if isinstance(item, list | tuple | Mapping)), value)
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+        if not all(_is_number(key) for key, _ in pairs):
+            pairs = [(number, name) for name, number in pairs]
+    elif isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value):
+        pairs = [(item.get("id"), item.get("name")) for item in value]
+    else:
+        pairs = list(enumerate(value)) if isinstance(value, list | tuple) else []
+    if not pairs or not all(_is_number(number) and isinstance(name, str | int) for number, name in pairs):
+        raise ValueError("there is no list of names")
+    return [(int(number), str(name).encode().decode()) for number, name in pairs]  # encoding refuses lone surrogates
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, bool) and re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value)) is not None
+
+
+def _lines(lines: list[str]) -> list[Any]:
+    limits.enforce("the number of class names", len(lines), limits.MAX_CLASSES)
+    if all(line.startswith("- ") for line in lines):
+        lines = [line[2:].strip() for line in lines]
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = [match for line in lines if len(line) < _LONGEST_NUMBERED_LINE and (match := pattern.fullmatch(line))]
+        if 2 * len(matches) > len(lines) and _is_numbering(matches, at_start=pattern is _NUMBER_FIRST):
+            if len(matches) < len(lines):
+                odd = next(line for line in lines if not pattern.fullmatch(line[:_LONGEST_NUMBERED_LINE]))
+                raise ValueError(f"most lines are numbered, but {odd[:40]!r} is not")
+            return [{"id": match["number"], "name": name} for match, name in zip(matches, _names(matches), strict=True)]
+    return _unquoted(lines)
+
+
+def _is_numbering(matches: list[re.Match[str]], at_start: bool) -> bool:
+    """As opposed to names that hold a number, such as '30 km/h' or 'Boeing 737'."""
+    numbers = sorted(int(match["number"]) for match in matches)
+    if not any(match["gap"] == " " * len(match["gap"]) for match in matches):
+        return True
+    if numbers == list(range(len(numbers))) and at_start:
+        return True
+    if len(set(_names(matches))) < len(matches):
+        return False
+    if numbers[0] <= 1 and numbers[-1] < 2 * len(numbers) + 2 and (at_start or numbers[0] == 0):
+        return True
+    if at_start and len(matches) > 1:
+        raise ValueError(f"in {matches[0][0][:40]!r} the number could be the class's, or part of its name")
+    return False
+
+
+def _names(matches: list[re.Match[str]]) -> list[str]:
+    return _unquoted([match["name"] for match in matches])
+
+
+def _unquoted(names: list[str]) -> list[str]:
+    """Without the quotes and commas of a list that was copied from code or a spreadsheet."""
+    if len(names) > 1 and all(name.endswith((",", ";")) for name in names[:-1]):
+        names = [name.rstrip(",;").strip() for name in names]
+    return [name[1:-1] if re.fullmatch(r"""(["']).+\1""", name) else name for name in names]
+
+
+def _label_map(text: str) -> list[dict[str, str | None]]:
+    """TensorFlow's labelmap.pbtxt. Where `name` is a code, `display_name` holds the word."""
+    entries = []
+    for item in re.split(r"(?<![\w\"'])item\s*:?\s*\{", text)[1:]:
+        own = re.sub(r"keypoints\s*:?\s*\{[^{}]*\}", "", item)
+        found = re.findall(r"""\b(id|name|display_name)\s*:\s*("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\d+)""", own)
+        fields = {key: str(parse_literal(value)) for key, value in found}
+        entries.append({"id": fields.get("id"), "name": fields.get("display_name", fields.get("name"))})
+    return entries
