@@ -13,6 +13,8 @@ from nms_onnx.host.probe import Probe
 from nms_onnx.host.quantised import holds_int8_weights
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.prepare import prepare
+from nms_onnx.passes.speed import sped_up
+from nms_onnx.pipeline.framing import framed
 from nms_onnx.pipeline.opening import Opened
 from nms_onnx.pipeline.request import Request
 from nms_onnx.preprocessing.choice import Choice, choose_preprocessing
@@ -43,7 +45,9 @@ def analyse(opened: Opened, request: Request) -> Analysis:
     check_layout(settings, finding.head)
     choice = choose_preprocessing(probe, finding, settings, request.photos or request.calibration)
     head = replace(finding.head, preprocessing=choice.preprocessing)
+    probe, head, settings = framed(probe, head, settings, notes)
     _check_target(settings, probe.network)
+    probe = sped_up(probe, settings, notes)
     names = _class_names(request.names, metadata_of(opened.host.proto), head, notes)
     settings = number_classes(settings, names, head.scores.classes)
     small = holds_int8_weights(opened.host.proto)

@@ -189,6 +189,8 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
         raise InputError("--sigma sets how scores decay. Add --method soft or --method matrix.")
     if idle := [key for key, has_effect in effects.items() if key in given and not has_effect]:
         raise InputError(f"{flag(idle[0])} has no effect with --method {method.name}. Leave it out, or use greedy.")
+    if settings.tile and given.get("method") == "none":
+        raise InputError("with --tile one object is found in several tiles, which --method none would leave. Drop it.")
     if "tile_overlap" in given and not settings.tile:
         raise InputError("--tile-overlap applies to tiles. Give their size too, such as --tile 640x640.")
     return settings
