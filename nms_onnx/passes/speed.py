@@ -5,15 +5,15 @@ from collections.abc import Callable
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe
 from nms_onnx.passes.rewrites.channels import widen_channels
-from nms_onnx.passes.rewrites.matching import Matcher
 from nms_onnx.passes.rewrites.pooling import chain_pools
+from nms_onnx.passes.rewrites.rewriter import Rewriter
 from nms_onnx.passes.rewrites.scales import fold_batch_norms
 from nms_onnx.passes.rewrites.splits import split_convolutions
 from nms_onnx.passes.rewrites.upsampling import convolve_before_enlarging
 from nms_onnx.passes.runner import Rewritten, run_pass
 from nms_onnx.spec.settings import Settings
 
-Rewrite = Callable[[Matcher], int]  # returns the number of places that it changed
+Rewrite = Callable[[Rewriter], int]  # returns the number of places that it changed
 
 # In this order. Widening comes last, since it alone changes the shapes of tensors that keep their names.
 REWRITES: dict[str, Rewrite] = {
@@ -38,10 +38,10 @@ def sped_up(probe: Probe, settings: Settings, notes: list[str]) -> Probe:
 
 def rewritten(probe: Probe, rewrites: dict[str, Rewrite] = REWRITES) -> Rewritten | None:
     model, done = probe.host.proto, []
-    matcher = Matcher(model, probe)
+    rewriter = Rewriter(model, probe)
     for name, rewrite in rewrites.items():
-        if count := rewrite(matcher):
+        if count := rewrite(rewriter):
             done.append(f"{name} ({count})")
-            model = matcher.finish()
-            matcher = Matcher(model, probe)
+            model = rewriter.finish()
+            rewriter = Rewriter(model, probe)
     return Rewritten(model, [f"rewrote layers for speed, with the same results: {', '.join(done)}"]) if done else None

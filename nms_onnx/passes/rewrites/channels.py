@@ -1,89 +1,103 @@
 """Rounding an awkward number of channels up, with weights of zero.
 
-Before: Conv to 58 channels, depthwise Conv, Conv
-After:  the same with 60 channels
+Before: Conv to 58 channels, depthwise Conv, Conv        Conv to 28 channels, ..., Pad to 32 channels, Add
+After:  the same with 60 channels                        Conv to 32 channels, ..., Add
 
-The fast depthwise kernels take channels four at a time, and leave any other count to a slow one.
+Fast depthwise kernels take channels four at a time, and a Pad copies a map and keeps its Add out of the convolution.
+Rounding every map up to ONNX Runtime's blocks of 16 would gain more there, but loses in the browser.
 """
 
 import numpy as np
 from onnx import NodeProto
 
 from nms_onnx.ir import topology
-from nms_onnx.passes.rewrites.matching import Matcher
+from nms_onnx.passes.rewrites.rewriter import Rewriter
 
-_MULTIPLE = 4
-_LEAST_CHANNELS = 16  # of fewer, the zeros would be a large share
+_DEPTHWISE_MULTIPLE, _BLOCK = 4, 16
+_MOST_GROWTH = 1.15
 _KEEP_ZEROS = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "Identity")
 
 
-def widen_channels(m: Matcher) -> int:
-    done: set[str] = set()
+def widen_channels(r: Rewriter) -> int:
+    added: dict[str, int] = {}  # by tensor
     count = 0
-    for node in filter(_is_grouped, m.of_type("Conv")):
-        if node.output[0] in done or not _missing(m, node.output[0]):
-            continue
-        names = _sharing_channels(m, node.output[0])
-        done |= names
-        nodes = [each for each in m.nodes if not names.isdisjoint([*each.output, *topology.reads(each)])]
-        are_inner = all(name in m.made_by and m.readers(name) for name in names)
-        if are_inner and all(_can_widen(m, each) for each in nodes):
-            for each in nodes:
-                _widen(m, each, names)
-            count += 1
+    for conv in r.of_type("Conv"):
+        if conv.output[0] not in added and _channels(r, conv.output[0]) % _BLOCK:
+            names, nodes = _sharing_channels(r, conv.output[0])
+            are_inner = all(name in r.made_by and r.readers(name) for name in names)
+            more = _worth_adding(r, _channels(r, conv.output[0]), nodes) if are_inner else 0
+            more = more if more and all(_keeps_zeros(r, node) for node in nodes) else 0
+            added |= dict.fromkeys(names, more)
+            count += more > 0
+    for node in r.of_type("Conv", "Pad"):
+        more_in, more_out = added.get(node.input[0], 0), added.get(node.output[0], 0)
+        if more_in or more_out:
+            (_widen_convolution if node.op_type == "Conv" else _adjust_pad)(r, node, more_in, more_out)
     return count
 
 
-def _is_grouped(conv: NodeProto) -> bool:
-    return topology.attributes(conv).get("group", 1) > 1
+def _channels(r: Rewriter, name: str) -> int:
+    """0 for what is no map, or was made by an earlier rewrite."""
+    shape = r.probe.shape(name)
+    return shape[1] if len(shape) == 4 else 0
 
 
-def _missing(m: Matcher, name: str) -> int:
-    shape = m.probe.shape(name)
-    return -shape[1] % _MULTIPLE if len(shape) == 4 and shape[1] > _LEAST_CHANNELS else 0
+def _is_grouped(node: NodeProto) -> bool:
+    return node.op_type == "Conv" and topology.attributes(node).get("group", 1) > 1
 
 
-def _sharing_channels(m: Matcher, start: str) -> set[str]:
-    """The tensors that anything but a convolution that mixes channels connects to `start`."""
-    found, waiting = set(), [start]
+def _sharing_channels(r: Rewriter, start: str) -> tuple[set[str], list[NodeProto]]:
+    """The tensors that must have as many channels as `start`, and the nodes that make or read them."""
+    names: set[str] = set()
+    nodes: list[NodeProto] = []
+    waiting = [start]
     while waiting:
         name = waiting.pop()
-        if name in found or not _missing(m, name):
-            continue
-        found.add(name)
-        for node in filter(None, [m.made_by.get(name), *m.readers(name)]):
-            if node.op_type != "Conv" or _is_grouped(node):
-                waiting += [node.output[0], *node.input[: 2 if node.op_type == "Add" else 1]]
-    return found
+        if name not in names:
+            names.add(name)
+            for node in filter(None, [r.made_by.get(name), *r.readers(name)]):
+                nodes.append(node)
+                pads_sides_only = node.op_type == "Pad" and _channels(r, node.input[0]) == _channels(r, node.output[0])
+                if node.op_type in ("Add", *_KEEP_ZEROS) or _is_grouped(node) or pads_sides_only:
+                    waiting += [node.output[0], *node.input[: 2 if node.op_type == "Add" else 1]]
+    return names, nodes
 
 
-def _can_widen(m: Matcher, node: NodeProto) -> bool:
-    """Whether the new channels stay zero through `node`."""
+def _worth_adding(r: Rewriter, channels: int, nodes: list[NodeProto]) -> int:
+    padded = [_channels(r, node.output[0]) for node in nodes if node.op_type == "Pad"]
+    limit = min([int(channels * _MOST_GROWTH), *(count for count in padded if count > channels)])
+    if limit in padded and limit % _BLOCK == 0:
+        return limit - channels
+    more = -channels % _DEPTHWISE_MULTIPLE
+    return more if channels + more <= limit and any(map(_is_grouped, nodes)) else 0
+
+
+def _keeps_zeros(r: Rewriter, node: NodeProto) -> bool:
     if node.op_type == "Pad":
-        pads = m.given(node, 1)
-        with_zeros = topology.attributes(node).get("mode", b"constant") == b"constant" and m.given(node, 2, 0) in (
-            0,
-            [0],
-        )
+        pads, mode = r.given(node, 1), topology.attributes(node).get("mode", b"constant")
+        with_zeros = mode == b"constant" and r.given(node, 2, 0) in (0, [0])
         return with_zeros and len(node.input) < 4 and pads is not None and pads[1] == 0 <= pads[5]
     if node.op_type == "Add":
-        return all(m.probe.shape(name) == m.probe.shape(node.output[0]) for name in node.input)
-    conv = m.convolution(node)
+        return all(r.probe.shape(name) == r.probe.shape(node.output[0]) for name in node.input)
+    conv = r.convolution(node)
     if conv is None:
         return node.op_type in _KEEP_ZEROS and len(node.output) == 1
     return conv.groups == 1 or conv.weights.shape[:2] == (conv.groups, 1)
 
 
-def _widen(m: Matcher, node: NodeProto, names: set[str]) -> None:
-    more_in, more_out = (_missing(m, name) if name in names else 0 for name in (node.input[0], node.output[0]))
-    conv = m.convolution(node)
-    if node.op_type == "Pad":
-        pads = m.given(node, 1)
-        pads[5] += more_out - more_in
-        m.set_input(node, 1, pads)
-    elif conv is not None:
-        if conv.groups > 1:
-            more_in = 0
-            m.set_attributes(node, group=conv.groups + more_out)
-        m.set_input(node, 1, np.pad(conv.weights, [(0, more_out), (0, more_in), (0, 0), (0, 0)]))
-        m.set_input(node, 2, np.pad(conv.bias, (0, more_out)))
+def _widen_convolution(r: Rewriter, node: NodeProto, more_in: int, more_out: int) -> None:
+    conv = r.convolution(node)
+    assert conv is not None
+    if conv.groups > 1:
+        more_in = 0
+        r.set_attributes(node, group=conv.groups + more_out)
+    r.set_input(node, 1, np.pad(conv.weights, [(0, more_out), (0, more_in), (0, 0), (0, 0)]))
+    r.set_input(node, 2, np.pad(conv.bias, (0, more_out)))
+
+
+def _adjust_pad(r: Rewriter, node: NodeProto, more_in: int, more_out: int) -> None:
+    pads = r.given(node, 1)
+    pads[5] += more_out - more_in
+    r.set_input(node, 1, pads)
+    if not any(pads):
+        r.replace(node.output[0], r.tensor(node.input[0]))

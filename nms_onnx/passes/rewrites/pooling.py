@@ -10,20 +10,20 @@ from itertools import pairwise
 from onnx import NodeProto
 
 from nms_onnx.ir import topology
-from nms_onnx.passes.rewrites.matching import Matcher
+from nms_onnx.passes.rewrites.rewriter import Rewriter
 
 
-def chain_pools(m: Matcher) -> int:
+def chain_pools(r: Rewriter) -> int:
     by_input: dict[str, dict[int, NodeProto]] = defaultdict(dict)
-    for node in m.of_type("MaxPool"):
+    for node in r.of_type("MaxPool"):
         if reach := _reach(node):
             by_input[node.input[0]][reach] = node
     groups = [pools for pools in by_input.values() if len(pools) > 1]
     for pools in groups:
         for narrow, wide in pairwise(sorted(pools)):
             more = wide - narrow
-            m.set_input(pools[wide], 0, m.tensor(pools[narrow].output[0]))
-            m.set_attributes(pools[wide], kernel_shape=[2 * more + 1] * 2, pads=[more] * 4)
+            r.set_input(pools[wide], 0, r.tensor(pools[narrow].output[0]))
+            r.set_attributes(pools[wide], kernel_shape=[2 * more + 1] * 2, pads=[more] * 4)
     return len(groups)
 
 

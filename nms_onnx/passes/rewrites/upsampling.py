@@ -10,29 +10,29 @@ from onnx import NodeProto
 
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
-from nms_onnx.passes.rewrites.matching import Convolution, Matcher, along_channels
+from nms_onnx.passes.rewrites.rewriter import Convolution, Rewriter, along_channels
 
 
-def convolve_before_enlarging(m: Matcher) -> int:
+def convolve_before_enlarging(r: Rewriter) -> int:
     count = 0
-    for concat in filter(along_channels, m.of_type("Concat")):
-        place = next((place for place, name in enumerate(concat.input) if _is_enlarged(m, name)), None)
-        if place is None or len(concat.input) < 2 or not all(map(m.probe.shape, concat.input)):
+    for concat in filter(along_channels, r.of_type("Concat")):
+        place = next((place for place, name in enumerate(concat.input) if _is_enlarged(r, name)), None)
+        if place is None or len(concat.input) < 2 or not all(map(r.probe.shape, concat.input)):
             continue
-        readers = m.readers(concat.output[0])
-        convs = [conv for conv in map(m.convolution, readers) if conv is not None and conv.is_pointwise]
+        readers = r.readers(concat.output[0])
+        convs = [conv for conv in map(r.convolution, readers) if conv is not None and conv.is_pointwise]
         if convs and len(convs) == len(readers):
             for conv in convs:
-                m.replace(conv.node.output[0], _in_two_parts(m, conv, concat, place))
+                r.replace(conv.node.output[0], _in_two_parts(r, conv, concat, place))
             count += 1
     return count
 
 
-def _is_enlarged(m: Matcher, name: str) -> bool:
-    node = m.maker(name, "Resize")
+def _is_enlarged(r: Rewriter, name: str) -> bool:
+    node = r.maker(name, "Resize")
     if node is None:
         return False
-    before, after, options = m.probe.shape(node.input[0]), m.probe.shape(name), topology.attributes(node)
+    before, after, options = r.probe.shape(node.input[0]), r.probe.shape(name), topology.attributes(node)
     return (
         len(before) == len(after) == 4
         and before[:2] == after[:2]
@@ -42,18 +42,18 @@ def _is_enlarged(m: Matcher, name: str) -> bool:
     )
 
 
-def _in_two_parts(m: Matcher, conv: Convolution, concat: NodeProto, place: int) -> Tensor:
-    widths = [m.probe.shape(name)[1] for name in concat.input]
+def _in_two_parts(r: Rewriter, conv: Convolution, concat: NodeProto, place: int) -> Tensor:
+    widths = [r.probe.shape(name)[1] for name in concat.input]
     enlarged = range(sum(widths[:place]), sum(widths[: place + 1]))
     others = [channel for channel in range(sum(widths)) if channel not in enlarged]
-    large = m.g.concat([m.tensor(name) for index, name in enumerate(concat.input) if index != place], 1)
-    resize = m.made_by[concat.input[place]]
-    small = m.convolve(conv, m.tensor(resize.input[0]), conv.weights[:, enlarged], None)
-    return m.convolve(conv, large, conv.weights[:, others], conv.bias) + _resized(m, resize, small, len(conv.weights))
+    large = r.g.concat([r.tensor(name) for index, name in enumerate(concat.input) if index != place], 1)
+    resize = r.made_by[concat.input[place]]
+    small = r.convolve(conv, r.tensor(resize.input[0]), conv.weights[:, enlarged], None)
+    return r.convolve(conv, large, conv.weights[:, others], conv.bias) + _resized(r, resize, small, len(conv.weights))
 
 
-def _resized(m: Matcher, resize: NodeProto, x: Tensor, channels: int) -> Tensor:
-    arguments = [m.tensor(name) for name in resize.input[1:]]
+def _resized(r: Rewriter, resize: NodeProto, x: Tensor, channels: int) -> Tensor:
+    arguments = [r.tensor(name) for name in resize.input[1:]]
     if any(resize.input[3:]):  # the sizes hold the number of channels too
         arguments[2] = arguments[2] * [1, 0, 1, 1] + [0, channels, 0, 0]
-    return m.like(resize, x, *arguments)
+    return r.like(resize, x, *arguments)

@@ -33,7 +33,7 @@ class Convolution:
         return self.weights.shape[2:] == (1, 1) and self.groups == 1 and not moves
 
 
-class Matcher(Editor):
+class Rewriter(Editor):
     """`model` is the probed network after other rewrites. Since names keep their meaning, its shapes still hold."""
 
     def __init__(self, model: ModelProto, probe: Probe) -> None:
