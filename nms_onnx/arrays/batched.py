@@ -67,7 +67,7 @@ def batched_nms(
     if not suits_operator:
         return rows[_by_pairs(boxes.take(rows, 0), classes[rows], overlap, float(iou_threshold))]
     # Ranks order the boxes as the scores do, where float32 would merge close ones or the operator would drop -inf.
-    return rows[_suppress(boxes.take(rows, 0), np.arange(len(rows), 0, -1, np.float32), classes[rows], iou)]
+    return rows[_suppress(boxes.take(rows, 0), np.arange(len(rows), 0, -1, dtype=np.float32), classes[rows], iou)]
 
 
 def _by_pairs(boxes: np.ndarray, classes: np.ndarray, overlap: str, threshold: float) -> np.ndarray:

@@ -28,7 +28,7 @@ def draw_captions(picture: Image.Image, captions: Sequence[Caption], size: int) 
     """
     margin, height = round(size * 0.3), round(size * 1.35)
     room = _Room(picture.size, np.array([corners for _, _, corners, _ in captions]).reshape(-1, 4, 2))
-    placed, named = [], set()
+    placed, named = [], set[str]()
     for rank, (name, score, corners, colour) in enumerate(captions):
         is_key = name not in named and len(named) < _MOST_KEYS
         if not is_key and (rank >= _MOST_TRIED or room.is_full):

@@ -55,4 +55,4 @@ def _is_transparency(band: np.ndarray) -> bool:
     rows, columns = (max(side // _ALPHA_SAMPLE_SIDE, 1) for side in band.shape)
     sample = band[::rows, ::columns]
     solid, clear = np.count_nonzero(sample == 255), np.count_nonzero(sample == 0)
-    return sample.size - solid - clear < solid < sample.size
+    return bool(sample.size - solid - clear < solid < sample.size)

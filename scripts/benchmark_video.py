@@ -1,0 +1,85 @@
+"""Frames a second on a 720p H.264 video, against Ultralytics' `predict(stream=True)`. Both use every core.
+
+    pip install ultralytics av
+    python scripts/benchmark_video.py ZOO
+
+ZOO holds models/, peers/yolo11n_ultralytics_nms.onnx and coco/images/. The video pans across those photos. Each
+contender goes through all of it in every round, in a rotating order, and the times include opening the video.
+"""
+
+import os
+
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")  # read when Ultralytics is imported
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+import nms_onnx
+from nms_onnx import Detector
+from nms_onnx.base.timing import interleave
+from nms_onnx.media.photos import find_photos, read_photo
+
+WIDTH, HEIGHT = 1280, 720
+FRAMES_PER_PHOTO, STEP = 15, 4  # pixels of panning for each frame
+
+
+def write_video(path: Path, photos: list[Path]) -> None:
+    margin = FRAMES_PER_PHOTO * STEP
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
+        stream.width, stream.height = WIDTH, HEIGHT
+        for photo in photos:
+            scene = np.asarray(Image.fromarray(read_photo(photo)).resize((WIDTH + margin, HEIGHT + margin)))
+            for shift in range(0, margin, STEP):
+                view = np.ascontiguousarray(scene[shift : shift + HEIGHT, shift : shift + WIDTH])
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(view)))
+        container.mux(stream.encode())
+
+
+def contenders(zoo: Path) -> dict[str, Callable[[Path], int]]:
+    """Each returns how many boxes it found in a video."""
+    from ultralytics import YOLO
+
+    peer = YOLO(zoo / "peers/yolo11n_ultralytics_nms.onnx", task="detect")
+
+    def ultralytics(video: Path) -> int:
+        return sum(len(each.boxes) for each in peer.predict(video, stream=True, device="cpu", verbose=False))
+
+    def ours(**options: str) -> Callable[[Path], int]:
+        detector = Detector(nms_onnx.append(zoo / "models/yolo11n_fp32_640.onnx", verify=False, **options))
+        return lambda video: sum(len(found) for _, found in detector.video(video))
+
+    return {
+        "Ultralytics, its NMS export": ultralytics,
+        "`Detector.video`, default options": ours(),
+        "`Detector.video`, `--input image`": ours(input="image"),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("zoo", type=Path)
+    parser.add_argument("--photos", type=int, default=6, help=f"each gives {FRAMES_PER_PHOTO} frames")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    calls, photos = contenders(arguments.zoo), find_photos(arguments.zoo / "coco/images")[: arguments.photos]
+    with tempfile.TemporaryDirectory() as folder:
+        video = Path(folder, "pan.mp4")
+        write_video(video, photos)
+        boxes = {name: call(video) for name, call in calls.items()}  # also warms up
+        timings = interleave(calls, [video] * arguments.rounds, warmup=0)
+    print("| yolo11n, 720p H.264 | Frames a second | Speed | Boxes found |\n|---|--:|--:|--:|")
+    for name, timing in timings.items():
+        rate = 1000 * len(photos) * FRAMES_PER_PHOTO / timing.median_ms
+        print(f"| {name} | {rate:.1f} | {timing.ratio:.2f}x | {boxes[name]:,} |")
+
+
+if __name__ == "__main__":
+    main()
