@@ -81,7 +81,7 @@ def test_tiles_find_each_small_object_once():
     tiled, shrunk = nms_onnx.Detector(shapes(size).model, threads=1)(mosaic), plain(mosaic)
     recall = [(iou(expected[:, None], found.boxes).max(axis=1) > 0.7).mean() for found in (tiled, shrunk)]
     assert recall[0] > 0.9 > recall[1]
-    assert len(tiled) < 1.1 * len(expected)
+    assert ((iou(expected[:, None], tiled.boxes) > 0.5).sum(axis=1) > 1).mean() < 0.03
 
 
 def test_a_frame_no_larger_than_a_tile_gives_the_plain_result():

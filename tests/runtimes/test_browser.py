@@ -15,6 +15,7 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx.demo.scenes import NAMES, make_scene
+from tests.builders import yolov8
 from tests.runtimes.engines import HERE, NODE_MODULES
 
 ROOT = HERE.parents[1]
@@ -32,6 +33,9 @@ def folder(require, tmp_path_factory):
     append(folder / "shapes.onnx", frame_format="rgba")
     append(folder / "hostile.onnx", frame_format="rgba", names=HOSTILE)
     append(folder / "rgb.onnx")
+    for task in ("segment", "pose", "obb"):
+        options = {"input": "image", "frame_format": "rgba", "max_det": 1, "masks": 64 if task == "segment" else None}
+        nms_onnx.append(yolov8(task=task), folder / f"{task}.onnx", verify=False, **options)
     make_scene(5, zoom=2).image.crop((0, 0, 640, 571)).save(folder / "scene.png")
     Image.new("RGB", (200, 200), "lavender").save(folder / "blank.png")
     return folder
@@ -48,6 +52,9 @@ def visit(folder):
         "no model": {"photo": "scene.png", "model": "page.js"},
         "wrong model": {"model": "rgb.onnx"},
         "hostile": {"model": "hostile.onnx"},
+        "segment": {"model": "segment.onnx"},
+        "pose": {"model": "pose.onnx"},
+        "obb": {"model": "obb.onnx"},
     }
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -60,19 +67,44 @@ def visit(folder):
     return seen | {"url": url} | dict(zip(steps, seen["states"], strict=True))
 
 
+def drawn_on(folder, shown):
+    drawn = np.array(Image.open(io.BytesIO(base64.b64decode(shown["canvas"]))).convert("RGB"))
+    return (drawn != np.array(Image.open(folder / "scene.png"))).any(axis=2)
+
+
+def found_by(folder, model):
+    return nms_onnx.Detector(folder / f"{model}.onnx", threads=1)(folder / "scene.png")
+
+
 def test_the_page_lists_and_draws_what_detector_finds(folder, visit):
-    found, shown = nms_onnx.Detector(folder / "shapes.onnx", threads=1)(folder / "scene.png"), visit["scene"]
+    found, shown = found_by(folder, "shapes"), visit["scene"]
     assert len(found) > 5 and shown["status"] == f"Found {len(found)}."
     captions = [caption.split() for caption, _ in shown["items"]]
     assert [name for name, _ in captions] == found.labels
     np.testing.assert_allclose([float(score) for _, score in captions], found.scores, atol=0.006)
     np.testing.assert_allclose([json.loads(f"[{box}]") for _, box in shown["items"]], found.boxes, atol=0.06)
 
-    drawn = np.array(Image.open(io.BytesIO(base64.b64decode(shown["canvas"]))).convert("RGB"))
-    changed = (drawn != np.array(Image.open(folder / "scene.png"))).any(axis=2)
+    changed = drawn_on(folder, shown)
     assert changed.mean() < 0.2
     for x1, y1, x2, y2 in found.boxes.astype(int):
         assert changed[y1:y2, x1].all() and changed[y2 - 1 : y2 + 1, x1:x2].any(axis=0).all()
+
+
+def test_masks_are_drawn(folder, visit):
+    found, changed = found_by(folder, "segment"), drawn_on(folder, visit["segment"])
+    x1, y1, x2, y2 = found.boxes[0].astype(int)
+    inside = slice(y1 + 25, y2 - 4), slice(x1 + 4, x2 - 4)  # clear of the caption and the outline
+    mask = found.masks.full()[0][inside]
+    assert changed[inside][mask].mean() > 0.9
+    assert changed[inside][~mask].mean() < 0.4  # the page's soft edges reach a little further
+
+
+@pytest.mark.parametrize("task", ["pose", "obb"])
+def test_keypoints_and_rotated_corners_are_drawn(folder, visit, task):
+    found, changed = found_by(folder, task), drawn_on(folder, visit[task])
+    points = found.corners[0] if task == "obb" else found.keypoints[0][found.keypoints[0, :, 2] >= 0.5, :2]
+    x, y = points[((points >= 0) & (points < changed.shape[::-1])).all(axis=1)].astype(int).T
+    assert len(x) and changed[y, x].all()
 
 
 def test_nothing_found(visit):

@@ -29,6 +29,7 @@ CASES = {
     "opset 20": (partial(yolov8, opset=20), {}),
     "pose": (partial(yolov8, task="pose"), {}),
     "segmentation": (partial(yolov8, task="segment"), {}),
+    "finished masks": (partial(yolov8, task="segment"), {"input": "image", "masks": 8}),
     "rotated": (partial(yolov8, task="obb"), {}),
     "objectness": (yolox, {}),
     "anchors first": (partial(yolov5, raw=True, batch=None), {"head": "yolov5-raw"}),
@@ -52,7 +53,8 @@ def assert_same(engine, result, inputs, tolerance=1e-3):
         expected, got = ours(**feeds), theirs(feeds)
         for name, values in expected.items():
             assert (got[name].shape, got[name].dtype) == (values.shape, values.dtype), name
-            np.testing.assert_allclose(got[name], values, 1e-5, tolerance, err_msg=name)
+            allowed = 1 if values.dtype == np.uint8 else tolerance
+            np.testing.assert_allclose(got[name].astype(float), values, 1e-5, allowed, err_msg=name)
         layout = result.record.settings.layout
         scores = expected["det_scores"] if layout == "tensors" else expected["detections"][..., 4 + (layout == "flat")]
         counts.append(np.count_nonzero(scores))
@@ -103,6 +105,15 @@ def test_a_trained_detector_on_a_frame_that_needs_interpolation(engine):
     gaps = np.abs(got["det_boxes"][0, :, None] - expected["det_boxes"][0]).max(axis=2)
     assert gaps.min(axis=0).max() < 2
     assert (got["det_classes"][0, gaps.argmin(axis=0)] == expected["det_classes"][0]).all()
+
+
+@pytest.mark.parametrize("engine", ["openvino", "wasm"], indirect=True)  # OpenCV has no Loop
+def test_tiles(engine):
+    result = nms_onnx.append(SHAPES, input="image", tile=320, conf=0.6, verify=False)
+    scene = np.array(make_scene(3, zoom=2).image)[None]
+    frames = [{"image": frame.copy()} for frame in (scene[:, :400], np.full_like(scene, 230), scene[:, :200, :300])]
+    tiled, none, single = assert_same(engine, result, frames, 0.05)
+    assert tiled and single and not none
 
 
 def test_yolo11n(engine, zoo):

@@ -11,16 +11,26 @@ export async function openDetector(bytes) {
 
   async function detect({ data, width, height }) {
     const image = new ort.Tensor("uint8", data, [1, height, width, 4]);
-    const { num_dets, det_boxes, det_scores, det_classes } = await session.run({ image });
-    const columns = det_boxes.dims[2]; // 4 for corners, 5 for a rotated box
+    const { num_dets, det_boxes, det_scores, det_classes, det_keypoints, det_masks } = await session.run({ image });
     return Array.from({ length: num_dets.data[0] }, (_, i) => ({
-      box: det_boxes.data.subarray(columns * i, columns * (i + 1)),
+      box: row(det_boxes, i), // x1, y1, x2, y2, or for a rotated box cx, cy, w, h, radians
+      keypoints: det_keypoints && chunks(row(det_keypoints, i), det_keypoints.dims[3]), // x, y and perhaps visibility
+      mask: det_masks && row(det_masks, i), // S x S probabilities of 0 to 255, covering the box
       score: det_scores.data[i],
       number: det_classes.data[i],
       name: record.names?.[det_classes.data[i]] ?? `class ${det_classes.data[i]}`,
     }));
   }
   return { detect, close: () => session.release() };
+}
+
+function row({ data, dims }, index) {
+  const length = data.length / dims[1];
+  return data.subarray(length * index, length * (index + 1));
+}
+
+function chunks(values, length) {
+  return Array.from({ length: values.length / length }, (_, i) => values.subarray(length * i, length * (i + 1)));
 }
 
 // onnxruntime-web does not expose metadata, so read it from the file: field 14 of the protobuf holds (key, value).

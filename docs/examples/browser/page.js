@@ -1,4 +1,5 @@
 import { openDetector } from "./detector.js";
+import { draw } from "./drawing.js";
 
 const [model, photo, status, canvas, list] = ["#model", "#photo", "#status", "canvas", "ol"].map((selector) =>
   document.querySelector(selector),
@@ -23,26 +24,12 @@ async function update() {
   return `Found ${detections.length}.`;
 }
 
-function show({ box, score, number, name }) {
-  const caption = `${name} ${score.toFixed(2)}`;
+function show(detection) {
+  const caption = `${detection.name} ${detection.score.toFixed(2)}`;
   const item = list.appendChild(document.createElement("li"));
   item.textContent = caption; // never innerHTML: class names come from the file
-  item.title = Array.from(box, (value) => value.toFixed(1)).join(", ");
-
-  const unit = canvas.width / canvas.clientWidth; // one screen pixel
-  const [a, b, c, d, angle] = box;
-  const [x, y, width, height] = angle === undefined ? [(a + c) / 2, (b + d) / 2, c - a, d - b] : box;
-  context.save();
-  context.translate(x, y);
-  context.rotate(angle ?? 0);
-  context.strokeStyle = context.fillStyle = `hsl(${number * 137.5} 70% 35%)`;
-  context.lineWidth = 2 * unit;
-  context.strokeRect(-width / 2, -height / 2, width, height);
-  context.font = `${13 * unit}px system-ui, sans-serif`;
-  context.fillRect(-width / 2, -height / 2, context.measureText(caption).width + 6 * unit, 18 * unit);
-  context.fillStyle = "white";
-  context.fillText(caption, -width / 2 + 3 * unit, -height / 2 + 13 * unit);
-  context.restore();
+  item.title = Array.from(detection.box, (value) => value.toFixed(1)).join(", ");
+  draw(context, detection, caption, canvas.width / canvas.clientWidth);
 }
 
 model.onchange = photo.onchange = async () => {
