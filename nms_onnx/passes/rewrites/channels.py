@@ -1,7 +1,7 @@
 """Rounding an awkward number of channels up, with weights of zero.
 
-Before: Conv to 58 channels, depthwise Conv, Conv        Conv to 28 channels, ..., Pad to 32 channels, Add
-After:  the same with 60 channels                        Conv to 32 channels, ..., Add
+Before: Conv to 58 channels, depthwise Conv, Conv        Conv to 72 channels, ..., Pad to 80 channels, Add
+After:  the same with 60 channels                        Conv to 80 channels, ..., Add
 
 Fast depthwise kernels take channels four at a time, and a Pad copies a map and keeps its Add out of the convolution.
 Rounding every map up to ONNX Runtime's blocks of 16 would gain more there, but loses in the browser.
@@ -14,7 +14,7 @@ from nms_onnx.ir import topology
 from nms_onnx.passes.rewrites.rewriter import Rewriter
 
 _DEPTHWISE_MULTIPLE, _BLOCK = 4, 16
-_MOST_GROWTH = 1.15
+_MOST_GROWTH = 1.12  # more costs the browser more than the Pad did
 _KEEP_ZEROS = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "Identity")
 
 
