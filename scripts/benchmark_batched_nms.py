@@ -84,7 +84,7 @@ def main() -> None:
 
     print("| Boxes | Classes | Kept | nms-onnx, ms | torchvision, ms | OpenCV, ms | Over torchvision | Over OpenCV |")
     print("|--:" * 8 + "|")
-    notes = []
+    notes, one_class = [], {}
     for count in arguments.boxes:
         for class_count in arguments.classes:
             seeds = range(max(1, min(arguments.scenes, 32_000 // count)))
@@ -95,12 +95,16 @@ def main() -> None:
                     notes.append(f"{name} differs on {differing} boxes at {count:,} boxes and {class_count} classes.")
             timings = time_turns(scenes, arguments.seconds)
             times = [timing.median_ms / len(scenes) for timing in timings]
+            if class_count == 1:
+                one_class[count] = times[0]
             mean_kept = round(statistics.mean(len(each["nms-onnx"]) for each in kept))
             cells = [f"{value:,}" for value in (count, class_count, mean_kept)]
             cells += [f"{value:,.{3 if value < 10 else 1}f}" for value in times]
             cells += [f"{1 / timing.ratio:.2f}x" for timing in timings[1:]]
             print(f"| {' | '.join(cells)} |", flush=True)
     print("", *notes or ["All three kept the same boxes."], sep="\n")
+    if one_class.keys() >= {10_000, 100_000}:
+        print(f"One class of 100,000 boxes takes {one_class[100_000] / one_class[10_000]:.1f} times as long as 10,000.")
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         peak = pool.apply(peak_megabytes, (100_000, 1_203))
     print(f"Peak memory of a whole process at 100,000 boxes and 1,203 classes: {peak:.0f} MB.")

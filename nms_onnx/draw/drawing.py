@@ -23,6 +23,7 @@ _LIMBS = np.array(
     ]
 )
 _MASK_OPACITY, _RIM_OPACITY = 110, 170
+_CROWD = 50
 _WHITE = (255, 255, 255)
 
 
@@ -41,6 +42,8 @@ class Marks(NamedTuple):
 def draw(marks: Marks, photo: np.ndarray, labels: bool, zoom: int) -> Image.Image:
     picture = _canvas(photo, zoom)
     unit = max((picture.width * picture.height) ** 0.5, max(picture.size) / 3) / 560  # 1 at about 640x480
+    if len(marks.corners) >= _CROWD:  # a crowd of small things gets marks to match
+        unit = min(unit, zoom * float(np.median(np.ptp(marks.corners, axis=1).max(axis=1))) / 50)
     width = max(round(unit * (2.2 if labels else 1.4)), 1)
     colours = [class_colour(number) for number in marks.classes]
     reach = 4 * max(picture.size)  # Pillow's coordinates overflow far outside the picture

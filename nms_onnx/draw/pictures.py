@@ -84,9 +84,10 @@ def _relative_places(files: Iterable[Path], given: Sequence[Path]) -> dict[Path,
         shared = os.path.commonpath([below.parent for _, below in members])
         return {file: below.relative_to(shared) for file, below in members}
     tails = Counter(start.parts[-depth:] for start in groups for depth in range(1, len(start.parts)))
+    here = Path().resolve()
     places: dict[Path, Path] = {}
     for start, members in groups.items():
         own = (start.parts[-depth:] for depth in range(1, len(start.parts)) if tails[start.parts[-depth:]] == 1)
-        prefix = Path(*next(own, [start.name]))
+        prefix = Path() if start == here else Path(*next(own, [start.name]))
         places |= {file: prefix / below for file, below in members}
     return places
