@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from nms_onnx.heads.grids import fill_grid
-from nms_onnx.heads.sample import Sample, within_unit  # noqa: F401
+from nms_onnx.heads.sample import Sample
 from nms_onnx.heads.shapes import Mismatch, Stage, check_rank, describe_outputs, extent, level_boxes
 from nms_onnx.host.probe import Probe
 from nms_onnx.spec.head import Field, Head, Output

@@ -92,7 +92,8 @@ def trace(probe: Probe) -> Trace | None:
     """None where the outputs do not come from convolutions alone."""
     (cuts, nodes), first, original = tail(probe), probe.runs[0], probe.host.proto
     read = {name for node in nodes for name in topology.reads(node)} | set(probe.outputs)
-    if not cuts or probe.network.name in read:
+    attends = any(node.op_type in ("MatMul", "Einsum") and probe.live.issuperset(node.input) for node in nodes)
+    if not cuts or attends or probe.network.name in read:
         return None
     others = {name: value for name, value in other_feeds(original, first.batch).items() if name in read}
     types = {name: np.float16 if probe.types.get(name) == TensorProto.FLOAT16 else np.float32 for name in cuts}

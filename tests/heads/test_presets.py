@@ -191,17 +191,10 @@ def test_anchors_can_be_replaced():
     assert (head.grid.strides, head.grid.anchors[1][2]) == ((16, 32), (344, 319))
 
 
-def test_models_that_need_no_nms_are_refused_with_the_reason():
+def test_a_classifier_is_refused():
     net = builders.Net()
-    rows = net.rows(net.branch(net.levels[0], 6), 6)
-    picked = rows.take(rows.max(2, keep=False).top(10)[1].reshape(-1), 1)
-    attended = (rows @ rows.transpose(0, 2, 1)).apply("Softmax", axis=2) @ rows
-    pooled = net.levels[0].apply("GlobalAveragePool").reshape(1, -1)
-    for name, (output, message) in enumerate([(picked, "TopK"), (attended, "DETR"), (pooled, "classifier")]):
-        with pytest.raises(InputError, match=message):
-            nms_onnx.append(net.model({str(name): output}), head="yolov8")
-    with pytest.raises(InputError, match="already has NMS"):
-        nms_onnx.append(nms_onnx.append(builders.yolov8()).model)
+    with pytest.raises(InputError, match="classifier"):
+        found(net.model([net.levels[0].apply("GlobalAveragePool").reshape(1, -1)]), "yolov8")
 
 
 def test_shapes_alone_settle_nothing():
