@@ -22,4 +22,4 @@ def likely_preprocessing(flow: Flow, head: Head) -> tuple[Preprocessing, ...]:
         return (COMMON_PREPROCESSING,)
     if head.boxes.units == "fractions":
         return _SIGNED, _STRETCHED, _IMAGENET, replace(_STRETCHED, std=(1,))
-    return COMMON_PREPROCESSING, _YOLOX, _IMAGENET, _SIGNED
+    return COMMON_PREPROCESSING, _YOLOX, replace(_IMAGENET, fit="letterbox", pad=114), _SIGNED

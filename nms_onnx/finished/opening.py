@@ -33,6 +33,7 @@ from nms_onnx.reference.decode import decode
 from nms_onnx.reference.preprocess import preprocess
 from nms_onnx.spec import record
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.settings import Settings
 
@@ -46,6 +47,10 @@ class Reopened:
     notes: list[str]
     _cut: Cut
     _trial: Trial
+
+    @property
+    def kept(self) -> KeptSelection | None:
+        return self._cut.kept
 
     def settings_for(self, options: Mapping[str, Any]) -> Settings:
         """The user's `options` over the file's own. Raises InputError for one that this file cannot honour."""
@@ -80,7 +85,7 @@ class Reopened:
                 for host, session in sessions
             )
             ours = decode(cut.head, raw, network.size)
-            total = total.plus(agreement(cut.read(theirs), ours.boxes, ours.scores, cut.habits))
+            total = total.plus(agreement(cut.read(theirs).distinct(), ours.boxes, ours.scores, cut.habits))
         return total
 
 
@@ -115,7 +120,7 @@ def reopen(
         return None
     cut.editor.metadata.pop("end2end", None)  # it is about the outputs that are gone
     first, *others = likely_preprocessing(trial.flow, cut.head)
-    name = "rows" if cut.kept_because else "detr" if trial.flow.has_queries else "dense"
+    name = "rows" if cut.kept else "detr" if trial.flow.has_queries else "dense"
     form = Form(replace(cut.head, name=name, preprocessing=first), other_preprocessing=tuple(others))
     finding = Finding(form.head, (describe_habits(cut),), True, form)
     return Reopened(found.with_proto(cut.editor.finish()), finding, [*notes, *cut.notes], cut, trial)

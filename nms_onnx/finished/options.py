@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
 from nms_onnx.finished.results import Cut
-from nms_onnx.spec.options import flag
 from nms_onnx.spec.settings import Settings, parse_settings, read_options
 
 
@@ -18,13 +16,9 @@ def settings_for(cut: Cut, options: Mapping[str, Any], label: str) -> Settings:
         defaults.pop("max_det", None)
     elif not cut.needs_nms and not _asks_for_nms(cut, given):
         defaults["method"] = "none"
-    if cut.kept_because:
-        defaults.pop("multi_label", None)
     settings = parse_settings(options, defaults)
-    if cut.kept_because and (problem := _beyond_its_rows(cut, settings, given)):
-        raise InputError(
-            f"{label} keeps its own selection, since {cut.kept_because}. {problem}, or export the model again."
-        )
+    if cut.kept:
+        cut.kept.refuse_beyond(settings, given, label)
     return settings
 
 
@@ -32,21 +26,6 @@ def _asks_for_nms(cut: Cut, given: Mapping[str, Any]) -> bool:
     """After a model's own NMS, another way to measure overlaps is a reason too."""
     stricter = given.get("agnostic") or "overlap" in given
     return "iou" in given or bool(stricter and cut.habits.iou is not None)
-
-
-def _beyond_its_rows(cut: Cut, settings: Settings, given: Mapping[str, Any]) -> str | None:
-    own = cut.habits
-    if own.conf is not None and min([settings.conf, *settings.class_conf.values()]) < own.conf:
-        return f"That drops scores below {own.conf:g}. Give --conf and --class-conf no lower than that"
-    if own.iou is not None and "iou" in given and settings.iou > own.iou:
-        return f"That drops boxes that overlap by more than {own.iou:g}. Give --iou no higher than that"
-    if own.max_det is not None and "max_det" in given and settings.max_det > own.max_det and not settings.tile:
-        return f"That returns {own.max_det} rows at most. Give --max-det no higher than that"
-    if own.iou is not None and settings.method not in ("greedy", "none"):
-        return f"That has dropped the boxes which --method {settings.method} works with. Leave out --method"
-    if settings.multi_label:
-        return f"That decides which classes a box gets. Leave out {flag('multi_label')}"
-    return None
 
 
 def describe_habits(cut: Cut) -> str:
@@ -58,8 +37,8 @@ def describe_habits(cut: Cut) -> str:
     if own.agnostic:
         rules.append("across classes")
     listed = f" ({', '.join(rules)})" if rules else ""
-    if cut.kept_because:
-        return f"its own selection{listed} stays inside, since {cut.kept_because}"
+    if cut.kept:
+        return f"its own selection{listed} stays inside, since {cut.kept.because}"
     if own.iou is not None:
         capped = f", without its cap of {own.per_class} for each class" if own.per_class else ""
         return f"its own NMS{listed} is replaced{capped}"

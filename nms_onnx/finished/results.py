@@ -9,6 +9,7 @@ from nms_onnx.finished.rows import Rows
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Head
+from nms_onnx.spec.kept import KeptSelection
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Cut:
     needs_nms: bool = False
     read: Callable[[Feeds], Rows] | None = None  # the original's own detections, in pixels, from its outputs
     agreed: Agreement | None = None  # with them, on planted scores
-    kept_because: str | None = None  # why its own selection is still inside, if it is
+    kept: KeptSelection | None = None
 
 
 def left_out_note(outputs: list[str]) -> list[str]:

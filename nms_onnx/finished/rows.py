@@ -31,6 +31,11 @@ class Rows(NamedTuple):
     scores: np.ndarray
     classes: np.ndarray
 
+    def distinct(self) -> "Rows":
+        """Each row once, where a batch holds the same image several times."""
+        first = np.unique(np.column_stack(self), axis=0, return_index=True)[1]
+        return Rows(self.boxes[first], self.scores[first], self.classes[first])
+
 
 @dataclass(frozen=True)
 class RowLayout:

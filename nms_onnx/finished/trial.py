@@ -48,8 +48,7 @@ class Trial:
         self._tail = editor.finish(drop_unused_inputs=True)
 
     def as_batch(self, image: np.ndarray) -> np.ndarray:
-        """A batch of one, filled up with black images."""
-        return np.concatenate([image, *(np.zeros_like(image) for _ in range(self.batch - 1))])
+        return image.repeat(self.batch, axis=0)
 
     def editor(self) -> Editor:
         """Of the tail alone."""

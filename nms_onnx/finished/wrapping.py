@@ -28,6 +28,7 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Boxes, Head, Scores
+from nms_onnx.spec.kept import KeptSelection
 
 _MOST_ROWS = 1000  # where the file shows no cap of its own
 
@@ -78,9 +79,9 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
     read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
     notes = left_out_note([name for name in trial.flow.outputs if name not in read and trial.size(name) != trial.batch])
     notes += feed_from_graph(trial, editor, sizes)
-    habits = Habits(conf, own_iou(trial), max_det, multi_label=True)
+    habits = Habits(conf, own_iou(trial), max_det)
     head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
-    return Cut(editor, head, habits, notes, kept_because=why)
+    return Cut(editor, head, habits, notes, kept=KeptSelection(why, conf, habits.iou, max_det))
 
 
 def _crowd(trial: Trial, names: list[str], scores: np.ndarray) -> Feeds:

@@ -1,0 +1,36 @@
+"""A model's own selection, where it stays inside the network: what it has dropped, no option can bring back."""
+
+from collections.abc import Collection
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.spec.head import Section
+from nms_onnx.spec.settings import Settings
+
+
+class KeptSelection(Section, frozen=True):
+    """None where it has no such rule, or does not show it."""
+
+    because: str  # why it could not be replaced
+    conf: float | None = None
+    iou: float | None = None
+    max_det: int | None = None
+
+    def refuse_beyond(self, settings: Settings, given: Collection[str], label: object) -> None:
+        """`given` names the options that the user gave."""
+        if problem := self._problem(settings, given):
+            raise InputError(
+                f"{label} keeps its own selection, since {self.because}. {problem}, or export the model again."
+            )
+
+    def _problem(self, settings: Settings, given: Collection[str]) -> str | None:
+        if self.conf is not None and min([settings.conf, *settings.class_conf.values()]) < self.conf:
+            return f"That drops scores below {self.conf:g}. Give --conf and --class-conf no lower than that"
+        if self.iou is not None and "iou" in given and settings.iou > self.iou:
+            return f"That drops boxes that overlap by more than {self.iou:g}. Give --iou no higher than that"
+        if self.max_det is not None and "max_det" in given and settings.max_det > self.max_det and not settings.tile:
+            return f"That returns {self.max_det} rows at most. Give --max-det no higher than that"
+        if self.iou is not None and settings.method not in ("greedy", "none"):
+            return f"That has dropped the boxes which --method {settings.method} works with. Leave out --method"
+        if settings.multi_label:
+            return "That decides which classes a box gets. Leave out --multi-label"
+        return None
