@@ -1,19 +1,20 @@
 """`nms-onnx bench`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nms_onnx.cli import terminal
-from nms_onnx.cli.running import Providers
+from nms_onnx.cli.running import Providers, allow_large_photos
+
+if TYPE_CHECKING:
+    from nms_onnx.measure.speed import Speed
 
 
 def bench(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="ONNX detectors, with or without NMS.")],
-    images: Annotated[
-        Path | None, typer.Option(help="A folder of photos to run on, instead of generated ones.")
-    ] = None,
+    images: Annotated[Path | None, typer.Option(help="Photos or a video to run on, instead of generated ones.")] = None,
     threads: Annotated[int, typer.Option(help="Threads for each model.")] = 1,
     batch: Annotated[int | None, typer.Option(help="Photos in each run, for models with a free batch.")] = None,
     runs: Annotated[int, typer.Option(help="Timed runs of each model.")] = 50,
@@ -24,13 +25,20 @@ def bench(
     """Compare the speed of models, interleaved on the same photos."""
     from nms_onnx.measure import speed
 
+    allow_large_photos()
     timings = speed.bench(models, images, threads=threads, batch=batch, runs=runs, size=size, providers=provider)
     if json:
         terminal.print_json(timings)
         return
-    terminal.print_table(
-        ("model", "median ms", "95th percentile ms", "speed"),
-        ((each.name, f"{each.median_ms:.2f}", f"{each.p95_ms:.2f}", f"{each.ratio:.2f}x") for each in timings),
-    )
+    header = ("model", "network size", "median ms", "95th percentile ms", "speed")
+    terminal.print_table(header, map(_row, timings))
+    if len({each.resizes for each in timings}) > 1:
+        names = ", ".join(each.name for each in timings if each.resizes)
+        terminal.say(terminal.visible(f"Resizing the photo is timed only for {names}. The others leave it to you."))
     if images is None:
         terminal.say("Timed on generated photos. Time depends on what is found, so try --images with your own.")
+
+
+def _row(speed: "Speed") -> list[str]:
+    size = f"{speed.size[0]}x{speed.size[1]}" + (" tiles" if speed.tiled else "")
+    return [speed.name, size, f"{speed.median_ms:.2f}", f"{speed.p95_ms:.2f}", f"{speed.ratio:.2f}x"]

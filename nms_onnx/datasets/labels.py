@@ -8,8 +8,8 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets import yolo
 from nms_onnx.datasets.coco import read_labels
-from nms_onnx.datasets.dataset import DataSet, Id  # noqa: F401
-from nms_onnx.datasets.matching import match_categories, match_photos  # noqa: F401
+from nms_onnx.datasets.dataset import DataSet
+from nms_onnx.datasets.matching import match_photos
 from nms_onnx.media.photos import find_photos
 
 Images = PathLike | Iterable[PathLike]

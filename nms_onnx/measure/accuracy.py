@@ -17,7 +17,7 @@ from nms_onnx.datasets.labels import Images, open_data_set
 from nms_onnx.heads.files import HeadSource
 from nms_onnx.measure.average_precision import Scorer, summarise
 from nms_onnx.measure.counting import no_tally, tally
-from nms_onnx.measure.labelled import ClassMap, class_maps, class_notes, photo_labels
+from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_notes, photo_labels
 from nms_onnx.measure.naming import Models, by_name
 from nms_onnx.measure.overlaps import measures_for, overlaps_of, scoring_library
 from nms_onnx.measure.reports import Accuracy, ClassAccuracy
@@ -97,13 +97,12 @@ class _Trial:
         lowered = with_confidence(self.subject.host.proto, self.subject.record, min(CONFIDENCE, self.settings.conf))
         detector = self.subject.detector(lowered, *self.device)
         for photo, pixels, found in sweep(detector, self.data.photos, self.skipped.append):
-            objects = photo_labels(self.data, self.classes, photo, pixels, self.skipped.append)
+            objects = photo_labels(
+                self.data, self.classes, photo, (pixels.shape[1], pixels.shape[0]), self.skipped.append
+            )
             if objects is not None:
                 self._add(photo, found, self._as_deployed(found, pixels), objects)
-        if not self.counts.photos:
-            raise InputError(f"no photo could be used. The first: {self.skipped[0]}")
-        if not self.counts.labels.any():
-            raise InputError("these photos have no labelled object of the model's classes. Use other photos or labels.")
+        check_scored(self.counts.photos, self.counts.labels.sum(), self.skipped)
         return self._report()
 
     @cached_property
@@ -113,7 +112,7 @@ class _Trial:
     def _as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
         """The detections at the model's own thresholds. It runs again only if weaker boxes could have changed them."""
         settings = self.settings
-        classes_compete = settings.class_conf and (settings.agnostic or found.capped)
+        classes_compete = settings.class_conf and (settings.agnostic or found.capped or settings.tile)
         if classes_compete or found.inexact or METHODS[settings.method].blends_boxes:
             return self._unchanged(pixels)
         passing = found.scores > self.thresholds[found.classes]

@@ -1,6 +1,6 @@
 """Precision, recall, F1 and counting error: what a model gets right at the thresholds that it is deployed with."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,10 @@ class Quality:
     f1: float | None
     counting_error: float  # objects too many or too few in a photo, class by class, on average
 
+    @staticmethod
+    def shares(right: int, found: int, labels: int) -> tuple[float | None, float | None, float | None]:
+        return _percent(right, found), _percent(right, labels), _percent(2 * right, found + labels)
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -33,12 +37,12 @@ class Tally:
     photos: int
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(own + theirs for own, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*(own + theirs for own, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def quality(self, categories: int | slice = slice(None)) -> Quality:
-        labels, found, right, miscounted = (int(np.sum(each[categories])) for each in astuple(self)[:4])
-        shares = _percent(right, found), _percent(right, labels), _percent(2 * right, found + labels)
-        return Quality(*shares, miscounted / max(self.photos, 1))
+        counts = self.labels, self.found, self.right, self.miscounted
+        labels, found, right, miscounted = (int(np.sum(each[categories])) for each in counts)
+        return Quality(*Quality.shares(right, found, labels), miscounted / max(self.photos, 1))
 
 
 class Fits(NamedTuple):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.datasets.dataset import DataSet, Objects
+from nms_onnx.datasets.dataset import DataSet, Objects, Size
 from nms_onnx.datasets.matching import match_categories, matched_by_name
 from nms_onnx.measure.subjects import Subject
 from nms_onnx.runtime.detections import Detections
@@ -50,13 +50,20 @@ def class_notes(subject: Subject, classes: ClassMap, data: DataSet) -> Iterator[
 
 
 def photo_labels(
-    data: DataSet, classes: ClassMap, photo: Path, pixels: np.ndarray, unusable: Callable[[str], object]
+    data: DataSet, classes: ClassMap, photo: Path, size: Size, unusable: Callable[[str], object]
 ) -> Objects | None:
     try:
-        return classes.objects(data.objects(photo, (pixels.shape[1], pixels.shape[0])))
+        return classes.objects(data.objects(photo, size))
     except InputError as error:
         unusable(str(error))
         return None
+
+
+def check_scored(photos: int, labels: int, skipped: Sequence[str]) -> None:
+    if not photos:
+        raise InputError(f"no photo could be used. The first: {skipped[0]}")
+    if not labels:
+        raise InputError("these photos have no labelled object of the model's classes. Use other photos or labels.")
 
 
 def _places(subject: Subject, data: DataSet) -> np.ndarray:

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from onnx import ModelProto
-
 from nms_onnx.base.errors import InputError
 from nms_onnx.host.loading import Model
 
@@ -17,8 +15,9 @@ def by_name(models: Models) -> dict[str, Model]:
     if isinstance(models, Mapping):
         named.update(models)
     else:
-        for number, model in enumerate([models] if isinstance(models, str | os.PathLike | ModelProto) else models, 1):
-            name = f"model {number}" if isinstance(model, ModelProto) else str(model)
+        several = isinstance(models, Iterable) and not isinstance(models, str | bytes)
+        for number, model in enumerate(models if several else [models], 1):
+            name = str(model) if isinstance(model, str | os.PathLike) else f"model {number}"
             named[f"{name} ({number})" if name in named else name] = model
     if not named:
         raise InputError("there are no models to measure. Give at least one.")

@@ -42,15 +42,15 @@ class Subject:
         return detector
 
 
-def stored_record(host: Host, name: str) -> Record | None:
+def stored_record(host: Host) -> Record | None:
     metadata = metadata_of(host.proto)
-    return read_record(metadata, name) if KEY in metadata else None
+    return read_record(metadata, host.label) if KEY in metadata else None
 
 
 def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> list[Subject]:
     """`options` are `append`'s. Those that describe a network apply only to files that nms-onnx did not write."""
     hosts = {name: load(model) for name, model in models.items()}
-    records = {name: record for name, host in hosts.items() if (record := stored_record(host, name))}
+    records = {name: record for name, host in hosts.items() if (record := stored_record(host))}
     for name, record in records.items():
         intake_of(record, name)
     selection = {key: value for key, value in options.items() if key in SELECTION_OPTIONS}
@@ -59,31 +59,31 @@ def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> li
     subjects = []
     for name, host in hosts.items():
         if name not in records:
-            subjects.append(_as_found(name, models[name], host, options, records))
+            subjects.append(_as_found(name, models[name], options, records))
         elif selection:
-            subjects.append(appended(name, models[name], host, selection))
+            subjects.append(appended(name, models[name], selection))
         else:
             subjects.append(Subject(name, host, records[name]))
     return subjects
 
 
-def appended(name: str, model: Model, host: Host, options: Mapping[str, Any], *notes: str) -> Subject:
+def appended(name: str, model: Model, options: Mapping[str, Any], *notes: str) -> Subject:
     result = append(model, verify=False, **options)
     if result.head.preprocessing is None:
         raise InputError(
             f"{name} does not show how its photos are prepared. Give --channels, --mean, --std and --fit as in "
             "training, or let `nms-onnx tune` find them from the labels."
         )
-    return Subject(name, host.with_proto(result.model), result.record, notes)
+    return Subject(name, result.host, result.record, notes)
 
 
-def _as_found(name: str, model: Model, host: Host, options: Mapping[str, Any], ours: Mapping[str, Record]) -> Subject:
+def _as_found(name: str, model: Model, options: Mapping[str, Any], ours: Mapping[str, Record]) -> Subject:
     """A file that does not say how to read it is read as a model beside it that was made from one like it."""
     try:
-        return appended(name, model, host, _AS_FOUND | dict(options))
+        return appended(name, model, _AS_FOUND | dict(options))
     except InputError:
         for other, record in ours.items() if "head" not in options else ():
             with suppress(InputError):
                 borrowed = {"head": record.head, "names": record.names} | _AS_FOUND | dict(options)
-                return appended(name, model, host, borrowed, f"it is fed and decoded as {other} is.")
+                return appended(name, model, borrowed, f"it is fed and decoded as {other} is.")
         raise

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,8 @@ import nms_onnx
 from nms_onnx import InputError, bench
 from nms_onnx.measure import speed
 from tests import patches
+
+DEMO = Path(__file__).parents[2] / "models" / "shapes.onnx"
 
 
 def model(**options):
@@ -60,6 +64,21 @@ def test_what_cannot_be_compared_is_refused():
         (patches.bare(), {"batch": 0}, "batch cannot"),
         (nms_onnx.build().model, {}, "not photos"),
         ([], {}, "no models"),
+        (
+            nms_onnx.append(DEMO, size="free", batch="free", verify=False),
+            {"size": 8192, "batch": 1024},
+            "past the limit",
+        ),
+        (model(input="image"), {"batch": 1024}, "past the limit"),
+        (patches.bare(), {"providers": "cpuu"}, "no provider 'cpuu'"),
     ]:
         with pytest.raises(InputError, match=cause):
             bench(models, **options)
+
+
+def test_the_size_that_each_network_ran_at_is_reported(tmp_path):
+    for number, size in enumerate([(640, 360), (300, 400)]):
+        Image.new("RGB", size).save(tmp_path / f"{number}.png")
+    ours = nms_onnx.append(DEMO, input="image", verify=False)
+    found, trimmed = bench([DEMO, ours], tmp_path, runs=1, providers="cpu")
+    assert (found.size, found.resizes, trimmed.size, trimmed.resizes) == ((320, 320), False, (320, 192), True)

@@ -1,0 +1,105 @@
+"""`nms-onnx tune`."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nms_onnx.cli import labelled, terminal
+from nms_onnx.cli.labelled import QUALITY_COLUMNS, quality_cells
+from nms_onnx.cli.options import as_keywords, with_options
+from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
+from nms_onnx.spec.options import flag
+from nms_onnx.spec.settings import OPTIONS, Settings
+
+if TYPE_CHECKING:
+    from nms_onnx.measure.tuning.report import Tuning
+
+_SHOWN_READINGS = 4
+
+
+@with_options(key for key in OPTIONS if key not in ("conf", "class_conf"))
+def tune(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX detector, with or without NMS.")],
+    data: labelled.Data = None,
+    split: labelled.Split = None,
+    images: labelled.Images = None,
+    labels: labelled.Labels = None,
+    precision: Annotated[float | None, typer.Option(metavar="0..1", help="Find the most at this precision.")] = None,
+    recall: Annotated[float | None, typer.Option(metavar="0..1", help="Err the least at this recall.")] = None,
+    output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help="Save the tuned model.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an OUT that nms-onnx did not write.")] = False,
+    draw: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the curves.")] = None,
+    head: labelled.HeadName = None,
+    anchors: labelled.Anchors = None,
+    names: labelled.Names = None,
+    provider: Providers = None,
+    threads: Threads = None,
+    json: terminal.JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Choose --conf, --iou and the method from labelled photos, for the best F1."""
+    from nms_onnx.measure.tuning import api
+
+    allow_large_photos()
+    keywords = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "data": data, "split": split}
+    keywords |= {"precision": precision, "recall": recall, "output": output, "force": force, "draw": draw}
+    tuning = api.tune(model, images, labels, providers=provider, threads=threads, **keywords)
+    if json:
+        terminal.print_json(tuning)
+    else:
+        _print(tuning, model)
+    report_skipped(tuning.skipped)
+
+
+def _print(tuning: "Tuning", model: Path) -> None:
+    named = {"before": tuning.before, "tuned": tuning.tuned}
+    rows = [[name, _in_short(each.options), *quality_cells(each.quality)] for name, each in named.items()]
+    if tuning.held_out:
+        rows.append(["held out", "each photo, as tuned on other photos", *quality_cells(tuning.held_out)])
+    terminal.print_table((f"{tuning.photos:,} photos", "settings", *QUALITY_COLUMNS), rows, text_columns=2)
+    if len(tuning.methods) > 1:
+        terminal.say()
+        rows = [[_in_short(each.options), *quality_cells(each.quality)] for each in tuning.methods]
+        terminal.print_table(("the best of each method", *QUALITY_COLUMNS), rows)
+    if tuning.readings:
+        terminal.say(
+            f"\nThe file leaves open how it is read. Of {len(tuning.readings)} ways, these fit the labels best:"
+        )
+        rows = [[each.head, each.preprocessing, f"{each.fit:.1f}", str(each.photos)] for each in tuning.readings]
+        terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_READINGS], text_columns=2)
+    terminal.say()
+    labelled.print_notes({"": tuning.notes})
+    done = (
+        f"Wrote {tuning.path}, as this command would:" if tuning.path else "Save the tuned model with -o OUT, or with:"
+    )
+    terminal.say(terminal.visible(done))
+    terminal.say(terminal.visible(shlex.join(["nms-onnx", "append", str(model), *_as_flags(_restated(tuning))])))
+
+
+def _restated(tuning: "Tuning") -> dict[str, Any]:
+    """No flag removes a class's stored threshold, so one that is no longer needed is set to the shared one."""
+    earlier = dict.fromkeys(tuning.before.options["class_conf"], tuning.options["conf"])
+    return tuning.options | {"class_conf": earlier | tuning.options["class_conf"]}
+
+
+def _in_short(options: Mapping[str, Any]) -> str:
+    """Without the method, overlap and switch that are the defaults."""
+    usual = {key: getattr(Settings(), key) for key in ("method", "overlap", "agnostic", "class_conf")}
+    words = _as_flags({key: value for key, value in options.items() if key != "class_conf" and value != usual.get(key)})
+    own = len(options["class_conf"])
+    return " ".join(words) + (f", and {own} by class" if own else "")
+
+
+def _as_flags(options: Mapping[str, Any]) -> list[str]:
+    words = []
+    for key, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(key if value else f"no_{key}"))
+        elif isinstance(value, Mapping):
+            words += [flag(key), ",".join(f"{name}={conf:g}" for name, conf in value.items())] if value else []
+        else:
+            words += [flag(key), ",".join(f"{each:g}" for each in value) if isinstance(value, tuple) else str(value)]
+    return words

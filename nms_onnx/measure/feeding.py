@@ -1,0 +1,74 @@
+"""How each model of a timing takes photos. A file that nms-onnx did not write is run exactly as it is."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from PIL import Image
+
+from nms_onnx.base import limits
+from nms_onnx.base.errors import InputError
+from nms_onnx.heads.recognition import UnknownHead
+from nms_onnx.host.inputs import describe_input
+from nms_onnx.host.loading import Host, Model
+from nms_onnx.measure.subjects import stored_record
+from nms_onnx.pipeline.api import inspect
+from nms_onnx.runtime.intake import Intake, intake_of
+from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
+from nms_onnx.spec.record import Record
+
+
+def intakes_for(
+    models: Mapping[str, Model], hosts: Mapping[str, Host], size: tuple[int, int] | None
+) -> dict[str, Intake]:
+    """Our models say how they take photos. The others follow their recognised family, or else one of ours."""
+    ours = {name: _own_intake(record, name) for name, host in hosts.items() if (record := stored_record(host))}
+    example = next(iter(ours.values()), None)
+    intakes = {}
+    for name, host in hosts.items():
+        intake = ours.get(name) or Intake(describe_input(host.proto), _likely_steps(models[name], example))
+        network = intake.network
+        if network.free_size and intake.settings.input == "tensor":
+            if size:  # the same pixels for all, with no padding trimmed
+                network = replace(network, size=size, stride=None)
+            elif example and name not in ours:
+                network = replace(network, size=example.network.size)
+        if size not in (None, network.size):
+            width, height = network.size
+            raise InputError(f"--size does not apply to {name}, whose size is fixed at {width}x{height}. Leave it out.")
+        intakes[name] = intake._replace(network=network)
+    return intakes
+
+
+def batch_for(intake: Intake, photos: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, int]]:
+    """The model's input, and the size at which its network then runs."""
+    height, width = photos[0].shape[:2]
+    if intake.settings.input == "image":
+        width, height = intake.settings.frame or (width, height)
+        limits.enforce("batch x frame height x width", len(photos) * width * height, limits.MAX_NETWORK_PIXELS)
+    if intake.settings.input == "image" or intake.network.stride:  # the input's shape follows the photos'
+        photos = [photo if photo.shape == photos[0].shape else _like(photo, photos[0]) for photo in photos]
+    inputs, routes = zip(*map(intake.prepare, photos), strict=True)
+    return intake.stack(inputs), (routes[0].graphs or routes[0].ours).padded
+
+
+def _like(photo: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(photo).resize(other.shape[1::-1], Image.Resampling.BILINEAR))
+
+
+def _own_intake(record: Record, name: str) -> Intake:
+    if record.input and record.head and not record.head.preprocessing:
+        return Intake(record.input, COMMON_PREPROCESSING)
+    return intake_of(record, name)
+
+
+def _likely_steps(model: Model, example: Intake | None) -> Preprocessing:
+    """It matters because time depends on how much is found."""
+    known = likeliest = None
+    try:
+        known = inspect(model, pushdown=False, dequantise=False).head.preprocessing
+    except UnknownHead as unknown:
+        likeliest = unknown.fitting[0].head.preprocessing if unknown.fitting else None
+    except InputError:
+        pass
+    return known or (example and example.steps) or likeliest or COMMON_PREPROCESSING

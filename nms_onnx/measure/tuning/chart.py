@@ -1,0 +1,42 @@
+"""The picture of a tuning: precision, recall and F1 against the threshold, and precision against recall."""
+
+import os
+from pathlib import Path
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.files import PathLike
+from nms_onnx.draw.charts import Dot, Line, Panel, draw_panels
+from nms_onnx.draw.pictures import save_picture
+from nms_onnx.measure.tuning.report import Tuning
+from nms_onnx.media.listing import is_drawn
+
+_BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#d55e00", "#009e73", "#8a8a8a"
+
+
+def check_chart_path(path: Path, output: PathLike | None) -> None:
+    if path.suffix.lower() != ".png" or (output is not None and path.resolve() == Path(output).resolve()):
+        raise InputError(f"--draw cannot be {path}: expected a picture of its own, such as curves.png.")
+    if os.path.lexists(path) and not is_drawn(path):
+        raise InputError(f"--draw would replace {path}, which it did not draw. Choose another name.")
+
+
+def save_chart(path: Path, tuning: Tuning) -> None:
+    curve, before = tuning.curves["tuned"], tuning.curves["before"]
+    by_conf = [
+        Line("F1 before", _GREY, before.conf, before.f1),
+        Line("precision", _BLUE, curve.conf, curve.precision),
+        Line("recall", _ORANGE, curve.conf, curve.recall),
+        Line("F1", _GREEN, curve.conf, curve.f1),
+    ]
+    trade = [
+        Line("before", _GREY, before.recall, before.precision),
+        Line("tuned", _GREEN, curve.recall, curve.precision),
+    ]
+    marked = {_GREY: tuning.before, _GREEN: tuning.tuned}
+    f1_dots = [Dot(colour, each.options["conf"], each.quality.f1) for colour, each in marked.items()]
+    trade_dots = [Dot(colour, each.quality.recall, each.quality.precision) for colour, each in marked.items()]
+    panels = [
+        Panel("confidence threshold", "%", 1, by_conf, f1_dots),
+        Panel("recall, %", "precision, %", 100, trade, trade_dots),
+    ]
+    save_picture(path, draw_panels(panels, f"{tuning.photos:,} photos. The dots are the settings before and after."))

@@ -1,0 +1,156 @@
+import json
+import shlex
+from dataclasses import astuple
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import nms_onnx
+from nms_onnx import InputError, evaluate
+from nms_onnx.datasets.labels import open_data_set
+from nms_onnx.demo.scenes import NAMES, make_scene
+from nms_onnx.measure.labelled import class_maps
+from nms_onnx.measure.subjects import appended
+from nms_onnx.measure.tuning import api
+from nms_onnx.measure.tuning.api import tune
+from nms_onnx.measure.tuning.search import ENOUGH_LABELS
+from tests import patches
+from tests.support import cli
+
+DEMO = Path(__file__).parents[2] / "models" / "shapes.onnx"
+HEAD = {"outputs": [{"fields": ["box", "classes"]}], "boxes": {"coding": "centre"}, "scores": {"classes": 3}}
+PATCHES = {"head": HEAD | {"preprocessing": patches.PREPROCESSING}, "names": patches.NAMES, "threads": 1}
+
+
+def write_set(folder, photos, rows, names):
+    for number, (photo, own) in enumerate(zip(photos, rows, strict=True)):
+        photo.save(folder / f"{number:03}.png", compress_level=0)
+        own, size = np.reshape(own, (-1, 5)), np.array(photo.size)
+        centred = [own[:, :1], (own[:, 1:3] + own[:, 3:]) / 2 / size, (own[:, 3:] - own[:, 1:3]) / size]
+        np.savetxt(folder / f"{number:03}.txt", np.hstack(centred))
+    (folder / "data.yaml").write_text(json.dumps({"val": ".", "names": names}))
+    return folder / "data.yaml"
+
+
+def rectangles(folder, count, boundaries):
+    """Photos of three rectangles of any brightness. One is labelled if it is brighter than its class's boundary."""
+    rng, size = np.random.default_rng(0), (patches.WIDTH, patches.HEIGHT)
+    shapes, boxes = patches.photo(*size) > 0, dict(zip(patches.CLASSES, patches.true_boxes(*size), strict=True))
+    brightness = rng.integers(13, 250, (count, 3))
+    photos = [Image.fromarray((shapes * own).astype(np.uint8)) for own in brightness]
+    rows = [[[n, *boxes[n]] for n in range(3) if own[n] / 255 > boundaries[n]] for own in brightness]
+    return write_set(folder, photos, rows, patches.NAMES)
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    """The demo's shapes, some hanging over the edge of a photo that is not square."""
+    made = [make_scene(seed) for seed in range(8)]
+    rows = [np.column_stack([each.classes, each.boxes.clip(0, [320, 230, 320, 230])]) for each in made]
+    photos = [each.image.crop((0, 0, 320, 230)) for each in made]
+    return write_set(tmp_path_factory.mktemp("scenes"), photos, [own[own[:, 4] > own[:, 2]] for own in rows], NAMES)
+
+
+def test_the_threshold_that_separates_the_labels_is_found_and_saved(tmp_path):
+    data = rectangles(tmp_path, 40, [0.6] * 3)
+    tuning = tune(patches.bare(), data=data, output=tmp_path / "tuned.onnx", **PATCHES)
+    assert tuning.tuned.options == tuning.before.options | {"conf": pytest.approx(0.6, abs=0.015)}
+    assert astuple(tuning.tuned.quality) == (100, 100, 100, 0)
+    assert tuning.before.quality.f1 < 75 < 97 < tuning.held_out.f1
+    assert evaluate(tuning.path, data=data)[0].quality == tuning.tuned.quality
+
+
+def test_only_a_class_with_enough_labels_gets_its_own_threshold(tmp_path):
+    data = rectangles(tmp_path, 100, [0.15, 0.8, 0.8])
+    tuning = tune(patches.bare(), data=data, output=tmp_path / "tuned.onnx", **PATCHES)
+    (result,) = evaluate(tuning.path, data=data)
+    assert [each.labels >= ENOUGH_LABELS for each in result.classes] == [True, False, False]
+    assert tuning.options["class_conf"] == {"red": pytest.approx(0.15, abs=0.02)}
+    assert (result.quality, result.quality.f1) == (tuning.tuned.quality, 100)
+
+
+def test_a_wanted_precision_or_recall_is_met_at_least_cost(tmp_path):
+    data = rectangles(tmp_path, 30, [0.3, 0.5, 0.7])
+    precise = tune(patches.bare(), data=data, precision=1, **PATCHES)
+    complete = tune(patches.bare(), data=data, recall=1, **PATCHES)
+    assert (precise.tuned.quality.precision, precise.options["conf"]) == (100, pytest.approx(0.7, abs=0.04))
+    assert (complete.tuned.quality.recall, complete.options["conf"]) == (100, pytest.approx(0.33, abs=0.04))
+    with pytest.raises(InputError, match=r"no setting reaches that recall.*closest is 0\.[3-5]"):
+        tune(patches.bare(), data=data, recall=0.9, max_det=1, classes="green,blue", **PATCHES)
+
+
+def test_a_gain_that_other_photos_do_not_share_changes_nothing(tmp_path):
+    tuning = tune(patches.bare(), data=rectangles(tmp_path, 10, [0.25] * 3), **PATCHES)
+    assert (tuning.tuned, "gained nothing" in tuning.notes[0]) == (tuning.before, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ({}, {"conf": 0.05, "iou": 0.8, "max_det": 9, "class_conf": {"1": 0.5}}),
+        ({"input": "image", "multi_label": True}, {"conf": 0.02, "method": "blend", "agnostic": True}),
+        ({"batch": 3, "classes": "0,2"}, {"conf": 0.03, "method": "soft", "overlap": "ios"}),
+        ({"target": "gpu", "fit": "stretch"}, {"conf": 0.1, "method": "matrix", "overlap": "diou", "sigma": 0.1}),
+    ],
+)
+def test_the_sweep_counts_what_the_saved_model_would(scenes, model, settings):
+    subject, data = (
+        appended("demo", DEMO, model | settings | {"pushdown": False}),
+        open_data_set(None, None, scenes, None),
+    )
+    pool, _ = api._pool(subject, *class_maps([subject], data), data, None, 1)
+    (result,) = evaluate(subject.host.proto, data=scenes, threads=1)
+    assert pool.tally(subject.record.settings).quality() == result.quality
+    assert 20 < result.quality.f1 < 100
+
+
+def test_labels_choose_the_preprocessing(scenes):
+    """The demo model takes 0..1. This one has been changed inside its first convolution to take -1..1."""
+    tuning = tune(_taking_signed_pixels(), data=scenes, threads=1)
+    assert (tuning.options["mean"], tuning.options["std"]) == ((127.5,), (127.5,))
+    assert tuning.readings[0].fit > 50
+    assert tuning.tuned.quality.f1 > 80
+
+
+def _taking_signed_pixels():
+    model = onnx.load(DEMO)
+    first = next(node for node in model.graph.node if node.op_type == "Conv")
+    weights, bias = (next(each for each in model.graph.initializer if each.name == name) for name in first.input[1:])
+    old = onnx.numpy_helper.to_array(weights)
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + old.sum((1, 2, 3)) / 2, bias.name))
+    weights.CopyFrom(onnx.numpy_helper.from_array(old / 2, weights.name))
+    return model
+
+
+def test_labels_choose_the_anchors(zoo, tmp_path):
+    photos = sorted((zoo / "coco/images").iterdir())[:8]
+    tuning = tune(zoo / "found/yolov5lite_320.onnx", photos, zoo / "coco/instances.json", threads=1, mean=0, std=255)
+    assert (tuning.options["head"], tuning.readings[0].head) == ("yolov5-raw", "yolov5-raw")
+    assert "yolov7-raw" in {each.head for each in tuning.readings}
+
+
+def test_the_command_prints_how_to_make_the_model_and_draws(tmp_path, capsys, scenes):
+    status, out, _ = cli(capsys, "tune", DEMO, "--data", scenes, "--iou", 0.6, "--draw", tmp_path / "curves.png")
+    assert (status, Image.open(tmp_path / "curves.png").size) == (0, (1120, 480))
+    assert cli(capsys, *shlex.split(out.splitlines()[-1])[1:], "-o", tmp_path / "m.onnx", "--no-verify").status == 0
+    (result,) = evaluate(tmp_path / "m.onnx", data=scenes)
+    assert f"{result.quality.f1:.1f}" == out.splitlines()[2].split()[-2]
+    assert nms_onnx.Detector(tmp_path / "m.onnx").record.settings.iou == 0.6
+
+
+def test_what_cannot_be_done_is_refused_before_the_run(tmp_path, scenes):
+    (tmp_path / "mine.png").write_text("mine")
+    for options, cause in [
+        ({"precision": 90}, "such as 0.9"),
+        ({"precision": 0.9, "recall": 0.9}, "not both"),
+        ({"conf": 0.3}, "itself"),
+        ({"draw": tmp_path / "mine.png"}, "did not draw"),
+        ({"draw": tmp_path / "curves.svg"}, "curves.png"),
+        ({"output": tmp_path / "mine.png"}, "did not write"),
+        ({"output": DEMO, "force": True}, "would replace the input"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            tune(DEMO, data=scenes, **options)
