@@ -78,7 +78,7 @@ def test_a_wanted_precision_or_recall_is_met_at_least_cost(tmp_path):
     complete = tune(patches.bare(), data=data, recall=1, **PATCHES)
     assert (precise.tuned.quality.precision, precise.options["conf"]) == (100, pytest.approx(0.7, abs=0.04))
     assert (complete.tuned.quality.recall, complete.options["conf"]) == (100, pytest.approx(0.33, abs=0.04))
-    with pytest.raises(InputError, match=r"no setting reaches that recall.*closest is 0\.[3-5]"):
+    with pytest.raises(InputError, match=r"no setting reaches that recall.*closest is 0\.7"):
         tune(patches.bare(), data=data, recall=0.9, max_det=1, classes="green,blue", **PATCHES)
 
 
@@ -108,21 +108,14 @@ def test_the_sweep_counts_what_the_saved_model_would(scenes, model, settings):
 
 
 def test_labels_choose_the_preprocessing(scenes):
-    """The demo model takes 0..1. This one has been changed inside its first convolution to take -1..1."""
-    tuning = tune(_taking_signed_pixels(), data=scenes, threads=1)
-    assert (tuning.options["mean"], tuning.options["std"]) == ((127.5,), (127.5,))
-    assert tuning.readings[0].fit > 50
-    assert tuning.tuned.quality.f1 > 80
-
-
-def _taking_signed_pixels():
-    model = onnx.load(DEMO)
+    model = onnx.load(DEMO)  # it takes 0..1, and is changed here to take 0..255
     first = next(node for node in model.graph.node if node.op_type == "Conv")
-    weights, bias = (next(each for each in model.graph.initializer if each.name == name) for name in first.input[1:])
-    old = onnx.numpy_helper.to_array(weights)
-    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + old.sum((1, 2, 3)) / 2, bias.name))
-    weights.CopyFrom(onnx.numpy_helper.from_array(old / 2, weights.name))
-    return model
+    weights = next(each for each in model.graph.initializer if each.name == first.input[1])
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights) / 255, weights.name))
+    tuning = tune(model, data=scenes, threads=1)
+    assert (tuning.options["mean"], tuning.options["std"]) == ((0,), (1,))
+    assert tuning.readings[0].fit > 80 > 20 > tuning.readings[-1].fit
+    assert tuning.tuned.quality.f1 > 80
 
 
 def test_labels_choose_the_anchors(zoo, tmp_path):
