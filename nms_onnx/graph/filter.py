@@ -87,7 +87,12 @@ def thresholded(scores: Tensor, classes: Tensor | None, thresholds: Thresholds, 
     """`scores` where they are above the threshold of their class, which is their column if `classes` is None."""
     g = scores.g
     floors = class_floors(g.arange(class_count) if classes is None else classes, thresholds, class_count)
-    return g.where(scores > floors, scores, NO_SCORE)
+    return g.where(above(scores, floors), scores, NO_SCORE)
+
+
+def above(values: Tensor, threshold: Tensor | float) -> Tensor:
+    """`values > threshold`, as a Less: OpenVINO's Greater is true for NaN."""
+    return values.g.op("Less", threshold, values)
 
 
 def class_floors(classes: Tensor, thresholds: Thresholds, class_count: Dim) -> Tensor:

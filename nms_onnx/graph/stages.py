@@ -49,5 +49,4 @@ def emit_selection(
     tapped = {**candidates._asdict(), "mask": mask}
     names = {role: tensor.name for role, tensor in tapped.items() if tensor is not None}
     stored = None if thresholds.stored is None else thresholds.stored.name
-    final = candidates._replace(boxes=selection.boxes, extras=selection.extras)
-    return final, selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)
+    return candidates, selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)

@@ -35,10 +35,10 @@ def build_standalone(
 
     source = Source(batch, count, classes, False, lambda: largest(scores, 2), lambda x: select_rows(x, [0]), decode)
     thresholds = emit_thresholds(g, settings, shape[2] if shape else None)
-    candidates, selection, taps = emit_selection(source, thresholds, settings)
+    _, selection, taps = emit_selection(source, thresholds, settings)
     declared = shape or ("batch", "boxes", "classes")
     with g.stage("output"):
-        outputs = emit_outputs(selection, candidates.boxes, None, None, None, settings, declared[0])
+        outputs = emit_outputs(selection, selection.boxes, None, None, None, settings, declared[0])
     editor.cut("boxes", FLOAT, [*declared[:2], 4])
     editor.cut("scores", FLOAT, declared)
     record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps)

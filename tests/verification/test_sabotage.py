@@ -70,7 +70,7 @@ def drop_last_image(model, taps):
 SABOTAGE = {
     "a wrong stored confidence": (change_constant("conf", 0.3), "constant .* holds"),
     "a wrong stored IoU": (change_constant("iou", 0.5), "constant .* holds"),
-    "a filter with its own threshold": (rewire("nms/filter/Greater", 1, np.float32([0.3])), "is not a candidate"),
+    "a filter with its own threshold": (rewire("nms/filter/Less", 0, np.float32([0.3])), "is not a candidate"),
     "an operator with its own IoU": (rewire("nms/suppress/NonMaxSuppression", 3, np.float32([0.45])), "should be"),
     "a cap of 20 for each class": (rewire("nms/suppress/NonMaxSuppression", 2, np.int64([20])), "should be"),
     "high scores clipped": (lambda m, _: spoil(m, "nms/suppress/ScatterElements", "Min", np.float32(0.6)), "should be"),

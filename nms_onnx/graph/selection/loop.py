@@ -1,6 +1,6 @@
 """Greedy, soft and blending NMS as a Loop, which keeps each image's best box at every step. Memory is linear."""
 
-from nms_onnx.graph.filter import class_floors
+from nms_onnx.graph.filter import above, class_floors
 from nms_onnx.graph.selection.blending import blendable, with_blends
 from nms_onnx.graph.selection.tables import Picks, Problem, Selection
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Tensor
@@ -17,10 +17,10 @@ def by_loop(problem: Problem, ranked: Picks) -> Selection:
     overlaps = _overlaps_with(best, problem, ranked)
     if problem.method.decays_scores:
         decayed = waiting * (overlaps * overlaps * (-1 / problem.settings.sigma)).apply("Exp")
-        above = decayed > class_floors(ranked.classes, problem.thresholds, problem.form.classes)
-        left = body.where(above & ~is_best, decayed, 0.0)
+        passes = decayed > class_floors(ranked.classes, problem.thresholds, problem.form.classes)
+        left = body.where(passes & ~is_best, decayed, 0.0)
     else:
-        left = body.where((overlaps > problem.thresholds.iou) | is_best, 0.0, waiting)
+        left = body.where(above(overlaps, problem.thresholds.iou) | is_best, 0.0, waiting)
     go_on = left.apply("ReduceMax", keepdims=0) > 0.0
     outputs = [(go_on, BOOL), (left, FLOAT), (waiting.take_along(best, 1), FLOAT), (best, INT64)]
     if problem.method.blends_boxes:

@@ -68,7 +68,7 @@ def shortlist(problem: Problem, size: int) -> Shortlist:
     else:
         table = counting(g, problem.form.classes).take(candidates.classes)
         classes = table.take(rows, 1 if late else 0).reshape(batch, taken)
-    chosen = _finite_boxes(problem, rows) * valid.unsqueeze(2)
+    chosen = _valid_boxes(problem, rows, valid.unsqueeze(2))
     columns = [valid, scores, (rows + np.int32(1)) * valid.cast(INT32), classes, chosen]
     if taken == size:
         return Shortlist(size, *columns, None, None)
@@ -84,9 +84,12 @@ def _first(problem: Problem, values: Tensor, count: int) -> Tensor:
     return values.take(counting(problem.g, count), 1)
 
 
-def _finite_boxes(problem: Problem, rows: Tensor) -> Tensor:
-    """The boxes at `rows`, with zeros for one that is not finite, whose NaN would spread through matrix products."""
-    boxes, width = problem.candidates.boxes, 5 if problem.form.rotated else 4
+def _valid_boxes(problem: Problem, rows: Tensor, valid: Tensor) -> Tensor:
+    """The boxes at `rows`, or zeros: the NaN of a box that is not finite would spread through matrix products."""
+    g, boxes, width = problem.g, problem.candidates.boxes, 5 if problem.form.rotated else 4
+    if not problem.settings.device.arithmetic_only:
+        return g.where(valid > 0.0, boxes.take(rows), 0.0)
+    # The parts above and below 0, in neither of which NaN is.
     marked = boxes + nan_unless_finite(boxes, width)
-    halves = problem.g.concat([marked, marked * -1.0], 1).apply("ThresholdedRelu", alpha=0.0).take(rows)
-    return halves.slice(0, width, 2) - halves.slice(width, 2 * width, 2)
+    halves = g.concat([marked, marked * -1.0], 1).apply("ThresholdedRelu", alpha=0.0).take(rows)
+    return (halves.slice(0, width, 2) - halves.slice(width, 2 * width, 2)) * valid
