@@ -1,6 +1,6 @@
 """Files that take long to write, where an interruption should cost neither the work so far nor an earlier file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -25,13 +25,15 @@ class _NothingAdded(Exception):
 
 
 @contextmanager
-def salvaging(path: Path, start: Callable[[BinaryIO], Writer], written: list[Path]) -> Iterator[Writer]:
+def salvaging(
+    path: Path, start: Callable[[BinaryIO], Writer], written: list[Path], sources: Sequence[Path] = ()
+) -> Iterator[Writer]:
     """The writer that `start` makes. Its file takes the place of `path` at the end, unless nothing was added.
 
     If the block stops early, what was added is finished all the same, and goes beside any earlier file at `path`.
-    Where the file went is added to `written`.
+    Where the file went is added to `written`. It is no more readable than `sources`.
     """
-    with suppress(_NothingAdded), atomic_writer(path) as stream:
+    with suppress(_NothingAdded), atomic_writer(path, sources) as stream:
         writer = start(stream)
         try:
             yield writer

@@ -73,7 +73,7 @@ class Job:
             for photo, pixels, found in each:
                 if self.draw:
                     picture = found.draw(pixels, labels=self.captions, zoom=zoom_for(pixels.shape))
-                    save_picture(self.drawn[photo], picture)
+                    save_picture(self.drawn[photo], picture, photo)
                     if self.draw not in self.report.written:
                         self.report.written.append(self.draw)
                 if results:
@@ -84,8 +84,9 @@ class Job:
         frames, recording = Frames(video), None
         with ExitStack() as stack:
             if self.draw:
-                make_folder(self.drawn[video].parent)
-                recording = stack.enter_context(salvaging(self.drawn[video], Recording, self.report.written))
+                path, sources = self.drawn[video], [video] if isinstance(video, Path) else []
+                make_folder(path.parent)
+                recording = stack.enter_context(salvaging(path, Recording, self.report.written, sources))
             show = stack.enter_context(progress_bar(visible(frames.label)))
             for frame, pixels, found in stack.enter_context(closing(self.detector.overlapped(self._readable(frames)))):
                 if recording:

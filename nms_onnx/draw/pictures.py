@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import atomic_writer, make_folder, refuse_overwrite
 from nms_onnx.media.listing import DRAWN_MARK, is_drawn
-from nms_onnx.media.sources import Source
+from nms_onnx.media.sources import Source, file_of
 from nms_onnx.media.video import label_of
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
@@ -27,7 +27,7 @@ def drawn_paths(
 
     No input may be replaced, and none of the files `kept`.
     """
-    files = {item: item if isinstance(item, Path) else item.path for item in photos}
+    files = {item: file_of(item) for item in photos}
     files |= {video: video for video in videos if isinstance(video, Path)}
     places = _relative_places(files.values(), given)
     wanted: list[tuple[Source | str, Path, str]] = []
@@ -57,7 +57,8 @@ def zoom_for(shape: tuple[int, ...]) -> int:
     return -(-_SMALLEST_SIDE // max(shape[:2]))
 
 
-def save_picture(path: Path, picture: Image.Image) -> None:
+def save_picture(path: Path, picture: Image.Image, photo: Source) -> None:
+    """Only those who can read `photo` can read its picture."""
     make_folder(path.parent)
     notes = PngInfo()
     notes.add_text("comment", DRAWN_MARK)
@@ -68,7 +69,7 @@ def save_picture(path: Path, picture: Image.Image) -> None:
         "compress_level": 3,
         "pnginfo": notes,
     }
-    with atomic_writer(path) as stream:
+    with atomic_writer(path, [file_of(photo)]) as stream:
         picture.save(stream, _FORMATS[path.suffix.lower()], **options)
 
 

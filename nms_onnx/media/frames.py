@@ -52,25 +52,62 @@ class Frames:
         with open_video(self.source) as stream:
             self.rate = stream.guessed_rate or stream.average_rate or self.rate
             converter, clock = pyav().video.reformatter.VideoReformatter(), _Clock(float(1 / self.rate))
-            duration = _duration(stream)
-            self.count = stream.frames or round(duration / clock.step) or None
-            aspect = stream.sample_aspect_ratio
-            damage: list[float] = []
-            number = -1
-            for number, frame in enumerate(_decoded(stream, clock, damage)):
+            decoder, aspect = _Decoder(stream), stream.sample_aspect_ratio
+            self.count = stream.frames or round((decoder.promised_end - decoder.start) * self.rate) or None
+            number, damaged_at = -1, None
+            for number, frame in enumerate(decoder):
+                if damaged_at is None and decoder.is_damaged:
+                    damaged_at = clock.end
                 check_size(frame.width, frame.height, self.label)
                 pixels = upright_pixels(frame, converter)
                 self.pixel_aspect = 1 / aspect if aspect and pixels.shape[1] != frame.width else aspect
                 yield Frame(number, clock.tick(frame), pixels)
         if number < 0:
             raise InputError(f"{self.label} has no frame that can be read. Copy or record it again.")
-        if damage:
-            problem = f"is damaged at {damage[0]:.1f} s"
-        elif clock.end < duration - max(_SHORTFALL, 3 * clock.step):
-            problem = f"stops at {clock.end:.1f} s of {duration:.1f} s"
+        if decoder.is_damaged:
+            raise InputError(
+                f"{self.label} is damaged or breaks off at {clock.end if damaged_at is None else damaged_at:.1f} s. "
+                f"The {number + 1:,} frames that could be read were used. For the rest, copy or record it again."
+            )
+
+
+class _Decoder:
+    """Iterates over every frame of a stream that decodes, and notes whether any is damaged or missing."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.is_damaged = stream, False
+        self.start = float((stream.start_time or 0) * stream.time_base)
+        self.promised_end = self.start  # by the track's own header: the file's may count a longer sound track
+        if stream.duration:
+            self.promised_end += float(stream.duration * stream.time_base)
         else:
-            return
-        raise InputError(f"{self.label} {problem}. The {number + 1:,} frames that could be read were used.")
+            with suppress(KeyError, ValueError):
+                hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))  # Matroska's
+                self.promised_end = 3600 * hours + 60 * minutes + seconds
+
+    def __iter__(self) -> Iterator[Any]:
+        stream, failure = self._stream, pyav().FFmpegError
+        started, packets, end = False, 0, self.start
+        try:
+            for packet in stream.container.demux(stream):
+                packets += packet.size > 0
+                tick = packet.dts if packet.pts is None else packet.pts
+                if tick is not None:
+                    end = max(end, float((tick + (packet.duration or 0)) * stream.time_base))
+                try:
+                    frames, faulty = packet.decode(), packet.is_corrupt
+                except failure:
+                    frames, faulty = [], True
+                if started:  # a camera's stream may start between keyframes
+                    self.is_damaged |= faulty or any(frame.is_corrupt for frame in frames)
+                started |= bool(frames)
+                yield from frames
+        except failure:
+            with suppress(failure):
+                yield from stream.decode(None)  # those that the decoder still holds
+            self.is_damaged = True
+        if end < self.promised_end - _SHORTFALL and packets != stream.frames:
+            self.is_damaged = True
 
 
 class _Clock:
@@ -91,32 +128,3 @@ class _Clock:
         lasts = float(frame.duration * frame.time_base) if frame.duration > 0 and frame.time_base else self.step
         self.now, self.end = time, time + lasts
         return round(time, 6)
-
-
-def _decoded(stream: Any, clock: _Clock, damage: list[float]) -> Iterator[Any]:
-    """Every frame that decodes. The time of each fault is added to `damage`."""
-    failure = pyav().FFmpegError
-    try:
-        for packet in stream.container.demux(stream):
-            try:
-                frames, whole = packet.decode(), not packet.is_corrupt
-            except failure:
-                frames, whole = [], False
-            whole = whole and not any(frame.is_corrupt for frame in frames)
-            if not whole and clock.now is not None and not damage:  # a live stream starts between keyframes
-                damage.append(clock.end)
-            yield from frames
-    except failure:
-        damage.append(clock.end)
-        with suppress(failure):
-            yield from stream.decode(None)  # those that the decoder still holds
-
-
-def _duration(stream: Any) -> float:
-    """The seconds of video that the header promises, or 0. The whole file's may be those of a longer sound track."""
-    if stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
-    with suppress(KeyError, ValueError):
-        hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))  # Matroska's, which is the end
-        return 3600 * hours + 60 * minutes + seconds - float((stream.start_time or 0) * stream.time_base)
-    return 0

@@ -12,6 +12,10 @@ Source = Path | Still  # each has a `name` and prints as where it comes from; `r
 VIDEO_STILLS = 128
 
 
+def file_of(source: Source) -> Path:
+    return source if isinstance(source, Path) else source.path
+
+
 def find_sources(paths: PathLike | Iterable[PathLike], stills: int = VIDEO_STILLS) -> list[Source]:
     """The photos and pages among `paths`, and about `stills` evenly spread frames that the videos among them share."""
     listing = list_media(paths)

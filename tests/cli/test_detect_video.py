@@ -58,6 +58,14 @@ def test_the_video_itself_is_never_replaced(run):
         assert (run(f"detect m.onnx clip.mp4 {options}")[0], Path("clip.mp4").read_bytes()) == (2, before)
 
 
+def test_drawings_are_as_private_as_what_they_show(run):
+    Image.fromarray(patches.photo()).save("5.png")
+    for name in ("5.png", "clip.mp4"):
+        Path(name).chmod(0o600)
+    run("detect m.onnx clip.mp4 5.png --draw drawn")
+    assert [path.stat().st_mode & 0o077 for path in Path("drawn").iterdir()] == [0, 0]
+
+
 def test_a_damaged_tail_keeps_what_was_done(run):
     Path("clip.mp4").write_bytes(Path("clip.mp4").read_bytes()[:-10])
     status, _, err = run("detect m.onnx clip.mp4 --json out.json --draw drawn --batch 4")

@@ -61,6 +61,26 @@ def test_a_damaged_tail_is_reported_after_the_frames_before_it(tmp_path, name, o
     assert 30 < len(numbers) < 60
 
 
+def test_a_stream_that_was_joined_between_keyframes_is_no_damage(tmp_path):
+    whole = write_video(tmp_path / "a.ts", numbered_frames(60), keyframe_every=50).read_bytes()
+    (tmp_path / "a.ts").write_bytes(whole[188 * 12 :])
+    assert [number_of(frame.pixels) for frame in Frames(tmp_path / "a.ts")] == list(range(50, 60))
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "full_range"), [("yuv420p", False), ("yuv420p", True), ("yuv420p10le", False)]
+)
+def test_colours_follow_the_videos_own_standard(tmp_path, pixel_format, full_range):
+    green = av.VideoFrame.from_ndarray(np.full((32, 48, 3), (30, 200, 60), np.uint8))
+    frame = green.reformat(format=pixel_format, dst_colorspace="ITU709", dst_color_range=1 + full_range)
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 25, width=48, height=32, pix_fmt=pixel_format)
+        stream.codec_context.colorspace, stream.codec_context.color_range = 1, 1 + full_range
+        container.mux([*stream.encode(frame), *stream.encode()])
+    (read,) = Frames(tmp_path / "a.mkv")
+    np.testing.assert_allclose(read.pixels[9, 9], (30, 200, 60), atol=4)
+
+
 def test_a_longer_sound_track_is_no_damage(tmp_path):
     with av.open(tmp_path / "a.mkv", "w") as container:
         picture, sound = container.add_stream("mpeg4", 25), container.add_stream("pcm_s16le", 8000, layout="mono")

@@ -41,7 +41,7 @@ SAMPLES = {
 
 def damaged(whole, chance):
     data = io.BytesIO(whole)
-    for _ in range(chance.choice([0, 1, 1, 2, 6])):
+    for _ in range(chance.choice([0, 0, 1, 1, 2, 6])):
         data.seek(chance.randrange(len(whole)))
         data.write(chance.choice([b"\0", b"\xff", b"\x7f\xff", chance.randbytes(1)]))
     return data.getvalue()[: chance.choice([None, None, None, chance.randrange(len(whole))])]
