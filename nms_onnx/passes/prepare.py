@@ -7,9 +7,11 @@ from nms_onnx.host.inputs import describe_input, exported_size, has_free_side
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
+from nms_onnx.passes.assignments import plain_assignments
 from nms_onnx.passes.dequantise import dequantise
 from nms_onnx.passes.freeing.factors import CannotResize
 from nms_onnx.passes.normalise import regular
+from nms_onnx.passes.runner import run_pass
 from nms_onnx.passes.sizing import is_placeholder, resized, rounded_up, stride_of
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.settings import Settings
@@ -19,6 +21,7 @@ def prepare(found: Host, settings: Settings, notes: list[str]) -> Probe:
     """Probe a regular copy of `found`, at the size and batch of `settings`. Each change is added to `notes`."""
     _refuse_our_own(found)
     probe = dequantise(regular(found, settings, notes), settings, notes)
+    probe = run_pass(probe, plain_assignments, notes)
     probe = _as_declared(probe, found, settings, notes)
     size = settings.size
     if settings.input == "image" and size != "free":
