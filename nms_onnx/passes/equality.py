@@ -9,7 +9,7 @@ from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe, probe_feeds, run
 from nms_onnx.ir import topology
 
-_LEAST_SCALE = 1e-3  # Sigmoid is only good to 2e-7, however small its result
+_LEAST_SCALE = 0.02  # Sigmoid is only good to 2e-7, however small its result, and a square root magnifies that
 _MOST_RANKED_ROWS = 5000
 
 
