@@ -1,58 +1,27 @@
 """Head files and presets, which share one TOML format (docs/heads.md)."""
 
+import dataclasses
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cache, reduce
-from itertools import product
-from math import prod
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
+from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
+from nms_onnx.heads.forms import Form, Traits, expanded, merged
 from nms_onnx.spec.formats import Migration, Table, migrated
-from nms_onnx.spec.head import SQUASHED, Grid, Head, Preprocessing, allowed_values
+from nms_onnx.spec.head import SQUASHED, Head, Preprocessing
 
 PRESETS = Path(__file__).with_name("presets")
-_MOST_FORMS = 256
-_OF_OUTPUTS = ("every_output", "untrained_lone_class", "auxiliary_first")  # void once a file lists its own outputs
 _MIGRATIONS: tuple[Migration, ...] = ()
 FORMAT = len(_MIGRATIONS) + 1  # of head files
 
 HeadSource = PathLike | Mapping[str, Any] | Head
-
-
-class Traits(msgspec.Struct, frozen=True):
-    """The keys of a head file that are not part of a Head, and are not stored. docs/heads.md explains each."""
-
-    about: str = "the family of that name"
-    rarity: int = 0
-    recognise: bool = False
-    expect: dict[str, list[str]] = {}
-    input_size: tuple[int, int] | None = None
-    decoded_from: Grid | None = None
-    untrained_lone_class: bool = False
-    auxiliary_first: bool = False
-
-
-class _Shorthands(msgspec.Struct):
-    alternatives: dict[str, list[Table]] = {}
-    every_output: Table = {}
-    other_preprocessing: list[Table] = []
-
-
-@dataclass(frozen=True)
-class Form:
-    """One form that a family can take."""
-
-    head: Head
-    traits: Traits = field(default_factory=Traits)
-    other_preprocessing: tuple[Preprocessing, ...] = ()
-    preprocessing_given: bool = False  # by the user, not by a preset
 
 
 @cache
@@ -87,21 +56,38 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
     table = dict(source) if isinstance(source, Mapping) else _read_table(source)
     table = migrated({"format": 1} | table, _MIGRATIONS, label)
     if anchors is not None:
-        table = _merged(table, {"grid": {"anchors": _parse_anchors(anchors)}})
+        table = merged(table, {"grid": {"anchors": _parse_anchors(anchors)}})
     given = not is_preset(source) and "preprocessing" in table and "other_preprocessing" not in table
     if given:
         table["other_preprocessing"] = []  # not its base's
     try:
-        forms = _expanded(_base_of(table, label), table, given, label)
+        forms = expanded(_base_of(table, label), table, given)
     except msgspec.ValidationError as error:
         problem, _, key = str(error).replace("`", "").partition(" - at $.")
-        choices = f"; expected one of {allowed_values(Head, key)}" if "enum" in problem else ""
+        choices = f"; expected one of {_keywords(key)}" if "enum" in problem else ""
         raise InputError(f"{label}: {key + ': ' if key else ''}{problem}{choices}. See docs/heads.md.") from error
-    if not forms:
-        raise InputError(f"{label}: each list in alternatives needs at least one entry.")
     if anchors is not None and forms[0].head.boxes.coding not in (*SQUASHED, "exponential"):
         raise InputError(f"--anchors does not apply to {label}, whose boxes use no anchor sizes. Leave it out.")
+    if anchors is not None and is_preset(source) and not forms[0].head.task.has_keypoints:
+        # Only its anchors showed what such a model finds.
+        return [dataclasses.replace(form, head=replace(form.head, class_names=())) for form in forms]
     return forms
+
+
+def _keywords(key: str) -> str:
+    """The keywords that a key such as 'outputs[0].layout' takes."""
+    first, *rest = re.findall(r"[a-z_]+", key)
+    kind = (get_type_hints(Preprocessing) | get_type_hints(Traits) | get_type_hints(Head))[first]
+    for name in rest:
+        kind = get_type_hints(_inside(kind))[name]
+    return ", ".join(map(repr, get_args(_inside(kind))))
+
+
+def _inside(kind: Any) -> Any:
+    """The type within tuples and optional values."""
+    while get_args(kind) and get_origin(kind) is not Literal:
+        kind = get_args(kind)[0]
+    return kind
 
 
 def _base_of(table: Table, label: str) -> Table:
@@ -111,34 +97,6 @@ def _base_of(table: Table, label: str) -> Table:
     if not is_preset(name):
         raise InputError(f"{label}: base is {name!r}, which is not one of {', '.join(preset_names())}.")
     return {key: value for key, value in _read_table(name).items() if key not in ("format", "expect")}
-
-
-def _expanded(base: Table, table: Table, preprocessing_given: bool, label: str) -> list[Form]:
-    """One form for each combination of alternatives. A file's own keys win over its base's alternatives."""
-    lists = msgspec.convert(_merged(base, table), _Shorthands).alternatives.values()
-    if prod(map(len, lists)) > _MOST_FORMS:
-        raise InputError(f"{label}: alternatives gives more than {_MOST_FORMS} forms. List fewer.")
-    forms: list[Form] = []
-    for changes in product(*lists):
-        merged = reduce(_merged, [base, *changes, table] if base else [table, *changes])
-        if base and "outputs" in table:
-            merged = {key: value for key, value in merged.items() if key not in _OF_OUTPUTS or key in table}
-        form = _form(merged, preprocessing_given)
-        if form not in forms:
-            forms.append(form)
-    return forms
-
-
-def _form(table: Table, preprocessing_given: bool) -> Form:
-    short = msgspec.convert(table, _Shorthands)
-    extras = ("base", *Traits.__struct_fields__, *_Shorthands.__struct_fields__)
-    own = {key: value for key, value in table.items() if key not in extras}
-    if short.every_output:
-        own["outputs"] = [each | short.every_output for each in msgspec.convert(own.get("outputs"), list[Table])]
-    head = msgspec.convert(own, Head)
-    usual = msgspec.to_builtins(head.preprocessing) or {}
-    others = tuple(msgspec.convert(usual | changes, Preprocessing) for changes in short.other_preprocessing)
-    return Form(head, msgspec.convert(table, Traits), others, preprocessing_given)
 
 
 def _read_table(source: PathLike) -> Table:
@@ -153,7 +111,7 @@ def _read_table(source: PathLike) -> Table:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{source} is not valid TOML: {error}. See docs/heads.md.") from error
     if is_preset(source) and "base" in table:  # unlike a user's file, a preset keeps what its base expects
-        return _merged(_read_table(table.pop("base")), {"name": path.stem} | table)
+        return merged(_read_table(table.pop("base")), {"name": path.stem} | table)
     return table if "base" in table else {"name": path.stem} | table
 
 
@@ -166,13 +124,6 @@ def _lower_case(value: Any, key: str = "") -> Any:
     if isinstance(value, str) and key not in ("name", "names", "class_names", "prototypes", "about"):
         return value.strip().lower().replace("center", "centre")
     return value
-
-
-def _merged(below: Table, above: Table) -> Table:
-    return below | {
-        key: _merged(below[key], value) if isinstance(value, dict) and isinstance(below.get(key), dict) else value
-        for key, value in above.items()
-    }
 
 
 def _parse_anchors(anchors: Any) -> list[Any]:

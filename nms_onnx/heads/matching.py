@@ -16,8 +16,8 @@ from nms_onnx.heads.evidence import (
     check_values,
     unused_column,
 )
-from nms_onnx.heads.files import Form
 from nms_onnx.heads.fitting import fill_in
+from nms_onnx.heads.forms import Form
 from nms_onnx.heads.grids import grid_fits
 from nms_onnx.heads.sample import Sample
 from nms_onnx.heads.shapes import Mismatch, Stage

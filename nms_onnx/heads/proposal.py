@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nms_onnx.heads.evidence import sums_to_one
-from nms_onnx.heads.files import Form, Traits
 from nms_onnx.heads.fitting import fill_counts, fill_in
+from nms_onnx.heads.forms import Form, Traits
 from nms_onnx.heads.matching import Matcher
 from nms_onnx.heads.sample import Sample
 from nms_onnx.heads.shapes import Mismatch, Stage, extent

@@ -3,8 +3,7 @@
 A preset leaves out what depends on the model, such as output names, strides and counts. Fitting fills those in.
 """
 
-import re
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -249,13 +248,3 @@ class Head(Section, frozen=True):
                 start = self.channels(field, level)[0] + (0 if field == "classes" else anchor * self.width(field))
                 order += range(start, start + self.width(field))
         return order
-
-
-def allowed_values(section: type[Section], key: str) -> str:
-    """The keywords that a key such as 'outputs[0].layout' takes, for error messages. Empty if it takes others."""
-    kind: Any = section
-    for name in re.findall(r"[a-z_]+", key):
-        kind = get_type_hints(kind)[name]
-        while get_args(kind) and get_origin(kind) is not Literal:  # look inside tuples and optional values
-            kind = get_args(kind)[0]
-    return ", ".join(map(repr, get_args(kind)))

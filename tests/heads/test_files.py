@@ -2,6 +2,7 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
+from nms_onnx.heads.files import read_forms
 from nms_onnx.heads.recognition import recognise
 from tests import builders
 from tests.heads.support import found, probed
@@ -134,3 +135,31 @@ def test_a_starter_does_not_turn_usual_preprocessing_into_the_users_word(tmp_pat
     nms_onnx.write_head(builders.yolox(), tmp_path / "head.toml")
     finding = recognise(probed(builders.yolox()), tmp_path / "head.toml")
     assert (finding.preprocessing_given, len(finding.preprocessings)) == (False, 2)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"other_preprocessing": [{"fit": "crop"}]}, "'crop'; expected one of 'letterbox'"),
+        ({"decoded_from": {"rounding": "nearest"}}, "'nearest'; expected one of 'up'"),
+        ({"alternatives": {"mine": []}}, "from 1 to 512 forms"),
+        ({"outputs": [{"fields": ["size", "classes"]}]}, "both 'position' and 'size'"),
+        ({"outputs": [{"fields": ["box", "class_id"]}]}, "needs scores.classes"),
+    ],
+)
+def test_mistakes_in_the_rarer_keys(table, message):
+    with pytest.raises(InputError, match=message):
+        read_forms({"base": "yolox", **table})
+
+
+def test_a_file_on_a_base_means_what_it_did_before_the_base_gained_forms():
+    own = [{"fields": ["box", "classes", "keypoints"], "layout": "map", "per_level": True}]
+    forms = read_forms({"format": 1, "base": "yolov8-raw", "outputs": own})
+    assert {form.head.outputs[0].layout for form in forms} == {"map"}
+    assert forms[0].head.keypoints.coding == "as-box"
+    assert read_forms({"format": 1, "base": "yolov8-raw", "boxes": {"coding": "corners", "bins": 1}})
+
+
+def test_other_anchors_take_away_a_class_name_that_rested_on_them():
+    assert read_forms("ultraface-priors")[0].head.class_names == ("face",)
+    assert read_forms("ultraface-priors", "9x20 / 20x50 / 40x90 / 80x200")[0].head.class_names == ()
