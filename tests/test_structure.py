@@ -15,7 +15,7 @@ PACKAGE = Path(nms_onnx.__file__).parent
 # A folder may import only from itself and earlier ones.
 LAYERS = [
     *("base", "ir", "spec", "media", "reference", "arrays", "draw", "runtime", "datasets", "host", "passes", "heads"),
-    *("finished", "preprocessing", "graph", "pushdown", "verification", "int8", "pipeline", "measure", "deploy"),
+    *("finished", "preprocessing", "graph", "pushdown", "verification", "int8", "own", "pipeline", "measure", "deploy"),
     *("demo", "cli", "__main__", "__init__"),
 ]
 APART = {"verification": ("graph", "pushdown"), "graph": ("reference",), "pushdown": ("reference",)}

@@ -12,6 +12,7 @@ from nms_onnx.heads.recognition import Finding, UnknownHead, accepted, recognise
 from nms_onnx.host.probe import Probe
 from nms_onnx.host.quantised import holds_int8_weights
 from nms_onnx.ir.topology import metadata_of
+from nms_onnx.own.recipe import Origin
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.speed import sped_up
 from nms_onnx.pipeline.framing import framed
@@ -35,12 +36,14 @@ class Analysis:
     settings: Settings  # with classes as numbers
     notes: list[str]
     reopened: Reopened | None  # for a file that came with final detections
-    has_small_weights: bool  # the file as found stores them as bytes, so ours should
+    origin: Origin
+    is_int8: bool
 
 
 def analyse(opened: Opened, request: Request) -> Analysis:
     settings, notes = opened.settings, list(opened.notes)
-    probe = prepare(opened.host, settings, notes)
+    probe = prepare(opened.host, _restoring(opened, bool(request.calibration)), notes)
+    origin = _origin(opened, probe.network)
     finding = accepted(probe, opened.finding) if opened.finding else _recognised(probe, request, settings)
     check_layout(settings, finding.head)
     choice = choose_preprocessing(probe, finding, settings, request.photos or request.calibration)
@@ -50,8 +53,27 @@ def analyse(opened: Opened, request: Request) -> Analysis:
     probe = sped_up(probe, settings, notes)
     names = _class_names(request.names, metadata_of(opened.host.proto), head, notes)
     settings = number_classes(settings, names, head.scores.classes)
-    small = holds_int8_weights(opened.host.proto)
-    return Analysis(probe, head, finding.reasons, choice, names, settings, notes, opened.reopened, small)
+    return Analysis(probe, head, finding.reasons, choice, names, settings, notes, opened.reopened, origin, opened.is_int8)
+
+
+def _restoring(opened: Opened, quantises: bool) -> Settings:
+    """The settings to prepare the network with. One from our own file first gets its size and batch back."""
+    settings = opened.settings
+    if settings.dequantise is None and quantises:
+        settings = replace(settings, dequantise=True)
+    if opened.origin is None:
+        return settings
+    before = opened.origin.input
+    size = "free" if before.free_size and settings.input == "tensor" else before.size
+    batch = None if settings.tile else before.batch or "free"
+    return replace(settings, size=settings.size or size, batch=settings.batch or batch)
+
+
+def _origin(opened: Opened, network: NetworkInput) -> Origin:
+    if opened.origin:
+        return replace(opened.origin, trim_padding=opened.settings.trim_padding)
+    kept = opened.reopened.kept if opened.reopened else None
+    return Origin(network, opened.settings.trim_padding, holds_int8_weights(opened.host.proto), kept)
 
 
 def _recognised(probe: Probe, request: Request, settings: Settings) -> Finding:

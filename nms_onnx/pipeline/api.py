@@ -7,12 +7,15 @@ from typing import Any, Unpack
 
 from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike, atomic_writer
-from nms_onnx.heads.files import HeadSource
+from nms_onnx.heads.files import HeadSource, to_toml
 from nms_onnx.heads.starter import starter_head
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.host.saving import check_destination
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.pipeline.analysis import analyse
+from nms_onnx.pipeline.changing import changed
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.spec.record import KEY, Record, read_record
 from nms_onnx.pipeline.finishing import finish
 from nms_onnx.pipeline.opening import open_detector
 from nms_onnx.pipeline.request import Photos, Request, read_request
@@ -62,9 +65,15 @@ def inspect(
     settings: Settings | None = None,
     **options: Unpack[AppendOptions],
 ) -> Result:
-    """What `append` would do with the same options, and the evidence for it. Nothing is verified or written."""
-    request = read_request(options, settings, head, anchors, names, images)
-    return replace(_appended(load(model), request, verify=False), is_preview=True)
+    """What `append` would do with the same options, and the evidence for it. Nothing is verified or written.
+
+    A model that nms-onnx wrote, given with no options, is shown as it is.
+    """
+    request, found = read_request(options, settings, head, anchors, names, images), load(model)
+    record = _record_of(found)
+    if record and request == Request():
+        return Result(found, record, is_preview=True)
+    return replace(_appended(found, request, verify=False), is_preview=True)
 
 
 def write_head(
@@ -80,13 +89,25 @@ def write_head(
     expect("output", output, (str, os.PathLike), "a path")
     if Path(output).exists():
         raise InputError(f"{output} exists, and may hold your edits. Remove it, or choose another name.")
-    opened = open_detector(load(model), read_request(options, None, head, anchors, names))
-    source = opened.finding.head if opened.finding else head
-    text, status = starter_head(prepare(opened.host, opened.settings, []), source, anchors)
+    found = load(model)
+    record = _record_of(found)
+    if record and record.head:
+        text, status = to_toml(record.head), f"It describes the {record.head.name} outputs of that model's original."
+    else:
+        opened = open_detector(found, read_request(options, None, head, anchors, names))
+        source = opened.finding.head if opened.finding else head
+        text, status = starter_head(prepare(opened.host, opened.settings, []), source, anchors)
     with atomic_writer(output) as stream:
         stream.write(text.encode())
     return f"Wrote {output}. {status}"
 
 
 def _appended(found: Host, request: Request, verify: bool) -> Result:
+    if record := _record_of(found):
+        return changed(found, record, request, verify)
     return finish(analyse(open_detector(found, request), request), request, verify)
+
+
+def _record_of(found: Host) -> Record | None:
+    metadata = metadata_of(found.proto)
+    return read_record(metadata, found.label) if KEY in metadata else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError, in_callers_words
 from nms_onnx.graph.appended import append_nms
 from nms_onnx.host.probe import Probe
+from nms_onnx.own.recipe import RECIPE_KEY, recipe_text
 from nms_onnx.passes.small_weights import with_small_weights
 from nms_onnx.pipeline.analysis import Analysis
 from nms_onnx.pipeline.request import Request
@@ -26,7 +27,7 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
         probe, report = quantise(probe, analysis.head, analysis.settings, request.calibration)
         result = replace(_emitted(analysis, probe, int8=True), int8=report)
     else:
-        result = _emitted(analysis, probe)
+        result = _emitted(analysis, probe, analysis.is_int8)
     if not verify:
         return result
     try:
@@ -44,7 +45,9 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
 def _emitted(analysis: Analysis, probe: Probe, int8: bool = False, plan: Plan | None = None) -> Result:
     plan = plan or plan_pushdown(probe, analysis.head, analysis.settings)
     model, record = append_nms(probe, analysis.head, analysis.settings, analysis.names, plan.make_reader, int8)
-    if analysis.has_small_weights:
+    recipe = recipe_text(probe.host, probe.host.with_proto(model), record, analysis.origin)
+    model.metadata_props.add(key=RECIPE_KEY, value=recipe)
+    if analysis.origin.small_weights:
         model = with_small_weights(model)
     return Result(
         probe.host.with_proto(model),

@@ -1,4 +1,4 @@
-"""From any detector file to a network with raw outputs: an ordinary one, one that ends in NMS or TopK, or our own."""
+"""From any detector file to a network with raw outputs, whether or not it ends in NMS or TopK."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from nms_onnx.finished.opening import Reopened, reopen
 from nms_onnx.heads.recognition import Finding
 from nms_onnx.host.loading import Host
+from nms_onnx.own.recipe import Origin
 from nms_onnx.pipeline.request import Request
 from nms_onnx.spec.settings import Settings, as_defaults
 
@@ -17,6 +18,8 @@ class Opened:
     finding: Finding | None = None  # where opening the file showed what its outputs mean
     notes: list[str] = field(default_factory=list)
     reopened: Reopened | None = None
+    origin: Origin | None = None  # of a network that was taken out of one of our own files
+    is_int8: bool = False  # by `--int8`, in such a file
 
 
 def open_detector(found: Host, request: Request) -> Opened:

@@ -23,9 +23,9 @@ class Request:
     head: HeadSource | None = None
     anchors: Any = None
     names: NumberedNames | None = None
-    photos: Sequence[Source] = ()
-    calibration: Sequence[Source] = ()
-    files: Sequence[PathLike] = ()  # that were read, and must not be replaced
+    photos: Sequence[Source] = field(default_factory=list)
+    calibration: Sequence[Source] = field(default_factory=list)
+    files: Sequence[PathLike] = field(default_factory=list)  # that were read, and must not be replaced
 
     def over(self, stored: Settings | None = None) -> Settings:
         """The settings to use, where the file has `stored` ones or none."""

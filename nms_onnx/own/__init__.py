@@ -1,0 +1,1 @@
+"""Changing a model that nms-onnx wrote, with no original at hand."""
