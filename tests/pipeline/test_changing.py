@@ -78,8 +78,8 @@ def test_a_file_that_another_tool_changed_is_refused(always_push):
         nms_onnx.append(model, iou=0.5)
 
 
-@pytest.mark.parametrize("file", ["appended.onnx", "pushed.onnx"])
-@pytest.mark.parametrize("options", [{"conf": 0.05, "iou": 0.7}, {"classes": [0, 2], "class_conf": {2: 0.06}}])
+@pytest.mark.parametrize("file", ["appended.onnx", "pushed.onnx", "dense.onnx"])
+@pytest.mark.parametrize("options", [{"conf": 0.05, "iou": 0.7}, {"classes": [1], "class_conf": {1: 0.06}}])
 def test_format_1_files_take_new_thresholds(file, options):
     changed = nms_onnx.append(FORMAT_1 / file, **options)
     stored = nms_onnx.inspect(FORMAT_1 / file)
