@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nms_onnx.pipeline.api import append, inspect, write_head
     from nms_onnx.pipeline.building import build
     from nms_onnx.pipeline.results import Result
+    from nms_onnx.pipeline.splitting import Split, split
     from nms_onnx.pipeline.verifying import verify
     from nms_onnx.pushdown.plan import Pushdown
     from nms_onnx.runtime.detections import Detections
@@ -47,6 +48,7 @@ _HOMES = {
     "Pushdown": "pushdown.plan",
     "Result": "pipeline.results",
     "Settings": "spec.settings",
+    "Split": "pipeline.splitting",
     "Timing": "base.timing",
     "TritonModel": "deploy.triton",
     "Verification": "verification.report",
@@ -58,6 +60,7 @@ _HOMES = {
     "evaluate": "measure.accuracy",
     "inspect": "pipeline.api",
     "nms": "arrays.textbook",
+    "split": "pipeline.splitting",
     "suppress": "arrays.suppression",
     "verify": "pipeline.verifying",
     "write_head": "pipeline.api",
@@ -77,6 +80,7 @@ __all__ = [
     "Pushdown",
     "Result",
     "Settings",
+    "Split",
     "Timing",
     "TritonModel",
     "Verification",
@@ -88,6 +92,7 @@ __all__ = [
     "evaluate",
     "inspect",
     "nms",
+    "split",
     "suppress",
     "verify",
     "write_head",

@@ -1,17 +1,23 @@
 """The commands that make and check models: append, inspect, build and verify."""
 
+import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import nms_onnx
+from nms_onnx.base.errors import FallbackWarning
 from nms_onnx.cli import terminal
 from nms_onnx.cli.options import as_keywords, topical, with_options
-from nms_onnx.cli.summary import print_result, verification_facts
+from nms_onnx.cli.summary import print_next_step, print_result, print_split, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
 from nms_onnx.spec.options import Topic
-from nms_onnx.spec.settings import OPTIONS, SELECTION_OPTIONS
+from nms_onnx.spec.settings import OPTIONS, SELECTION_OPTIONS, SPLIT_OPTIONS
+
+if TYPE_CHECKING:
+    from nms_onnx.measure.gain import Gain
+    from nms_onnx.pipeline.results import Result
 
 _DEFAULT_OUTPUT = "Where to save the model. [default: MODEL_nms.onnx]"
 
@@ -53,8 +59,23 @@ def append(
 ) -> None:
     """Make a detector return final detections, faster. Check it, and save it."""
     output = output or str(model.parent / f"{model.stem}_nms.onnx")
-    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "images": images}
-    print_result(nms_onnx.append(model, output, int8=int8, verify=not no_verify, force=force, **keywords), as_json)
+    keywords: dict[str, Any] = as_keywords(options) | {
+        "head": head,
+        "anchors": anchors,
+        "names": names,
+        "images": images,
+    }
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the summary says it
+        result = nms_onnx.append(model, output, int8=int8, verify=not no_verify, force=force, **keywords)
+    print_result(result, as_json, speed=None if no_verify else _speed(model, result, images))
+    if not as_json:
+        print_next_step(result)
+
+
+def _speed(model: Path, result: "Result", images: Path | None) -> "Gain | None":
+    from nms_onnx.measure.gain import measure_gain
+
+    return measure_gain(model, result, images)
 
 
 @with_options(OPTIONS)
@@ -92,6 +113,23 @@ def build(
     """Write NMS alone, from boxes [B,N,4] and scores [B,N,C]."""
     keywords: dict[str, Any] = as_keywords(options) | {"names": names, "shape": shape}
     print_result(nms_onnx.build(output, verify=not no_verify, force=force, **keywords), as_json)
+
+
+@with_options(SPLIT_OPTIONS)
+def split(
+    model: Model,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the two files.")],
+    force: Force = False,
+    images: Images = None,
+    as_json: JsonFlag = False,
+    names: Names = None,
+    head: HeadName = None,
+    anchors: Anchors = None,
+    **options: Any,
+) -> None:
+    """Write a plain network for an NPU's compiler, and a model that finishes its outputs on the CPU."""
+    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
+    print_split(nms_onnx.split(model, output, images=images, force=force, **keywords), as_json)
 
 
 def verify(

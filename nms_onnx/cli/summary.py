@@ -1,82 +1,173 @@
-"""The short account of a model that `append`, `build` and `inspect` print."""
+"""The account of a model that the commands print: what you got, what changed and what to do next."""
 
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from nms_onnx.cli import terminal
+from nms_onnx.spec.methods import METHODS
 
 if TYPE_CHECKING:
+    from nms_onnx.measure.gain import Gain
     from nms_onnx.pipeline.results import Result
+    from nms_onnx.pipeline.splitting import Split
     from nms_onnx.spec.record import Record
     from nms_onnx.verification.report import Verification
 
 Facts = Iterator[tuple[str, object]]
 
+_NAMES_SHOWN = 3
 
-def print_result(result: "Result", as_json: bool = False, detail: bool = False) -> None:
+
+def print_result(result: "Result", as_json: bool = False, detail: bool = False, speed: "Gain | None" = None) -> None:
     if as_json:
-        terminal.print_json(result_as_data(result))
-    else:
-        terminal.print_facts(_result_facts(result, detail))
+        terminal.print_json(result_as_data(result) | {"speed": speed})
+        return
+    saved = [("Saved", f"{result.path} ({result.path.stat().st_size / 1e6:.2f} MB)")] if result.path else []
+    ending = _evidence(result) if detail else _checks(result, speed)
+    terminal.print_facts([*saved, *_model(result), *_changes(result), *ending])
+
+
+def print_next_step(result: "Result") -> None:
+    if result.record.head and result.record.head.preprocessing:
+        terminal.print_facts([("Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn")])
+
+
+def print_split(split: "Split", as_json: bool) -> None:
+    if as_json:
+        files = {key: getattr(split, key) for key in ("folder", "network", "post", "between")}
+        terminal.print_json(result_as_data(split.whole) | files)
+        return
+    terminal.print_facts(
+        [
+            ("Saved", f"{split.network}, for your NPU's compiler"),
+            ("Saved", f"{split.post}, which turns its outputs into detections on the CPU"),
+            *_model(split.whole),
+            *(("Between", f"{name} {shape}") for name, shape in split.between.items()),
+            *_changes(split.whole),
+            *_checks(split.whole, None),
+            ("Next", f"nms-onnx detect {shlex.quote(str(split.folder))} PHOTO.jpg --draw drawn"),
+        ]
+    )
 
 
 def result_as_data(result: "Result") -> dict[str, Any]:
-    keys = ("path", "record", "reasons", "inputs", "outputs", "pushdown", "verification", "int8", "notes")
-    return {key: getattr(result, key) for key in keys}
+    keys = ("path", "record", "reasons", "preprocessing", "inputs", "outputs", "pushdown", "verification", "int8")
+    return {key: getattr(result, key) for key in (*keys, "notes")}
 
 
-def _result_facts(result: "Result", detail: bool) -> Facts:
+def _model(result: "Result") -> Facts:
     record = result.record
-    if head := record.head:
-        classes = "1 class" if head.scores.classes == 1 else f"{head.scores.classes} classes"
-        points = f"{head.keypoints.count} " if head.task.has_keypoints else ""
-        yield "Head", f"{head.name}, {classes}" + (f", {points}{head.task.extra}" if head.task.extra else "")
-        yield "Why", "; ".join(result.reasons)
-        if head.grid.anchors:
-            levels = (" ".join(f"{w:g}x{h:g}" for w, h in level) for level in head.grid.anchors)
-            yield "Anchors", f"assumed: {' / '.join(levels)}"
-        done_by = "in the graph" if record.settings.input == "image" else "by the caller"
-        yield "Preprocessing", f"{done_by}: {head.preprocessing}" if head.preprocessing else "not known"
-    yield "Selection", _selection(record)
-    yield from (("Inputs", f"{name} {kind}") for name, kind in result.inputs.items())
-    yield from (("Outputs", f"{name} {kind}") for name, kind in result.outputs.items())
-    if result.pushdown:
-        yield "Pushdown", result.pushdown.summary
-        if detail:
-            yield from (("Moved", name) for name in result.pushdown.convolutions)
-            yield from (("Stopped at", f"{name}: {reason}") for name, reason in result.pushdown.stops.items())
-    yield from (("Changed", note) for note in result.notes)
-    if result.int8:
-        yield from (("int8", line) for line in result.int8.lines())
-    if result.verification:
-        yield from verification_facts(result.verification)
-    elif result.path:
-        yield "Verified", "no"
-    if result.path:
-        yield "Saved", f"{result.path} ({result.path.stat().st_size / 1e6:.2f} MB)"
+    if record.head:
+        yield "Model", _kind(record)
+        if record.head.grid.anchors:
+            levels = (" ".join(f"{w:g}x{h:g}" for w, h in level) for level in record.head.grid.anchors)
+            yield "Anchors", f"{' / '.join(levels)}; if you trained with others, give --anchors"
+    yield "Keeps", _selection(record)
+    yield from (("Takes", f"{name} {kind}") for name, kind in result.inputs.items())
+    if record.head:
+        yield from _pixels(result)
+    yield from (("Returns", f"{name} {kind}") for name, kind in result.outputs.items())
+
+
+def _kind(record: "Record") -> str:
+    head, names = record.head, record.names
+    assert head is not None
+    text = f"{head.name}, 1 class" if head.scores.classes == 1 else f"{head.name}, {head.scores.classes} classes"
+    if names:
+        text += f" ({', '.join(names[:_NAMES_SHOWN])}{', ...' if len(names) > _NAMES_SHOWN else ''})"
+    if head.task.has_keypoints:
+        return f"{text}, with {head.keypoints.count} keypoints"
+    return f"{text}, with {head.task.extra}" if head.task.extra else text
+
+
+def _pixels(result: "Result") -> Facts:
+    steps, settings = result.head.preprocessing, result.settings
+    if steps is None:
+        yield "Pixels", "not known. For `detect`, give --channels, --mean, --std and --fit"
+        return
+    if settings.input == "image":
+        yield "Pixels", f"pass {settings.frame_format.upper()} frames as they are; the model makes them {steps}"
+    else:
+        yield "Pixels", f"your code or Detector must make them {steps}; --input image puts that in the model"
+    by_source = defaultdict(list)
+    for key, source in result.preprocessing.sources.items() if result.preprocessing else ():
+        by_source[source].append(key)
+    if by_source:
+        yield "Pixels", "; ".join(f"{', '.join(keys)} from {source}" for source, keys in by_source.items())
 
 
 def _selection(record: "Record") -> str:
-    settings = record.settings
+    settings, method = record.settings, METHODS[record.settings.method]
 
     def name(number: str) -> str:
         return record.names[int(number)] if record.names else number
 
-    parts = [f"score > {settings.conf:g}", f"IoU {settings.iou:g}", f"at most {settings.max_det}"]
+    parts = [f"score > {settings.conf:g}"]
+    parts += [f"{name(number)} > {conf:g}" for number, conf in settings.class_conf.items()]
+    if settings.classes:
+        parts.append(f"only {', '.join(map(name, settings.classes))}")
+    overlap = {"iou": "IoU", "ios": "IoS", "diou": "DIoU"}[settings.overlap]
+    if method.uses_iou:
+        parts.append(f"{method.name} NMS at {overlap} {settings.iou:g}")
+    elif method.decays_scores:
+        parts.append(f"{method.name} NMS by {overlap} with sigma {settings.sigma:g}")
+    else:
+        parts.append("no NMS")
+    parts.append(f"at most {settings.max_det}")
     parts += [
         key.replace("_", "-") for key in ("agnostic", "multi_label", "runtime_thresholds") if getattr(settings, key)
     ]
-    parts += [f"only {', '.join(map(name, settings.classes))}"] if settings.classes else []
-    parts += [f"{name(number)} > {conf:g}" for number, conf in settings.class_conf.items()]
+    if settings.tile:
+        parts.append(f"tiles of {settings.tile[0]}x{settings.tile[1]} that overlap by {settings.tile_overlap:g}")
     if settings.device.caps_candidates:
         parts.append(f"{settings.target}: {settings.candidates} candidates, {settings.rounds} rounds")
     return "; ".join(parts)
 
 
+def _changes(result: "Result") -> Facts:
+    yield from (("Changed", note) for note in result.notes)
+    pushdown = result.pushdown
+    if pushdown and pushdown.applied:
+        share = f", which spares {pushdown.work_share:.0%} of the arithmetic" if pushdown.work_share >= 0.005 else ""
+        yield "Changed", f"computes boxes only where a score is high enough{share}"
+    if pushdown and pushdown.fell_back:
+        yield "Warning", f"the model is right, but slower than it could be. One speed-up was {pushdown.summary}"
+    if result.int8:
+        yield from (("int8", line) for line in result.int8.lines())
+
+
+def _checks(result: "Result", speed: "Gain | None") -> Facts:
+    if speed:
+        times = f"{speed.ms:.1f} ms against {speed.original_ms:.1f} ms"
+        frame = f"a {speed.frame[0]}x{speed.frame[1]} frame"
+        yield "Speed", f"{speed.ratio:.2f}x the original's: {times} for {frame}, on one thread of this CPU"
+    report = result.verification
+    if report is None:
+        yield "Verified", "no"
+        return
+    against = "the original and a NumPy reference" if report.compared_with_original else "a NumPy reference"
+    yield "Verified", f"against {against if result.record.head else 'a NumPy reference'}, on {report.inputs}"
+    yield from _notes(report)
+
+
+def _evidence(result: "Result") -> Facts:
+    yield from (("Evidence", reason) for reason in result.reasons)
+    if result.preprocessing:
+        yield from (("Evidence", line) for line in result.preprocessing.evidence)
+    if result.pushdown is None:
+        yield "Written by", f"nms-onnx {result.record.version}. `nms-onnx append` on it changes these settings"
+        return
+    yield "Pushdown", result.pushdown.summary
+    yield from (("Moved", name) for name in result.pushdown.convolutions)
+    yield from (("Stopped at", f"{name}: {reason}") for name, reason in result.pushdown.stops.items())
+
+
 def verification_facts(report: "Verification") -> Facts:
-    lowered = (
-        "" if report.lowest_conf is None else f", as saved and with the threshold lowered to {report.lowest_conf:.2g}"
-    )
+    lowered = ""
+    if report.lowest_conf is not None:
+        lowered = f", as saved and with the threshold lowered to {report.lowest_conf:.2g}"
     yield "Verified", f"{report.runtime} on {report.inputs}{lowered}"
     counts = f"{report.candidates:,} candidates, {report.suppressed:,} suppressed, {report.detections:,} detections"
     crowd = f", also on {report.generated_candidates:,} generated ones" if report.generated_candidates else ""
@@ -86,6 +177,10 @@ def verification_facts(report: "Verification") -> Facts:
         gaps += [f"extras {report.extras_difference:.2g}"] if report.extras_difference else []
         gaps += [] if report.pixel_difference is None else [f"input {report.pixel_difference:.2g} grey levels"]
         yield "Verified", f"largest differences ({report.tolerance} tolerance): {', '.join(gaps)}"
+    yield from _notes(report)
+
+
+def _notes(report: "Verification") -> Facts:
     if report.inexact:
         yield "Note", f"{report.inexact} images were flagged inexact and not compared. Raise --candidates or --rounds."
     yield from (("Note", note) for note in report.notes)

@@ -12,6 +12,7 @@ from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite, refus
 from nms_onnx.host.loading import Host, byte_range_of, external_tensors
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec import record
+from nms_onnx.spec.pairs import PAIR_KEY
 
 _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
 
@@ -33,9 +34,10 @@ def check_destination(host: Host | None, output: PathLike, other_inputs: Sequenc
 
 def _is_ours(path: Path) -> bool:
     try:
-        return path.stat().st_size < 2**31 and record.KEY in metadata_of(ModelProto.FromString(path.read_bytes()))
+        metadata = metadata_of(ModelProto.FromString(path.read_bytes())) if path.stat().st_size < 2**31 else {}
     except (OSError, DecodeError):
         return False
+    return record.KEY in metadata or PAIR_KEY in metadata
 
 
 def save(host: Host, output: PathLike) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError, in_callers_words
 from nms_onnx.graph.appended import append_nms
+from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Probe
 from nms_onnx.own.recipe import RECIPE_KEY, recipe_text
 from nms_onnx.passes.small_weights import with_small_weights
@@ -12,6 +13,7 @@ from nms_onnx.pipeline.analysis import Analysis
 from nms_onnx.pipeline.request import Request
 from nms_onnx.pipeline.results import Result
 from nms_onnx.pushdown.plan import Plan, plain_plan, plan_pushdown
+from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime
@@ -31,13 +33,13 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
     if not verify:
         return result
     try:
-        return _verified(result, analysis, probe, request)
+        return verified(result, analysis, probe, request)
     except VerificationError as error:
         if not (result.pushdown and result.pushdown.applied):
             raise
         plan = plain_plan(error)
     plain = replace(_emitted(analysis, probe, result.record.int8, plan), int8=result.int8)
-    result = _verified(plain, analysis, probe, request)
+    result = verified(plain, analysis, probe, request)
     warnings.warn(f"the model is verified, but slower than it could be: {plan.report.summary}", FallbackWarning, 3)
     return result
 
@@ -49,8 +51,12 @@ def _emitted(analysis: Analysis, probe: Probe, int8: bool = False, plan: Plan | 
     model.metadata_props.add(key=RECIPE_KEY, value=recipe)
     if analysis.origin.small_weights:
         model = with_small_weights(model)
+    return as_result(analysis, probe.host.with_proto(model), record, plan)
+
+
+def as_result(analysis: Analysis, host: Host, record: Record, plan: Plan) -> Result:
     return Result(
-        probe.host.with_proto(model),
+        host,
         record,
         reasons=analysis.reasons,
         preprocessing=analysis.choice,
@@ -59,7 +65,7 @@ def _emitted(analysis: Analysis, probe: Probe, int8: bool = False, plan: Plan | 
     )
 
 
-def _verified(result: Result, analysis: Analysis, probe: Probe, request: Request) -> Result:
+def verified(result: Result, analysis: Analysis, probe: Probe, request: Request) -> Result:
     report = verify_appended(probe, result.host, result.record, request.photos, OnnxRuntime())
     _check_something_is_found(report, analysis, len(request.photos))
     if analysis.reopened:

@@ -8,6 +8,7 @@ import msgspec
 from nms_onnx.base.errors import InputError
 from nms_onnx.spec.formats import Table, migrated
 from nms_onnx.spec.head import Head, Section
+from nms_onnx.spec.pairs import refuse_half
 from nms_onnx.spec.settings import Batch, NetworkSide, Settings
 
 KEY = "nms_onnx"
@@ -82,6 +83,7 @@ def encode(record: Record) -> str:
 
 def read_record(metadata: Mapping[str, str], label: object) -> Record:
     """The record among a model's metadata. `label` names the model in errors."""
+    refuse_half(metadata, label)
     if KEY not in metadata:
         raise InputError(f"{label} was not written by nms-onnx. Run `nms-onnx append` on it first.")
     try:

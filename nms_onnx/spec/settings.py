@@ -162,6 +162,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
 TYPES: dict[str, Any] = get_type_hints(Settings, include_extras=True)
 OPTIONS: dict[str, Option] = {key: annotation.__metadata__[-1] for key, annotation in TYPES.items()}
 SELECTION_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic in options.SELECTION_TOPICS)
+SPLIT_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic not in (Topic.FRAMES, Topic.DEVICE))
 
 
 def read_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
