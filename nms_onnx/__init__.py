@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from nms_onnx.base.timing import Timing
     from nms_onnx.deploy.triton import TritonModel, write_triton_repository
     from nms_onnx.int8.quantise import Int8Report
-    from nms_onnx.measure.accuracy import Accuracy, evaluate
+    from nms_onnx.measure.accuracy import evaluate
+    from nms_onnx.measure.reports import Accuracy
     from nms_onnx.measure.speed import bench
+    from nms_onnx.measure.tuning.api import tune
+    from nms_onnx.measure.tuning.report import Tuning
     from nms_onnx.pipeline.api import append, inspect, write_head
     from nms_onnx.pipeline.building import build
     from nms_onnx.pipeline.results import Result
@@ -35,7 +38,7 @@ __version__ = "0.1.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usage unless told not to before it loads
 
 _HOMES = {
-    "Accuracy": "measure.accuracy",
+    "Accuracy": "measure.reports",
     "AppendOptions": "spec.keywords",
     "BuildOptions": "spec.keywords",
     "Detections": "runtime.detections",
@@ -51,6 +54,7 @@ _HOMES = {
     "Split": "pipeline.splitting",
     "Timing": "base.timing",
     "TritonModel": "deploy.triton",
+    "Tuning": "measure.tuning.report",
     "Verification": "verification.report",
     "VerificationError": "base.errors",
     "append": "pipeline.api",
@@ -62,6 +66,7 @@ _HOMES = {
     "nms": "arrays.textbook",
     "split": "pipeline.splitting",
     "suppress": "arrays.suppression",
+    "tune": "measure.tuning.api",
     "verify": "pipeline.verifying",
     "write_head": "pipeline.api",
     "write_triton_repository": "deploy.triton",
@@ -83,6 +88,7 @@ __all__ = [
     "Split",
     "Timing",
     "TritonModel",
+    "Tuning",
     "Verification",
     "VerificationError",
     "append",
@@ -94,6 +100,7 @@ __all__ = [
     "nms",
     "split",
     "suppress",
+    "tune",
     "verify",
     "write_head",
     "write_triton_repository",

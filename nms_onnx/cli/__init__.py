@@ -11,7 +11,7 @@ import typer
 from nms_onnx import __version__
 from nms_onnx.base.errors import InputError, VerificationError, speaking_in_flags
 from nms_onnx.base.signals import stopping_cleanly
-from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton
+from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton, tune
 from nms_onnx.cli.options import Grouped
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
@@ -24,7 +24,8 @@ app.command("build", cls=Grouped)(models.build)
 app.command("split", cls=Grouped)(models.split)
 app.command("verify")(models.verify)
 app.command("detect")(detect.detect)
-app.command("eval")(evaluate.evaluate)
+app.command("eval", cls=Grouped)(evaluate.evaluate)
+app.command("tune", cls=Grouped)(tune.tune)
 app.command("bench")(bench.bench)
 app.command("triton")(triton.triton)
 

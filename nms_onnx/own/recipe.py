@@ -8,14 +8,13 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, helper
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.finished.options import KeptSelection
+from nms_onnx.host.inputs import input_shape, required_inputs
 from nms_onnx.host.loading import Host
 from nms_onnx.ir import topology
-from nms_onnx.ir.builder import FLOAT
-from nms_onnx.ir.editor import Editor, declared
-from nms_onnx.host.inputs import input_shape, required_inputs
+from nms_onnx.ir.editor import Editor
 from nms_onnx.own.spares import restored, spare_graph
 from nms_onnx.spec.head import Head, Section
+from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.record import IMAGE_INPUT, KEY, NetworkInput, Record
 
 RECIPE_KEY = "nms_onnx_source"  # it follows the record's format number

@@ -53,7 +53,9 @@ def analyse(opened: Opened, request: Request) -> Analysis:
     probe = sped_up(probe, settings, notes)
     names = _class_names(request.names, metadata_of(opened.host.proto), head, notes)
     settings = number_classes(settings, names, head.scores.classes)
-    return Analysis(probe, head, finding.reasons, choice, names, settings, notes, opened.reopened, origin, opened.is_int8)
+    return Analysis(
+        probe, head, finding.reasons, choice, names, settings, notes, opened.reopened, origin, opened.is_int8
+    )
 
 
 def _restoring(opened: Opened, quantises: bool) -> Settings:

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike, atomic_writer
-from nms_onnx.heads.files import HeadSource, to_toml
+from nms_onnx.heads.files import HeadSource
 from nms_onnx.heads.starter import starter_head
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.host.saving import check_destination
@@ -89,14 +89,12 @@ def write_head(
     expect("output", output, (str, os.PathLike), "a path")
     if Path(output).exists():
         raise InputError(f"{output} exists, and may hold your edits. Remove it, or choose another name.")
-    found = load(model)
-    record = _record_of(found)
-    if record and record.head:
-        text, status = to_toml(record.head), f"It describes the {record.head.name} outputs of that model's original."
-    else:
-        opened = open_detector(found, read_request(options, None, head, anchors, names))
-        source = opened.finding.head if opened.finding else head
-        text, status = starter_head(prepare(opened.host, opened.settings, []), source, anchors)
+    found, request = load(model), read_request(options, None, head, anchors, names)
+    if _record_of(found):
+        raise InputError(f"nms-onnx wrote {found.label}, so its outputs need no description. Give its original.")
+    opened = open_detector(found, request)
+    source = opened.finding.head if opened.finding else head
+    text, status = starter_head(prepare(opened.host, opened.settings, []), source, anchors)
     with atomic_writer(output) as stream:
         stream.write(text.encode())
     return f"Wrote {output}. {status}"

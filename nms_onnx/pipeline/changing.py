@@ -31,7 +31,9 @@ def changed(written: Host, record: Record, request: Request, verify: bool) -> Re
     if request.names is None and record.names:
         request = dataclasses.replace(request, names=read_numbered_names(record.names))
     if record.head is None:
-        return built(dataclasses.replace(request, settings=request.settings or record.settings), _shape(written), verify)
+        return built(
+            dataclasses.replace(request, settings=request.settings or record.settings), _shape(written), verify
+        )
     opened = reopened_own(written, record, request, verify)
     if opened is None:
         return _with_thresholds(written, record, request, verify)

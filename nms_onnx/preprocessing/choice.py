@@ -18,7 +18,7 @@ from nms_onnx.spec.options import flag
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 
-KEYS = Preprocessing.__struct_fields__
+KEYS = ("channels", "mean", "std", "fit", "pad")  # those that are also options
 _MOST_PHOTOS = 8
 
 
