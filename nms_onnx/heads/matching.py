@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.heads.assignment import assignments
+from nms_onnx.heads.class_ids import counted
 from nms_onnx.heads.evidence import (
     NOTHING_THERE,
     UNCLEAR,
@@ -137,7 +138,11 @@ class Matcher:
         grid = form.traits.decoded_from
         if grid and not grid_fits(head, grid, self.probe):
             raise Mismatch("decoded_from", "the model has another number of boxes", Stage.ROWS)
-        structure = check_structure(head, self.probe, self.trace) if self.trace and "classes" in head.fields else None
+        structure = None
+        if not head.scores.classes:
+            head, structure = counted(head, self.probe, self.trace)
+        elif self.trace and "classes" in head.fields:
+            structure = check_structure(head, self.probe, self.trace)
         check_values(head, self.probe, self.real)
         finding = self._by_structure(form, head, structure) if structure else self._by_metadata(form, head)
         self._check_point_count(form, head)

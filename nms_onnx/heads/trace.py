@@ -59,6 +59,11 @@ class Trace:
         random = np.random.default_rng(0)
         return Sample(self.respond([random.normal(-4, 1, (channels, 1, w)) for _, channels, _, w in self.shapes]))
 
+    @cached_property
+    def rising(self) -> Sample:
+        """With each channel higher than the one before it."""
+        return Sample(self.respond([np.linspace(-2, 2, shape[1])[:, None, None] for shape in self.shapes]))
+
     def raw_source(self, values: np.ndarray) -> np.ndarray:
         """For each value, the convolution that it comes from unchanged, or -1."""
         return _nearest(values, self.constants)

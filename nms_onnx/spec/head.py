@@ -118,6 +118,7 @@ class Preprocessing(Section, frozen=True):
     std: Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=3)]
     fit: Fit
     pad: Byte = 0
+    may_trim: bool = True  # False where trimming the padding was measured to cost accuracy, so it is not the default
 
     def __post_init__(self) -> None:
         if 2 in (len(self.mean), len(self.std)):
@@ -168,8 +169,8 @@ class Head(Section, frozen=True):
             raise ValueError("outputs.fields must list 'box', or else both 'position' and 'size'")
         if ("classes" in fields) == ("class_id" in fields):
             raise ValueError("outputs.fields must list either 'classes' or 'class_id'")
-        if "class_id" in fields and not ("objectness" in fields and self.scores.classes):
-            raise ValueError("a 'class_id' needs scores.classes, and its score as 'objectness'")
+        if "class_id" in fields and "objectness" not in fields:
+            raise ValueError("a 'class_id' needs its score, as 'objectness'")
         if sum(field in _TASKS for field in fields) > 1:
             raise ValueError("outputs.fields can list only one of 'angle', 'keypoints' and 'masks'")
 

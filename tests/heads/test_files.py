@@ -144,7 +144,7 @@ def test_a_starter_does_not_turn_usual_preprocessing_into_the_users_word(tmp_pat
         ({"decoded_from": {"rounding": "nearest"}}, "'nearest'; expected one of 'up'"),
         ({"alternatives": {"mine": []}}, "from 1 to 512 forms"),
         ({"outputs": [{"fields": ["size", "classes"]}]}, "both 'position' and 'size'"),
-        ({"outputs": [{"fields": ["box", "class_id"]}]}, "needs scores.classes"),
+        ({"outputs": [{"fields": ["box", "class_id"]}]}, "needs its score"),
     ],
 )
 def test_mistakes_in_the_rarer_keys(table, message):

@@ -6,7 +6,7 @@ import pytest
 import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.heads.recognition import UnknownHead, recognise
-from nms_onnx.ir.builder import FLOAT
+from nms_onnx.ir.builder import END, FLOAT
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.reference.decode import decode
 from tests import builders
@@ -281,3 +281,18 @@ def test_final_rows_in_separate_outputs():
     assert_proven(result, pushed=False)
     boxes = runner(result.model)(images=IMAGE.repeat(2, axis=0))["det_boxes"]
     assert (boxes.min(), boxes[..., 3].max()) == (0, 64)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 80])
+@pytest.mark.parametrize("family", ["yolov8", "yolov5"])
+def test_a_best_score_with_its_class_number(family, classes):
+    def best_only(rows):
+        scores = rows.slice(4, END, 2) if family == "yolov8" else rows.slice(5, END, 2) * rows.slice(4, 5, 2)
+        return rows.g.concat([rows.slice(0, 4, 2), scores.max(2), scores.apply("ArgMax", axis=2).cast(FLOAT)], 2)
+
+    whole = builders.yolov8(classes, transposed=True) if family == "yolov8" else builders.yolov5(max(2, classes))
+    expected, ours = decoded(whole), decoded(with_outputs(whole, best_only))
+    np.testing.assert_allclose(ours.boxes, expected.boxes)
+    np.testing.assert_allclose(
+        ours.scores, expected.scores * (expected.scores == expected.scores.max(1, keepdims=True))
+    )
