@@ -77,6 +77,9 @@ def pixels_of(image: Image.Image, label: object) -> np.ndarray:
         if packing.startswith("RGB") and ";16" in packing:  # Pillow keeps one byte of each colour, so ask for both
             high, low = (_unpacked(image, _AS_BANDS | swaps) for swaps in ({}, _OTHER_BYTE))
             return to_rgb(to_eight_bits(high.astype(np.uint16) << 8 | low))
+        if packing == "LA;16B":  # grey and alpha, whose four bytes fit where four colours would
+            grey_and_alpha = _unpacked(image, {"LA": "RGBA", ";16B": ""}).view(">u2")
+            return to_rgb(to_eight_bits(grey_and_alpha.take([0, 0, 0, 1], axis=2)))
         if packing == "RGBa":
             return to_rgb(_unpacked(image, _AS_BANDS))
         image = _upright(_loaded(image))

@@ -36,7 +36,8 @@ class Still:
 def pages_of(path: Path, count: int | None = None) -> list[Still]:
     """The pages of a multi-page TIFF or an animation, or `count` of them. Any other file has none."""
     pages = []
-    if path.suffix.lower() not in (".jpg", ".jpeg"):  # most photos need not be opened to tell
+    # Most photos need not be opened to tell, and a pipe can be read only once.
+    if path.suffix.lower() not in (".jpg", ".jpeg") and path.is_file():
         with suppress(InputError), open_photo(path) as image:  # whoever reads it will say what is wrong
             pages = page_numbers(image)
     if len(pages) < 2:

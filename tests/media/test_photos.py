@@ -123,6 +123,11 @@ def test_sixteen_bit_files_are_scaled_by_the_bits_that_they_use(tmp_path, writer
             np.testing.assert_array_equal(as_pixels(image), np.broadcast_to(colours, PIXELS.shape))
 
 
+def test_deep_grey_with_alpha(tmp_path):
+    deep_png(tmp_path / "a.png", np.dstack([PIXELS[..., 0].astype(np.uint16) * 16, np.full((40, 56), 65535)]))
+    np.testing.assert_array_equal(read_photo(tmp_path / "a.png"), PIXELS[..., [0, 0, 0]])
+
+
 def test_a_dark_photo_that_was_widened_to_sixteen_bits_stays_dark(tmp_path):
     deep_png(tmp_path / "night.png", (PIXELS // 20).astype(np.uint16) * 257)
     np.testing.assert_array_equal(read_photo(tmp_path / "night.png"), PIXELS // 20)
