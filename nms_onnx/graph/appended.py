@@ -21,7 +21,6 @@ from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
-from nms_onnx.ir.editor import builder_for as builder_for
 from nms_onnx.passes.folding import fold_static
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.head import Head
@@ -41,7 +40,8 @@ def append_nms(
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
     if settings.tile:
-        return in_tiles(*append_nms(probe, head, tile_settings(settings), names, make_reader, int8), settings)
+        one_tile = append_nms(probe, head, tile_settings(settings), names, make_reader, int8)
+        return in_tiles(*one_tile, settings)
     editor, network = _editor_for(probe, settings), probe.network
     g, batch = editor.g, _declared_batch(editor, network)
     placement = _take_frames(editor, settings, head, network, batch) if settings.input == "image" else None

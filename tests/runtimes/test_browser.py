@@ -15,8 +15,8 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx.demo.scenes import NAMES, make_scene
+from scripts.engines import HERE, NODE_MODULES
 from tests.builders import yolov8
-from tests.runtimes.engines import HERE, NODE_MODULES
 
 ROOT = HERE.parents[1]
 HOSTILE = [f'<img src=x onerror="throw 1">\n"猫" &amp; {name}' for name in NAMES]
