@@ -1,16 +1,19 @@
 """Reading a model and its external data."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.base.sessions import check_model_file, open_session
+from nms_onnx.host.memory import release_freed_memory
 from nms_onnx.ir import topology
 from nms_onnx.spec.record import Record, read_record
 
@@ -26,6 +29,7 @@ class Host:
     label: str
     files: tuple[Path, ...] = ()
     data_folder: Path | None = None
+    parked: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # see `parking`
 
     def with_proto(self, proto: ModelProto) -> "Host":
         return replace(self, proto=proto)
@@ -33,8 +37,16 @@ class Host:
     def copy(self) -> "Host":
         return self.with_proto(topology.copy_of(self.proto))
 
+    def array(self, tensor: TensorProto) -> np.ndarray | None:
+        """A weight's value, unless it was too large to load."""
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        return self.parked.get(tensor.external_data[0].value)
+
     def session(self, *, optimise: bool = True, providers: list[str] | None = None) -> ort.InferenceSession:
         """A session that can stand beside others: it holds neither cores nor memory between runs."""
+        if self.parked:
+            release_freed_memory()
         try:
             model = self.proto.SerializeToString()
             return open_session(
@@ -44,9 +56,17 @@ class Host:
                 data_folder=self.data_folder,
                 idle_spin=False,
                 keep_memory=False,
+                weights=self._parked_by_name(),
             )
         except InputError as error:
             raise InputError(str(error).replace("the model", self.label, 1)) from error
+
+    def _parked_by_name(self) -> dict[str, np.ndarray]:
+        if not self.parked:
+            return {}
+        read = {name for node in self.proto.graph.node for name in topology.reads(node)}  # the runtime drops the rest
+        tensors = (each for each in self.proto.graph.initializer if each.external_data and each.name in read)
+        return {tensor.name: self.parked[tensor.external_data[0].value] for tensor in tensors}
 
 
 @runtime_checkable

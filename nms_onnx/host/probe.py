@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 import onnxruntime as ort
 from msgspec.structs import replace
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import GraphProto, NodeProto, TensorProto, helper, shape_inference
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
@@ -83,8 +83,7 @@ class Probe:
     def constant(self, name: str) -> np.ndarray | None:
         """The tensor's value, if no input can change it and it is at hand."""
         if name in self.weights:
-            tensor = self.weights[name]
-            return None if tensor.data_location == TensorProto.EXTERNAL else numpy_helper.to_array(tensor)
+            return self.host.array(self.weights[name])
         if name in self.live or name not in self.runs[0].values:
             return None
         first, *others = (run.values[name] for run in self.runs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto
 
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
@@ -67,7 +67,7 @@ class Rewriter(Editor):
             return self.stored(node.input[0])
         if node is not None and node.op_type == "Constant":
             tensor = topology.attributes(node).get("value")
-        return None if tensor is None or tensor.data_location == TensorProto.EXTERNAL else numpy_helper.to_array(tensor)
+        return None if tensor is None else self.probe.host.array(tensor)
 
     def given(self, node: NodeProto, index: int, default: Any = None) -> Any:
         """A small input that is the same for every image, as a list or a number. None if it is not."""

@@ -1,0 +1,44 @@
+"""Holding a large model's weights once, beside its graph, so that each edited copy of the graph is small."""
+
+from dataclasses import replace
+
+from onnx import TensorProto, numpy_helper
+
+from nms_onnx.host.loading import Host
+from nms_onnx.host.memory import release_freed_memory
+from nms_onnx.ir import topology
+
+LARGE_MODEL_BYTES = 2**25
+LARGE_TENSOR_BYTES = 2**16
+
+
+def parked(host: Host) -> Host:
+    """Moves the large float weights out of `host`, which must be a private copy. Each leaves a reference behind."""
+    if host.data_folder:
+        return host  # they were never loaded
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16)
+    tensors = [each for each in host.proto.graph.initializer if each.data_type in floats]
+    sizes = [tensor.ByteSize() for tensor in tensors]
+    if sum(sizes) < LARGE_MODEL_BYTES:
+        return host
+    arrays = {}
+    for tensor in (tensor for tensor, size in zip(tensors, sizes, strict=True) if size >= LARGE_TENSOR_BYTES):
+        place = f"parked-{len(arrays)}"
+        arrays[place] = numpy_helper.to_array(tensor)
+        reference = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        reference.data_location = TensorProto.EXTERNAL
+        reference.external_data.add(key="location", value=place)
+        tensor.CopyFrom(reference)
+    return replace(host, proto=topology.copy_of(host.proto), parked=arrays)  # only a copy gives the memory back
+
+
+def whole(host: Host) -> Host:
+    """With its weights inside again."""
+    if not host.parked:
+        return host
+    release_freed_memory()
+    model = topology.copy_of(host.proto)
+    for tensor in model.graph.initializer:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(host.parked[tensor.external_data[0].value], tensor.name))
+    return replace(host, proto=model, parked={})
