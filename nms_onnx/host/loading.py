@@ -8,13 +8,15 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 import onnxruntime as ort
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.base.sessions import check_model_file, open_session
 from nms_onnx.host.memory import release_freed_memory
 from nms_onnx.ir import topology
+from nms_onnx.ir.joining import joined
+from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE, check_pair
 from nms_onnx.spec.record import Record, read_record
 
 ONE_FILE_BYTES = 2**31 - 2**27  # a protobuf holds 2 GB, and our nodes need room
@@ -106,7 +108,22 @@ def load(model: Model) -> Host:
         return _checked(Host(topology.copy_of(model), "the model"))
     if not isinstance(model, str) and not hasattr(model, "__fspath__"):
         raise InputError(f"a model is a path, a ModelProto or a result of `append`, not {type(model).__name__}.")
-    path = Path(model)
+    if Path(model, POST_FILE).is_file():
+        return _load_pair(Path(model))
+    return _load_file(Path(model))
+
+
+def _load_pair(folder: Path) -> Host:
+    """The two models that `split` wrote, as one."""
+    network, post = _load_file(folder / NETWORK_FILE), _load_file(folder / POST_FILE)
+    metadata = topology.metadata_of(post.proto)
+    check_pair(topology.metadata_of(network.proto), metadata, folder)
+    whole = joined(network.proto, post.proto)
+    helper.set_model_props(whole, {key: value for key, value in metadata.items() if key != PAIR_KEY})
+    return Host(whole, str(folder), network.files + post.files)
+
+
+def _load_file(path: Path) -> Host:
     check_model_file(path)
     try:
         if path.stat().st_size >= 2**31:

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 import onnxruntime as ort
 from msgspec.structs import replace
-from onnx import GraphProto, NodeProto, TensorProto, helper, shape_inference
+from onnx import GraphProto, NodeProto, TensorProto, shape_inference
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
@@ -17,6 +17,7 @@ from nms_onnx.base.sessions import reason
 from nms_onnx.host.inputs import declared_shape, exported_size, input_shape, other_feeds
 from nms_onnx.host.loading import Host
 from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.record import NetworkInput
 
 Feeds = dict[str, np.ndarray]
@@ -165,42 +166,45 @@ def _refuse_huge_outputs(graph: GraphProto) -> None:
         limits.enforce(f"the number of boxes in the output {output.name!r}", boxes, limits.MAX_BOXES)
 
 
+def _types(host: Host) -> tuple[dict[str, int], set[str]]:
+    """Each tensor's element type, and the names of what is no tensor."""
+    try:
+        graph = shape_inference.infer_shapes(host.proto, data_prop=True).graph
+    except (shape_inference.InferenceError, ValueError, RuntimeError):
+        graph = host.proto.graph  # ONNX Runtime will name the fault
+    _refuse_huge_outputs(graph)
+    typed = [*graph.input, *graph.value_info, *graph.output]
+    types = {value.name: value.type.tensor_type.elem_type for value in typed}
+    containers = {value.name for value in typed if value.type.WhichOneof("value") not in ("tensor_type", None)}
+    if unusable := containers & {output.name for output in graph.output}:
+        raise InputError(f"the output {min(unusable)!r} of {host.label} is not a tensor. Export raw outputs only.")
+    return types | {tensor.name: tensor.data_type for tensor in graph.initializer}, containers
+
+
 class _Prober:
     """A session on a copy of the model that also returns every tensor's shape, and the static tensors."""
 
     def __init__(self, host: Host, network: NetworkInput, live: frozenset[str]) -> None:
         self.host, self.network = host, network
         self.done: dict[tuple[int, tuple[int, int]], Run] = {}
-        try:
-            model = shape_inference.infer_shapes(host.proto, data_prop=True)
-        except (shape_inference.InferenceError, ValueError, RuntimeError):
-            model = host.copy().proto  # ONNX Runtime will name the fault
-        graph = model.graph
-        _refuse_huge_outputs(graph)
-        typed = [*graph.input, *graph.value_info, *graph.output]
-        self.types = {value.name: value.type.tensor_type.elem_type for value in typed}
-        self.types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-        containers = {value.name for value in typed if value.type.WhichOneof("value") not in ("tensor_type", None)}
-        if unusable := containers & {output.name for output in graph.output}:
-            raise InputError(f"the output {min(unusable)!r} of {host.label} is not a tensor. Export raw outputs only.")
-        graph.ClearField("value_info")
-        made_by = topology.producers(graph.node)
-        read_live = {name for node in graph.node if not live.isdisjoint(node.output) for name in node.input}
-        self.kept = [output.name for output in graph.output]
-        for name in sorted((read_live & made_by.keys()) - live - containers - set(self.kept)):
-            if made_by[name].op_type != "DequantizeLinear":  # quantised weights stay out of reach of pushdown
-                self.kept.append(name)
-                graph.output.add(name=name)
-        self.measured = [name for name in (*(value.name for value in graph.input), *made_by) if name not in containers]
-        for name in self.measured:
-            graph.node.append(helper.make_node("Shape", [name], [f"{name} (shape)"]))
-            graph.output.add(name=f"{name} (shape)")
-        self.session = host.with_proto(model).session(optimise=False)
+        self.types, containers = _types(host)
+        editor = Editor(host.proto, "probe")
+        read_live = {name for node in editor.nodes if not live.isdisjoint(node.output) for name in node.input}
+        static = sorted((read_live & editor.made_by.keys()) - live - containers)
+        # Quantised weights stay out of reach of pushdown.
+        editor.expose(name for name in static if editor.made_by[name].op_type != "DequantizeLinear")
+        self.kept = [output.name for output in editor.outputs]
+        measured = [
+            name for name in (*(value.name for value in editor.inputs), *editor.made_by) if name not in containers
+        ]
+        self.shape_outputs = {name: editor.tensor(name).apply("Shape").name for name in measured}
+        editor.expose(self.shape_outputs.values())
+        self.session = host.with_proto(editor.finish()).session(optimise=False)
 
     def measure(self, batch: int, size: tuple[int, int]) -> Run:
         if (batch, size) not in self.done:
             results = run(self.host, self.session, probe_feeds(self.host, self.network, batch, size))
-            shapes = {name: tuple(results[f"{name} (shape)"].tolist()) for name in self.measured}
+            shapes = {name: tuple(results[output].tolist()) for name, output in self.shape_outputs.items()}
             shapes |= {tensor.name: tuple(tensor.dims) for tensor in self.host.proto.graph.initializer}
             self.done[batch, size] = Run(batch, size, shapes, {name: results[name] for name in self.kept})
         return self.done[batch, size]

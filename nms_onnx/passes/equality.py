@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.host.probe import Probe, probe_feeds, run
+from nms_onnx.host.probe import Probe, Run, probe_feeds, run
 from nms_onnx.ir import topology
 
 _LEAST_SCALE = 0.02  # Sigmoid is only good to 2e-7, however small its result, and a square root magnifies that
@@ -18,18 +18,22 @@ def same_outputs(before: Probe, after: Probe) -> None:
     names = [name for name in before.outputs if name in after.outputs]
     if not names:
         raise VerificationError("the rewritten network has none of the original's outputs.")
-    pairs = [
-        (old.values, new.values)
-        for old in before.runs
-        for new in (*after.runs, *after.spare_runs)
-        if (old.batch, old.size) == (new.batch, new.size)
-    ]
-    if not pairs:
-        size = after.network.size if before.network.free_size else before.network.size
-        batch = before.network.batch or after.network.batch or 1
-        pairs = [(outputs_at(before, batch, size), outputs_at(after, batch, size))]
+    pairs = [(old, new) for old in before.runs for new in (*after.runs, *after.spare_runs) if _same_input(old, new)]
     for old, new in pairs:
-        compare_outputs({name: old[name] for name in names}, new, before)
+        compare_outputs({name: old.values[name] for name in names}, new.values, before)
+    if pairs:
+        return
+    size = after.network.size if before.network.free_size else before.network.size
+    batch = before.network.batch or after.network.batch or 1
+    got = outputs_at(after, batch, size)
+    if before.network.batch is None:  # one image will do, and every batch starts with the same one
+        batch, got = 1, {name: got[name][:1] for name in names}
+    expected = outputs_at(before, batch, size)
+    compare_outputs({name: expected[name] for name in names}, got, before)
+
+
+def _same_input(old: Run, new: Run) -> bool:
+    return (old.batch, old.size) == (new.batch, new.size)
 
 
 def tolerance_of(probe: Probe) -> float:

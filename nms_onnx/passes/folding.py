@@ -39,6 +39,14 @@ def _from_shapes(probe: Probe) -> list[str]:
     return [name for name in probe.runs[0].values if name in following]
 
 
+def write_constants(editor: Editor, probe: Probe) -> None:
+    """For a fixed network: store all that no pixel affects, so that shape inference can follow the graph."""
+    (only_run,) = probe.runs
+    for name, value in only_run.values.items():
+        if name not in probe.live:
+            editor.replace(name, value)
+
+
 def fold_static(model: ModelProto, probe: Probe) -> None:
     """Edit a copy of the probed model so that shape inference can follow it. The nodes left unused are pruned later."""
     graph, (only_run,) = model.graph, probe.runs
