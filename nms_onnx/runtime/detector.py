@@ -12,7 +12,7 @@ import numpy as np
 from nms_onnx.base.background import in_batches, map_ahead
 from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike
-from nms_onnx.base.sessions import CPU, open_session, run_session
+from nms_onnx.base.sessions import CPU, run_session
 from nms_onnx.media.frames import Frame, Frames
 from nms_onnx.media.photos import Photo, as_pixels, is_bgr, is_photo
 from nms_onnx.media.video import Video
@@ -21,6 +21,7 @@ from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route, batch_size, intake_of
 from nms_onnx.runtime.opening import record_of, source_of
 from nms_onnx.runtime.outputs import read_detections
+from nms_onnx.runtime.pair import open_model
 from nms_onnx.runtime.thresholds import Overrides, plan_thresholds
 from nms_onnx.spec.record import IMAGE_INPUT
 
@@ -55,7 +56,7 @@ class Detector:
         source = source_of(model, data_folder)
         self._source, self._stamp, self.label = source, source.stamp, source.label
         self._bgr, self._threads, self._conf, self._iou = is_bgr(channels), threads, conf, iou
-        self._open = partial(open_session, providers=providers, data_folder=source.data_folder)
+        self._open = partial(open_model, providers=providers, data_folder=source.data_folder)
         self.session = self._open(source.model if isinstance(source.model, bytes) else model, threads=threads)
         self.record = record_of(self.session, self.label)
         self.batch = batch_size(self.record.input.batch if self.record.input else None, batch, self.label)

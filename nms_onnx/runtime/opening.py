@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike
+from nms_onnx.spec.pairs import refuse_half
 from nms_onnx.spec.record import KEY, Record, read_record
 
 _OUR_OUTPUTS = {"num_dets", "det_boxes", "det_scores", "det_classes"}
@@ -42,6 +43,7 @@ def source_of(model: Any, data_folder: PathLike | None) -> ModelSource:
 
 def record_of(session: Any, label: str) -> Record:
     metadata = session.get_modelmeta().custom_metadata_map
+    refuse_half(metadata, label)
     if KEY in metadata:
         return read_record(metadata, label)
     if {output.name for output in session.get_outputs()} == _OUR_OUTPUTS:
