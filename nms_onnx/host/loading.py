@@ -45,6 +45,11 @@ class Host:
             return numpy_helper.to_array(tensor)
         return self.parked.get(tensor.external_data[0].value)
 
+    def unparked(self, tensor: TensorProto) -> TensorProto:
+        """The weight with its values inside, if they are parked."""
+        values = self.parked.get(tensor.external_data[0].value) if tensor.external_data else None
+        return tensor if values is None else numpy_helper.from_array(values, tensor.name)
+
     def session(self, *, optimise: bool = True, providers: list[str] | None = None) -> ort.InferenceSession:
         """A session that can stand beside others: it holds neither cores nor memory between runs."""
         if self.parked:

@@ -39,6 +39,6 @@ def whole(host: Host) -> Host:
     release_freed_memory()
     model = topology.copy_of(host.proto)
     for tensor in model.graph.initializer:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(numpy_helper.from_array(host.parked[tensor.external_data[0].value], tensor.name))
+        if tensor.external_data:
+            tensor.CopyFrom(host.unparked(tensor))
     return replace(host, proto=model, parked={})
