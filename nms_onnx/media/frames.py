@@ -89,11 +89,13 @@ class _Decoder:
         stream, failure = self._stream, pyav().FFmpegError
         started, packets, end = False, 0, self.start
         try:
-            for packet in stream.container.demux(stream):
-                packets += packet.size > 0
+            for packet in stream.container.demux(stream, *stream.container.streams.audio):
                 tick = packet.dts if packet.pts is None else packet.pts
                 if tick is not None:
-                    end = max(end, float((tick + (packet.duration or 0)) * stream.time_base))
+                    end = max(end, float((tick + (packet.duration or 0)) * packet.stream.time_base))
+                if packet.stream.index != stream.index:  # sound counts for the end: WMV promises only the longest track
+                    continue
+                packets += packet.size > 0
                 try:
                     frames, faulty = packet.decode(), packet.is_corrupt
                 except failure:

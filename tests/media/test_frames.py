@@ -81,14 +81,16 @@ def test_colours_follow_the_videos_own_standard(tmp_path, pixel_format, full_ran
     np.testing.assert_allclose(read.pixels[9, 9], (30, 200, 60), atol=4)
 
 
-def test_a_longer_sound_track_is_no_damage(tmp_path):
-    with av.open(tmp_path / "a.mkv", "w") as container:
+@pytest.mark.parametrize("name", ["a.mkv", "a.wmv"])
+def test_a_longer_sound_track_is_no_damage(tmp_path, name):
+    with av.open(tmp_path / name, "w") as container:
         picture, sound = container.add_stream("mpeg4", 25), container.add_stream("pcm_s16le", 8000, layout="mono")
-        silence = av.AudioFrame.from_ndarray(np.zeros((1, 40_000), np.int16), "s16", "mono")
-        silence.sample_rate = 8000
         container.mux([*picture.encode(av.VideoFrame.from_ndarray(noise(1)[0])), *picture.encode()])
-        container.mux(sound.encode(silence))
-    assert len(list(Frames(tmp_path / "a.mkv"))) == 1
+        for start in range(0, 40_000, 1000):
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 1000), np.int16), "s16", "mono")
+            silence.sample_rate, silence.pts = 8000, start
+            container.mux(sound.encode(silence))
+    assert len(list(Frames(tmp_path / name))) == 1
 
 
 def test_bad_videos_name_their_cause(tmp_path, monkeypatch):
