@@ -6,44 +6,53 @@ from typing import Literal
 import numpy as np
 from onnx import ValueInfoProto
 
-from nms_onnx.finished.trial import Trial
+from nms_onnx.finished.boxes import box_form
+from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.host.inputs import declared_shape, required_inputs
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.builder import Dim
 from nms_onnx.ir.editor import Editor
 
-Meaning = Literal["width", "height", "1"]
+Meaning = Literal["width", "height", "side", "1"]
 SizeInputs = dict[str, tuple[Meaning, ...]]
 
 _LARGER = 64
 
 
-def find_size_inputs(trial: Trial, boxes_with: Callable[[Feeds], np.ndarray]) -> SizeInputs:
+def find_size_inputs(trial: Trial, boxes_with: Callable[[Feeds], np.ndarray], in_grid: bool) -> SizeInputs:
     """What each value of the small inputs means. From here on, `trial` feeds them that way.
 
-    `boxes_with` gives boxes [N,4], x first. All values start at 1; the one that makes the x values grow is the width.
+    `boxes_with` gives boxes [N,4]. All values start at 1; the one that makes the x values grow is the width.
     """
     names = [value.name for value in _other_inputs(trial) if value.name not in trial.flow.body]
     names = [name for name in names if 2 <= trial.size(name) // trial.batch <= 4]
+    y_first = bool(names) and box_form(boxes_with({}), in_grid).order == "yx"
+
+    def extents(given: Feeds) -> np.ndarray:
+        sums = np.abs(boxes_with(given), dtype=np.float64).reshape(-1, 2).sum(axis=0)
+        return sums[::-1] if y_first else sums
+
     found: SizeInputs = {}
     for name in names:
         count = trial.size(name) // trial.batch
-        found[name] = tuple(_meaning(trial, name, index, boxes_with) for index in range(count))
-    numbers = {"width": trial.network.size[0], "height": trial.network.size[1], "1": 1}
+        found[name] = tuple(_meaning(trial, name, index, extents) for index in range(count))
+    width, height = trial.network.size
+    numbers = {"width": width, "height": height, "side": width, "1": 1}
     for name, meanings in found.items():
         like = trial.values[name]
         trial.values[name] = np.resize([numbers[meaning] for meaning in meanings], like.shape).astype(like.dtype)
     return found
 
 
-def _meaning(trial: Trial, name: str, index: int, boxes_with: Callable[[Feeds], np.ndarray]) -> Meaning:
+def _meaning(trial: Trial, name: str, index: int, extents: Callable[[Feeds], np.ndarray]) -> Meaning:
     raised = trial.values[name].copy()
     raised.reshape(trial.batch, -1)[:, index] = _LARGER
-    before, after = (np.abs(boxes_with(given)).reshape(-1, 2).sum(axis=0) for given in ({}, {name: raised}))
-    x_grew, y_grew = after > 2 * before
-    if x_grew == y_grew:
-        return "1"
-    return "width" if x_grew else "height"
+    x_grew, y_grew = extents({name: raised}) > 2 * extents({})
+    if x_grew and y_grew and (np.ptp(trial.network.size) or trial.network.free_size):
+        raise Unreadable(f"nothing shows which value of its input {name!r} is the width")
+    if x_grew and y_grew:  # it undoes a letterbox, which a square picture of the input's own size does not have
+        return "side"
+    return "width" if x_grew else "height" if y_grew else "1"
 
 
 def feed_from_graph(trial: Trial, editor: Editor, sizes: SizeInputs) -> list[str]:
@@ -53,7 +62,7 @@ def feed_from_graph(trial: Trial, editor: Editor, sizes: SizeInputs) -> list[str
     image = editor.tensor(network.name)
     batch: Dim = image.dim(0) if network.axes[0] == "n" else 1
     width, height = (image.dim(network.axes.index(axis)) for axis in "wh")
-    lengths: dict[Meaning, Dim] = {"width": width, "height": height, "1": 1}
+    lengths: dict[Meaning, Dim] = {"width": width, "height": height, "side": width, "1": 1}
     for value in _other_inputs(trial):
         name, shape = value.name, declared_shape(value)
         if name in sizes:

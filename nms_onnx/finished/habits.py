@@ -78,9 +78,7 @@ def find_habits(trial: Trial, garden: Garden) -> Habits:
     pairs = garden.random.integers((0, first), (len(garden.boxes), last + 1), (CROWD, 2))
     crowd = [(box, label, garden.random.uniform(0.9, 1)) for box, label in pairs]
     max_det = garden.slots or own_cap(trial, garden.count(crowd))
-    per_class = _per_class_cap(trial)
-    if per_class is not None and per_class >= (max_det or 300):
-        per_class = None
+    per_class = per_class_cap(trial)
     return Habits(conf, threshold, max_det, per_class, agnostic, multi_label)
 
 
@@ -112,6 +110,12 @@ def own_confidence(trial: Trial, comes_through: Callable[[float], bool]) -> floa
     return next((value for value in thresholds(trial) if not comes_through(value * 0.97)), None)
 
 
+def least_score(trial: Trial) -> float | None:
+    """The NMS operator's own threshold, for where no score can be planted."""
+    values = [trial.number(node.input[4]) for node in trial.flow.suppressors if len(node.input) > 4]
+    return next((value for value in values if value is not None and 0 < value < 1), None)
+
+
 def own_iou(trial: Trial) -> float | None:
     values = [trial.number(node.input[3]) if len(node.input) > 3 else 0.0 for node in trial.flow.suppressors]
     return values[-1] if values else None
@@ -136,7 +140,7 @@ def _is_by_class(trial: Trial, suppressor: NodeProto) -> bool:
     return trial.shape(suppressor.input[1])[1:2] > (1,)
 
 
-def _per_class_cap(trial: Trial) -> int | None:
+def per_class_cap(trial: Trial) -> int | None:
     by_class = [node for node in trial.flow.suppressors if _is_by_class(trial, node)]
     cap = trial.number(by_class[0].input[2]) if by_class and len(by_class[0].input) > 2 else None
     return None if cap is None else int(cap)

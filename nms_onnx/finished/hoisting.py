@@ -57,12 +57,23 @@ class Hoister:
             or self._joins_fields(node)
         ):
             raise Unreadable(f"its {node.op_type} cannot be undone")
+        if node.op_type == "Where" and node.input[0] in self.trial.flow.live:
+            raise Unreadable("it blanks some rows")
+        if node.op_type == "Reshape" and self.trial.holds_floats(node.output[0]) and (shape := self._any_rows(node)):
+            return [self.every_row(node.input[0]).reshape(*shape)]
         inputs = [self.every_row(name) if name else None for name in node.input]
         options = topology.attributes(node)
         is_list = node.op_type == "Concat" and options["axis"] == 0 and self.trial.holds_floats(node.output[0])
         if is_list and len({each.name for each in inputs if each is not None}) == 1:
             return [self.every_row(node.input[0])]  # each class picked from the same boxes
         return self.editor.g.op_outputs(node.op_type, len(node.output), *inputs, **options)
+
+    def _any_rows(self, reshape: NodeProto) -> list[int] | None:
+        """A stored shape, which names the number of rows that a TopK picks, with that number left open."""
+        shape = self.trial.constant(reshape.input[1])
+        if shape is None or reshape.input[1] in self.trial.flow.chosen or shape.min(initial=1) < 1 or not shape.size:
+            return None
+        return [-1 if axis == shape.argmax() else int(size) for axis, size in enumerate(shape)]
 
     def _joins_fields(self, node: NodeProto) -> bool:
         """Such as box, score and class. Each is found apart."""

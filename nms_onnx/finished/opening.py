@@ -14,8 +14,9 @@ from nms_onnx.finished.families import likely_preprocessing
 from nms_onnx.finished.flow import Flow
 from nms_onnx.finished.options import describe_habits, settings_for
 from nms_onnx.finished.origins import OnlyShortens
-from nms_onnx.finished.plugins import find_plugin, replace_plugin, without_plugin
+from nms_onnx.finished.plugins import find_plugin, replace_indices, replace_plugin, without_plugin
 from nms_onnx.finished.queries import read_queries
+from nms_onnx.finished.readying import with_fixed_thresholds, with_unrounded_scores
 from nms_onnx.finished.replacing import replace_selection
 from nms_onnx.finished.results import Cut
 from nms_onnx.finished.scores import images_scored
@@ -23,7 +24,7 @@ from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.finished.wrapping import wrap_rows
 from nms_onnx.heads.files import Form, HeadSource, is_preset, read_forms
 from nms_onnx.heads.matching import Finding
-from nms_onnx.host.inputs import describe_input
+from nms_onnx.host.inputs import describe_input, enforce_limits
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import run
 from nms_onnx.ir.topology import metadata_of
@@ -104,10 +105,12 @@ def reopen(
     notes: list[str] = []
     try:
         host = without_plugin(found, plugin) if plugin else found
+        host = with_unrounded_scores(with_fixed_thresholds(tidied(host, notes), notes), notes)
         network = describe_input(host.proto)
         if network.free_size and settings.fixed_size:
             network = replace(network, size=settings.fixed_size)
-        trial = Trial(tidied(host, notes), network)
+        enforce_limits(network)
+        trial = Trial(host, network)
         if network.batch is None and images_scored(trial) > 1:
             trial = Trial(trial.host, network, min(images_scored(trial), limits.MAX_BATCH))
         class_count = class_count or len(stored_names(metadata_of(found.proto)) or ())
@@ -134,7 +137,7 @@ def _cut(trial: Trial, described: bool, class_count: int | None) -> Cut | None:
     try:
         return replace_selection(trial)
     except OnlyShortens:
-        return None
+        return replace_indices(trial) if trial.flow.suppressors else None
     except Unreadable as error:
         why = str(error)
     try:

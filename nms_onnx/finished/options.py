@@ -40,7 +40,10 @@ def describe_habits(cut: Cut) -> str:
     if cut.kept:
         return f"its own selection{listed} stays inside, since {cut.kept.because}"
     if own.iou is not None:
-        capped = f", without its cap of {own.per_class} for each class" if own.per_class else ""
+        most = own.max_det or Settings().max_det
+        capped = (
+            f", without its cap of {own.per_class} for each class" if own.per_class and own.per_class < most else ""
+        )
         return f"its own NMS{listed} is replaced{capped}"
     if cut.needs_nms:
         return f"its TopK{listed} only shortens a list that repeats each object, so NMS takes its place"

@@ -1,5 +1,9 @@
-"""TensorRT's NMS plugins, which ONNX Runtime cannot load. Their inputs and attributes say all that is needed."""
+"""Cutting a model at the inputs of one NMS node, where it returns no rows to learn from.
 
+ONNX Runtime cannot load TensorRT's plugins, and some exports return only what the NMS operator does: indices.
+"""
+
+import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto, NodeProto
 
@@ -7,11 +11,12 @@ from nms_onnx.finished.assembling import Part, as_rows, assemble
 from nms_onnx.finished.boxes import box_form
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
 from nms_onnx.finished.flow import NMS
-from nms_onnx.finished.habits import Habits
+from nms_onnx.finished.habits import Habits, least_score, own_iou, per_class_cap
 from nms_onnx.finished.results import Cut
-from nms_onnx.finished.scores import DenseScores
+from nms_onnx.finished.scores import DenseScores, are_logits
 from nms_onnx.finished.trial import Trial, Unreadable
 from nms_onnx.host.loading import Host
+from nms_onnx.host.probe import Feeds
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 
@@ -30,8 +35,8 @@ def without_plugin(host: Host, plugin: NodeProto) -> Host:
     """The model that returns the plugin's boxes and scores."""
     if len(plugin.input) != 2 or None in (_attribute(plugin, _IOU), _attribute(plugin, _MAX_DET)):
         raise Unreadable(f"its {plugin.op_type} node does not take plain boxes and scores")
-    flow_out = topology.upstream(topology.producers(host.proto.graph.node), plugin.input)
-    late = [node for node in host.proto.graph.node if not flow_out.intersection(node.output)]
+    early = topology.upstream(topology.producers(host.proto.graph.node), plugin.input)
+    late = [node for node in host.proto.graph.node if not early.intersection(node.output)]
     if any(node.op_type in ("Add", "Sub", "Mul", "Div", "Conv", "MatMul", "Gemm") for node in late):
         raise Unreadable(f"it goes on computing after its {plugin.op_type} node")
     editor = Editor(host.proto)
@@ -47,27 +52,45 @@ def without_plugin(host: Host, plugin: NodeProto) -> Host:
 def replace_plugin(trial: Trial, plugin: NodeProto) -> Cut:
     """`trial` runs the model `without_plugin`."""
     (boxes, scores), options = trial.flow.outputs, topology.attributes(plugin)
-    count, classes = trial.shape(scores)[1], trial.size(scores) // trial.batch // trial.shape(scores)[1]
-    if trial.size(boxes) != trial.batch * count * 4:
-        raise Unreadable(f"its {plugin.op_type} node takes a box for each class")
+    count = trial.shape(scores)[1]
+    classes = trial.size(scores) // trial.batch // count
     background = _attribute(plugin, _BACKGROUND)
     if background not in (None, -1, 0, classes - 1):
-        raise Unreadable(f"its background class, {background}, is neither the first nor the last")
-    used = range(1, classes) if background == 0 else range(classes - (background == classes - 1))
-
-    rerun = trial.experiment([boxes])
-    sizes = find_size_inputs(trial, lambda given: rerun(given)[boxes].reshape(-1, 4))
-    values = rerun({})[boxes][0].reshape(count, 4)
-    editor = Editor(trial.host.proto, "dense")
-    part = Part(as_rows(trial, editor.tensor(boxes), trial.shape(boxes), count), values)
-    dense = DenseScores((scores,), count, classes, columns=False, logits=bool(options.get("score_activation")))
-    form = replace(box_form(values, in_grid=True), coding="centre" if options.get("box_coding") == 1 else "corners")
-    head = assemble(trial, editor, [part], form, dense, used, used.start)
-    notes = feed_from_graph(trial, editor, sizes)
+        raise Unreadable(f"its background class, {background:g}, is neither the first nor the last")
+    used = range(1 if background == 0 else 0, classes - 1 if background == classes - 1 else classes)
     conf, iou, max_det = (_attribute(plugin, names) for names in (_CONF, _IOU, _MAX_DET))
     agnostic = bool(options.get("class_agnostic"))
     habits = Habits(conf and max(conf, 0), iou, int(max_det or 1), agnostic=agnostic, multi_label=True)
-    return Cut(editor, head, habits, notes, needs_nms=True)
+    dense = DenseScores((scores,), count, classes, columns=False, logits=bool(options.get("score_activation")))
+    return _cut_at(trial, boxes, options.get("box_coding") == 1, dense, used, habits)
+
+
+def replace_indices(trial: Trial) -> Cut:
+    """For a model that returns all its boxes and scores, and the indices that ONNX's own NMS keeps."""
+    node = trial.flow.suppressors[0]
+    boxes, scores = node.input[:2]
+    if trial.flow.choosers != [node] or boxes in trial.flow.labelled:
+        raise Unreadable("it returns the indices of what it keeps, after more than one plain NMS")
+    _, classes, count = trial.shape(scores)
+    habits = Habits(least_score(trial), own_iou(trial), multi_label=True, per_class=per_class_cap(trial))
+    dense = DenseScores((scores,), count, classes, columns=True, logits=are_logits(trial.values[scores]))
+    return _cut_at(trial, boxes, bool(topology.attributes(node).get("center_point_box")), dense, range(classes), habits)
+
+
+def _cut_at(trial: Trial, boxes: str, centres: bool, scores: DenseScores, used: range, habits: Habits) -> Cut:
+    if trial.size(boxes) != trial.batch * scores.boxes * 4:
+        raise Unreadable("its NMS takes a box for each class")
+    experiment = trial.experiment([boxes])
+
+    def first_image(given: Feeds) -> np.ndarray:
+        return experiment(given)[boxes][0].reshape(-1, 4)
+
+    sizes = find_size_inputs(trial, first_image, in_grid=True)
+    editor = Editor(trial.host.proto, "dense")
+    part = Part(as_rows(trial, editor.tensor(boxes), trial.shape(boxes), scores.boxes), first_image({}))
+    form = replace(box_form(part.values, in_grid=True), coding="centre" if centres else "corners")
+    head = assemble(trial, editor, [part], form, scores, used, used.start)
+    return Cut(editor, head, habits, feed_from_graph(trial, editor, sizes), needs_nms=True)
 
 
 def _attribute(plugin: NodeProto, spellings: tuple[str, ...]) -> float | None:

@@ -30,7 +30,7 @@ def read_queries(trial: Trial, described: bool) -> Cut | None:
     else:
         return None
     rerun = trial.experiment([boxes])
-    sizes = find_size_inputs(trial, lambda given: rerun(given)[boxes][0, :, :4])
+    sizes = find_size_inputs(trial, lambda given: rerun(given)[boxes][0, :, :4], in_grid=False)
     corners = rerun({})[boxes][0, :, :4]
     if (corners[:, 2:] < 0).mean() > 0.2:  # no box ends, or has a size, below 0
         return None

@@ -57,10 +57,6 @@ def _tables_at_true_size(trial: Trial) -> tuple[list[Table], int, SizeInputs]:
     if boxes is None:
         raise Unreadable("its boxes exist only for the rows that it picks")
     count = boxes.values.shape[0] if boxes.values.ndim == 2 else boxes.values.size // 4 // trial.batch
-    x_first = (
-        [1, 0, 3, 2]
-        if box_form(boxes.values.reshape(-1, 4)[:count], not trial.flow.has_queries).order == "yx"
-        else [0, 1, 2, 3]
-    )
-    sizes = find_size_inputs(trial, lambda given: boxes.rerun(given).reshape(-1, 4)[:, x_first])
+    in_grid = not trial.flow.has_queries
+    sizes = find_size_inputs(trial, lambda given: boxes.rerun(given).reshape(-1, 4)[:count], in_grid)
     return [table._replace(values=table.rerun({})) for table in tables if count in table.values.shape], count, sizes

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nms_onnx.finished.assembling import NO_EXTRAS, describe_extras, returned
 from nms_onnx.finished.boxes import box_form
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
-from nms_onnx.finished.habits import CROWD, Habits, own_cap, own_confidence, own_iou
+from nms_onnx.finished.habits import CROWD, Habits, least_score, own_cap, own_confidence, own_iou
 from nms_onnx.finished.results import Cut, left_out_note
 from nms_onnx.finished.rows import (
     MARKS,
@@ -51,15 +51,14 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
     def boxes_with(given: Feeds) -> np.ndarray:
         return layout.read(experiment(crowd | given)).boxes
 
-    form = _form(boxes_with({}))
-    sizes = find_size_inputs(trial, boxes_with)
+    sizes = find_size_inputs(trial, boxes_with, in_grid=False)
     rows = layout.read(experiment(crowd))
-    form = _form(rows.boxes) if sizes else form
+    form = _form(rows.boxes)
 
     def comes_through(score: float) -> bool:
         return bool(len(layout.read(experiment(_crowd(trial, planted, np.array([score])))).scores))
 
-    conf = own_confidence(trial, comes_through) if planted else _least_score(trial)
+    conf = own_confidence(trial, comes_through) if planted else least_score(trial)
     slots = len(layout.score.read(outputs)) // trial.batch
     max_det = own_cap(trial, slots)
     classes = class_count or (_class_count(trial, layout, int(rows.classes.max())) if layout.label else 1)
@@ -117,11 +116,6 @@ def _form(boxes: np.ndarray) -> Boxes:
     """Final rows lie in no grid that could show their order. Only TensorFlow's are fractions, and it puts y first."""
     form = box_form(boxes, in_grid=False)
     return replace(form, order="yx" if (form.coding, form.units) == ("corners", "fractions") else "xy")
-
-
-def _least_score(trial: Trial) -> float | None:
-    values = [trial.number(node.input[4]) for node in trial.flow.suppressors if len(node.input) > 4]
-    return next((value for value in values if value is not None and 0 < value < 1), None)
 
 
 def _class_count(trial: Trial, layout: RowLayout, highest: int) -> int:

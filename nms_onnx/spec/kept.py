@@ -31,6 +31,8 @@ class KeptSelection(Section, frozen=True):
             return f"That returns {self.max_det} rows at most. Give --max-det no higher than that"
         if self.iou is not None and settings.method not in ("greedy", "none"):
             return f"That has dropped the boxes which --method {settings.method} works with. Leave out --method"
+        if self.iou is not None and settings.device.needs_constant_shapes:
+            return f"That has no constant shapes. Leave out --target {settings.target}"
         if settings.multi_label:
             return "That decides which classes a box gets. Leave out --multi-label"
         return None

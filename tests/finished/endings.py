@@ -52,9 +52,11 @@ def joined(boxes, scores, classes, extras=None):
     return boxes.g.concat(parts if extras is None else [*parts, extras], -1)
 
 
-def end_to_end(task="detect", count=40, **options):
-    """As YOLOv10: [B,K,6+E]."""
+def end_to_end(task="detect", count=40, step=None, **options):
+    """As YOLOv10: [B,K,6+E]. With a `step`, its scores are quantised as coarsely as pixels are."""
     end = Ending(task, **options)
+    if step:
+        end.scores = end.scores.apply("QuantizeLinear", step).apply("DequantizeLinear", step)
     return end.model(
         {"end2end": "True"}, rows=joined(*best_pairs(end.boxes, end.scores, end.classes, count, end.extras))
     )
@@ -100,6 +102,31 @@ def by_class(per_class=50, image_number=True):
     numbers = kept.cast(FLOAT)
     parts = [numbers.slice(0, 1, 1), boxes, numbers.slice(1, 2, 1), scores.apply("GatherND", kept).unsqueeze(1)]
     return end.model(rows=end.g.concat(parts if image_number else parts[1:], 1))
+
+
+def indices_with_fed_thresholds():
+    """All boxes and scores and the operator's own result, with its cap and thresholds as inputs."""
+    end = Ending()
+    kinds = {"cap": INT64, "iou": FLOAT, "conf": FLOAT}
+    scores = end.scores.transpose(0, 2, 1)
+    fed = [end.editor.cut(name, kind, [1]) for name, kind in kinds.items()]
+    return end.model(boxes=end.boxes, scores=scores, kept=end.g.op("NonMaxSuppression", end.boxes, scores, *fed))
+
+
+def decoded_after_a_shortlist():
+    """As MMDeploy: the best 100 boxes by flat indices, their corners, NMS by class, and rows blanked by a mask."""
+    end = Ending()
+    best = end.scores.max(2, keep=False).top(100)[1].reshape(-1)
+    centres = end.centres.reshape(-1, 4).take(best).reshape(1, 100, 4)
+    scores = end.scores.reshape(-1, CLASSES).take(best).reshape(1, 100, CLASSES).transpose(0, 2, 1)
+    middle, half = centres.slice(0, 2, 2), centres.slice(2, 4, 2) * 0.5
+    boxes = end.g.concat([middle - half, middle + half], 2)
+    kept = end.nms(boxes, scores, 200, 0.5, 0.3)
+    rows = end.g.concat([boxes.apply("GatherND", kept.take([0, 2], 1)), scores.apply("GatherND", kept).unsqueeze(1)], 1)
+    rows = end.g.where(kept.slice(0, 1, 1).equals(0), rows, 0.0).pad([0, 0], [15, 0])
+    order = end.g.op_outputs("TopK", 2, rows.take(4, 1), [15])[1]
+    labels = kept.take(1, 1).pad([0], [15], -1)
+    return end.model(dets=rows.take(order).unsqueeze(0), labels=labels.take(order).unsqueeze(0))
 
 
 def tensorflow(in_loop=False):

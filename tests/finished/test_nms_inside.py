@@ -54,6 +54,18 @@ def test_one_list_for_all_classes(image_number):
     assert_same_rows(detections(result), runner(model)(images=IMAGE)["rows"][:, [-6, -5, -4, -3, -1, -2]])
 
 
+def test_indices_and_thresholds_that_are_inputs():
+    ours = nms_onnx.append(endings.indices_with_fed_thresholds())
+    assert_same_rows(detections(ours), detections(nms_onnx.inspect(Ending().bare, multi_label=True)))
+
+
+def test_boxes_that_are_decoded_after_a_shortlist():
+    model = endings.decoded_after_a_shortlist()
+    result, theirs = nms_onnx.append(model), runner(model)(images=IMAGE)
+    assert "is replaced" in result.reasons[0]
+    assert_same_rows(detections(result), np.column_stack([theirs["dets"][0], theirs["labels"][0]]))
+
+
 def test_a_cap_for_each_class_is_named():
     assert "without its cap of 2 for each class" in nms_onnx.inspect(endings.by_class(2)).reasons[0]
 
@@ -124,6 +136,7 @@ def test_two_stages_keep_their_nms_and_take_stricter_options():
         ({"iou": 0.6}, "more than 0.5"),
         ({"max_det": 21}, "20 rows"),
         ({"method": "soft"}, "Leave out"),
+        ({"target": "npu"}, "constant shapes"),
         ({"multi_label": True}, "Leave out"),
     ],
 )

@@ -26,6 +26,11 @@ def test_rows_equal_the_originals(task):
     assert (result.head.task.name, result.record.settings.method, result.record.settings.max_det) == (task, "none", 40)
 
 
+def test_scores_that_quantisation_rounded_away_come_back():
+    rounded, plain = (nms_onnx.inspect(endings.end_to_end(step=step)) for step in (2.5, None))
+    assert_same_rows(detections(rounded), detections(plain))
+
+
 def test_iou_adds_suppression():
     plain, suppressed = (
         detections(nms_onnx.inspect(endings.end_to_end(), **options)) for options in ({}, {"iou": 0.3})

@@ -1,0 +1,56 @@
+"""Two changes that let a model's last step show what it does."""
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from nms_onnx.finished.flow import NMS, RESHAPES, Flow
+from nms_onnx.host.inputs import declared_shape, required_inputs
+from nms_onnx.host.loading import Host
+from nms_onnx.ir.editor import Editor
+from nms_onnx.passes.repair import COARSE
+from nms_onnx.spec.settings import Settings
+
+
+def with_fixed_thresholds(host: Host, notes: list[str]) -> Host:
+    """Where the caller feeds the NMS its cap and thresholds, our defaults take the place of those inputs."""
+    flow, usual = Flow(host.proto), Settings()
+    inputs = {value.name: value for value in required_inputs(host.proto)}
+    fed = {}
+    for node in flow.tail:
+        if node.op_type == NMS:
+            for name, number in zip(node.input[2:], (usual.max_det, usual.iou, usual.conf), strict=False):
+                while name in flow.made_by and flow.made_by[name].op_type in RESHAPES:
+                    name = flow.made_by[name].input[0]
+                if name in inputs:
+                    fed[name] = number
+    if not fed:
+        return host
+    editor = Editor(host.proto)
+    for name, number in fed.items():
+        dtype = helper.tensor_dtype_to_np_dtype(inputs[name].type.tensor_type.elem_type)
+        editor.replace(name, np.full([1 for _ in declared_shape(inputs[name])], number, dtype))
+    notes.append(f"removed the inputs {', '.join(map(repr, fed))}; --runtime-thresholds adds inputs for thresholds")
+    return host.with_proto(editor.finish())
+
+
+def with_unrounded_scores(host: Host, notes: list[str]) -> Host:
+    """A quantiser that gives scores and pixels one scale rounds the scores away. Then the tail runs in float."""
+    flow = Flow(host.proto)
+    scores = flow.downstream(node.output[0] for node in flow.tail if node.op_type in ("Sigmoid", "Softmax"))
+    rounders = [node for node in flow.tail if node.op_type == "QuantizeLinear" and node.input[0] in scores]
+    if not rounders or not flow.choosers:
+        return host
+    editor = Editor(host.proto)
+    step = max(_step(editor, node) for node in rounders)
+    if step <= COARSE:
+        return host
+    unrounded = {node.output[0]: node.input[0] for node in rounders}
+    for node in flow.tail:
+        if node.op_type == "DequantizeLinear" and node.input[0] in unrounded:
+            editor.replace(node.output[0], editor.tensor(unrounded[node.input[0]]))
+    notes.append(f"quantisation had rounded its last values to steps of up to {step:.3g}; they now stay in float")
+    return host.with_proto(editor.finish())
+
+
+def _step(editor: Editor, rounder: NodeProto) -> float:
+    return float(editor.array(rounder.input[1]).max()) if rounder.input[1] in editor.weights else 0.0
