@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.finished.boxes import follow_boxes
-from nms_onnx.finished.flow import RESHAPES
-from nms_onnx.finished.scores import DenseScores
-from nms_onnx.finished.trial import Trial
+from nms_onnx.finished.probing.boxes import follow_boxes
+from nms_onnx.finished.probing.flow import RESHAPES
+from nms_onnx.finished.probing.scores import DenseScores
+from nms_onnx.finished.probing.trial import Trial
 from nms_onnx.heads.sample import within_unit
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor

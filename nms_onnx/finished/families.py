@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from nms_onnx.finished.flow import Flow
+from nms_onnx.finished.probing.flow import Flow
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Head, Preprocessing
 
 _STRETCHED = Preprocessing("rgb", (0,), (255,), "stretch")

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from onnx import ValueInfoProto
 
-from nms_onnx.finished.boxes import box_form
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.boxes import box_form
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.inputs import declared_shape, required_inputs
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.builder import Dim

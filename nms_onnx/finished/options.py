@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nms_onnx.base import limits
-from nms_onnx.finished.results import Cut
+from nms_onnx.finished.cut import Cut
 from nms_onnx.spec.settings import Settings, parse_settings, read_options
 
 
 def settings_for(cut: Cut, options: Mapping[str, Any], label: str) -> Settings:
-    given, defaults = read_options(options), cut.habits.options
+    given, defaults = read_options(options), cut.rules.options
     if "max_det" in defaults:
         defaults["max_det"] = min(defaults["max_det"], limits.MAX_DETECTIONS)
     if "tile" in given:  # the file's cap is for one tile, and an object may lie in two
@@ -25,18 +25,18 @@ def settings_for(cut: Cut, options: Mapping[str, Any], label: str) -> Settings:
 def _asks_for_nms(cut: Cut, given: Mapping[str, Any]) -> bool:
     """After a model's own NMS, another way to measure overlaps is a reason too."""
     stricter = given.get("agnostic") or "overlap" in given
-    return "iou" in given or bool(stricter and cut.habits.iou is not None)
+    return "iou" in given or bool(stricter and cut.rules.iou is not None)
 
 
-def describe_habits(cut: Cut) -> str:
+def describe_rules(cut: Cut) -> str:
     """What the file did, and what becomes of that."""
-    own = cut.habits
-    rules = [f"{words} {value:g}" for words, value in (("confidence", own.conf), ("IoU", own.iou)) if value is not None]
+    own = cut.rules
+    parts = [f"{words} {value:g}" for words, value in (("confidence", own.conf), ("IoU", own.iou)) if value is not None]
     if own.max_det:
-        rules.append(f"at most {own.max_det}")
+        parts.append(f"at most {own.max_det}")
     if own.agnostic:
-        rules.append("across classes")
-    listed = f" ({', '.join(rules)})" if rules else ""
+        parts.append("across classes")
+    listed = f" ({', '.join(parts)})" if parts else ""
     if cut.kept:
         return f"its own selection{listed} stays inside, since {cut.kept.because}"
     if own.iou is not None:

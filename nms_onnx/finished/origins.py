@@ -6,11 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.finished.assembling import Part, as_rows
-from nms_onnx.finished.habits import Planted
-from nms_onnx.finished.hoisting import Hoister, Table, batched
-from nms_onnx.finished.rows import MARKS, Column, RowLayout, class_column, columns_beside, four_in_a_row, marked_scores
-from nms_onnx.finished.scores import DenseScores
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.hoisting import Hoister, Table, batched
+from nms_onnx.finished.probing.rows import (
+    MARKS,
+    Column,
+    RowLayout,
+    class_column,
+    columns_beside,
+    four_in_a_row,
+    marked_scores,
+)
+from nms_onnx.finished.probing.rules import Planted
+from nms_onnx.finished.probing.scores import DenseScores
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.editor import Editor
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.finished.boxes import box_form
+from nms_onnx.finished.cut import Cut, left_out_note
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
-from nms_onnx.finished.habits import Habits
-from nms_onnx.finished.results import Cut, left_out_note
-from nms_onnx.finished.scores import are_logits
-from nms_onnx.finished.trial import Trial
+from nms_onnx.finished.probing.boxes import box_form
+from nms_onnx.finished.probing.rules import OwnRules
+from nms_onnx.finished.probing.scores import are_logits
+from nms_onnx.finished.probing.trial import Trial
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Head, Output, Scores
 
@@ -42,7 +42,7 @@ def read_queries(trial: Trial, described: bool) -> Cut | None:
     editor.set_outputs(kept)
     notes = left_out_note([name for name in trial.flow.outputs if name not in kept])
     notes += feed_from_graph(trial, editor, sizes)
-    return Cut(editor, Head(tuple(outputs), box_form(corners, in_grid=False), scores=scores), Habits(), notes)
+    return Cut(editor, Head(tuple(outputs), box_form(corners, in_grid=False), scores=scores), OwnRules(), notes)
 
 
 def _score_formula(trial: Trial, values: np.ndarray) -> Scores:

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import NodeProto, helper
 
-from nms_onnx.finished.flow import NMS, RESHAPES, Flow
+from nms_onnx.finished.probing.flow import NMS, RESHAPES, Flow
 from nms_onnx.host.inputs import declared_shape, required_inputs
 from nms_onnx.host.loading import Host
 from nms_onnx.ir.editor import Editor

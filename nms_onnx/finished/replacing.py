@@ -3,16 +3,16 @@
 import numpy as np
 
 from nms_onnx.finished.assembling import assemble
-from nms_onnx.finished.boxes import box_form, in_pixels
-from nms_onnx.finished.checking import on_planted_pairs
+from nms_onnx.finished.cut import Cut, left_out_note
 from nms_onnx.finished.feeding import SizeInputs, feed_from_graph, find_size_inputs
-from nms_onnx.finished.habits import Garden, find_habits, repeats_boxes
-from nms_onnx.finished.hoisting import Table, find_tables
 from nms_onnx.finished.origins import Origins
-from nms_onnx.finished.results import Cut, left_out_note
-from nms_onnx.finished.rows import Rows
-from nms_onnx.finished.scores import dense_scores
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.boxes import box_form, in_pixels
+from nms_onnx.finished.probing.checking import on_planted_pairs
+from nms_onnx.finished.probing.hoisting import Table, find_tables
+from nms_onnx.finished.probing.rows import Rows
+from nms_onnx.finished.probing.rules import Harness, find_rules, repeats_boxes
+from nms_onnx.finished.probing.scores import dense_scores
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.editor import Editor
 from nms_onnx.reference.decode import sigmoid
@@ -38,16 +38,16 @@ def replace_selection(trial: Trial) -> Cut:
 
     values = np.hstack([part.values for part in parts]) if rotated else parts[0].values
     boxes = in_pixels(values, form, trial.network.size)
-    garden = Garden(
+    harness = Harness(
         lambda planted: read(origins.respond(planted)), boxes, origins.classes, origins.survivor, origins.slots
     )
-    habits = find_habits(trial, garden)
-    agreed = on_planted_pairs(garden, habits)
+    rules = find_rules(trial, harness)
+    agreed = on_planted_pairs(harness, rules)
     if not agreed.holds:
         raise Unreadable(f"it keeps other boxes than plain NMS does ({agreed.same} of {agreed.total} are the same)")
     real = scores.read(trial)[:, origins.used].astype(np.float32)
-    repeats = not trial.flow.has_queries and repeats_boxes(garden, sigmoid(real) if scores.logits else real)
-    return Cut(editor, head, habits, notes, habits.iou is not None or repeats, read, agreed)
+    repeats = not trial.flow.has_queries and repeats_boxes(harness, sigmoid(real) if scores.logits else real)
+    return Cut(editor, head, rules, notes, rules.iou is not None or repeats, read, agreed)
 
 
 def _tables_at_true_size(trial: Trial) -> tuple[list[Table], int, SizeInputs]:

@@ -7,11 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from nms_onnx.finished.assembling import NO_EXTRAS, describe_extras, returned
-from nms_onnx.finished.boxes import box_form
+from nms_onnx.finished.cut import Cut, left_out_note
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
-from nms_onnx.finished.habits import CROWD, Habits, least_score, own_cap, own_confidence, own_iou
-from nms_onnx.finished.results import Cut, left_out_note
-from nms_onnx.finished.rows import (
+from nms_onnx.finished.probing.boxes import box_form
+from nms_onnx.finished.probing.rows import (
     MARKS,
     Column,
     RowLayout,
@@ -21,8 +20,9 @@ from nms_onnx.finished.rows import (
     likely_scores,
     marked_scores,
 )
-from nms_onnx.finished.scores import as_fed, score_chains
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.rules import CROWD, OwnRules, least_score, own_cap, own_confidence, own_iou
+from nms_onnx.finished.probing.scores import as_fed, score_chains
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Tensor
@@ -78,9 +78,9 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
     read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
     notes = left_out_note([name for name in trial.flow.outputs if name not in read and trial.size(name) != trial.batch])
     notes += feed_from_graph(trial, editor, sizes)
-    habits = Habits(conf, own_iou(trial), max_det)
+    rules = OwnRules(conf, own_iou(trial), max_det)
     head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
-    return Cut(editor, head, habits, notes, kept=KeptSelection(why, conf, habits.iou, max_det))
+    return Cut(editor, head, rules, notes, kept=KeptSelection(why, conf, rules.iou, max_det))
 
 
 def _crowd(trial: Trial, names: list[str], scores: np.ndarray) -> Feeds:

@@ -5,7 +5,7 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.finished.habits import Garden, repeats_boxes
+from nms_onnx.finished.probing.rules import Harness, repeats_boxes
 from nms_onnx.reference import iou
 from nms_onnx.reference.decode import sigmoid, softmax
 from tests import builders
@@ -64,9 +64,9 @@ def test_a_shortlist_still_gets_nms():
 
 def test_cells_that_vote_for_one_box_need_nms():
     boxes = np.array([[10, 10, 50, 50], [10, 11, 50, 50], [11, 10, 50, 50]], np.float32)
-    garden = Garden(None, boxes, range(1), 0, None)
-    assert repeats_boxes(garden, np.array([[0.9], [0.8], [0.7]]))
-    assert not repeats_boxes(garden, np.array([[0.9], [0.01], [0.01]]))
+    harness = Harness(None, boxes, range(1), 0, None)
+    assert repeats_boxes(harness, np.array([[0.9], [0.8], [0.7]]))
+    assert not repeats_boxes(harness, np.array([[0.9], [0.01], [0.01]]))
 
 
 @pytest.mark.parametrize(("order", "scale_factor"), [("wh", False), ("hw", False), ("hw", True)])

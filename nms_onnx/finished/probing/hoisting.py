@@ -13,8 +13,8 @@ import numpy as np
 from onnx import NodeProto
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.finished.flow import GATHERS, RESHAPES
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.flow import GATHERS, RESHAPES
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.finished.habits import Garden, Habits
-from nms_onnx.finished.rows import MARK_TOLERANCE, Rows
+from nms_onnx.finished.probing.rows import MARK_TOLERANCE, Rows
+from nms_onnx.finished.probing.rules import Harness, OwnRules
 from nms_onnx.reference import confidence_filter, greedy_nms
 from nms_onnx.spec.settings import Settings
 
@@ -28,11 +28,11 @@ class Agreement(NamedTuple):
         return Agreement(self.same + other.same, self.total + other.total)
 
 
-def agreement(theirs: Rows, boxes: np.ndarray, scores: np.ndarray, habits: Habits) -> Agreement:
+def agreement(theirs: Rows, boxes: np.ndarray, scores: np.ndarray, rules: OwnRules) -> Agreement:
     """`theirs` has corners in pixels, or a rotated box's first four values, as `boxes` [N,4 or 5] has."""
-    floor = max(habits.conf or 0, _LOWEST_COMPARED)
-    ours = _selected(boxes, scores, habits, floor)
-    if habits.max_det in (len(ours.scores), len(theirs.scores)):  # rows that tie for the last place may differ
+    floor = max(rules.conf or 0, _LOWEST_COMPARED)
+    ours = _selected(boxes, scores, rules, floor)
+    if rules.max_det in (len(ours.scores), len(theirs.scores)):  # rows that tie for the last place may differ
         floor = max(floor, min(ours.scores, default=0), min(theirs.scores, default=0))
     close = np.isclose(theirs.boxes[:, None], ours.boxes[None, :, :4], rtol=2e-3, atol=0.1).all(axis=2)
     close &= np.abs(theirs.scores[:, None] - ours.scores) < MARK_TOLERANCE
@@ -43,32 +43,32 @@ def agreement(theirs: Rows, boxes: np.ndarray, scores: np.ndarray, habits: Habit
     return Agreement(same, same + int(max(missed.sum(), added.sum())))
 
 
-def _selected(boxes: np.ndarray, scores: np.ndarray, habits: Habits, conf: float) -> Rows:
-    found = confidence_filter(boxes, scores, Settings(conf=conf, multi_label=habits.multi_label))
+def _selected(boxes: np.ndarray, scores: np.ndarray, rules: OwnRules, conf: float) -> Rows:
+    found = confidence_filter(boxes, scores, Settings(conf=conf, multi_label=rules.multi_label))
     order = np.argsort(-found.scores, kind="stable")
-    if habits.iou is not None:
-        groups = np.zeros_like(found.classes) if habits.agnostic else found.classes
-        limit = None if habits.per_class else habits.max_det
-        order = greedy_nms(boxes[found.box_index], found.scores, groups, habits.iou, limit)
-    if habits.per_class:
+    if rules.iou is not None:
+        groups = np.zeros_like(found.classes) if rules.agnostic else found.classes
+        limit = None if rules.per_class else rules.max_det
+        order = greedy_nms(boxes[found.box_index], found.scores, groups, rules.iou, limit)
+    if rules.per_class:
         classes = found.classes[order]
-        order = order[np.tril(classes[:, None] == classes).sum(axis=1) <= habits.per_class]
-    kept = found.take(order[: habits.max_det])
+        order = order[np.tril(classes[:, None] == classes).sum(axis=1) <= rules.per_class]
+    kept = found.take(order[: rules.max_det])
     return Rows(boxes[kept.box_index], kept.scores, kept.classes)
 
 
-def on_planted_pairs(garden: Garden, habits: Habits) -> Agreement:
+def on_planted_pairs(harness: Harness, rules: OwnRules) -> Agreement:
     """On pairs of boxes that overlap by more or less than the threshold, in one class or in two."""
-    total, random = Agreement(), garden.random
+    total, random = Agreement(), harness.random
     for _ in range(6):
-        scores = np.zeros((len(garden.boxes), garden.classes.stop), np.float32)
+        scores = np.zeros((len(harness.boxes), harness.classes.stop), np.float32)
         values = iter(random.permutation(np.arange(40, 255, 2)) / 256)
-        for box in garden.some_boxes(8):
-            partner = np.abs(garden.overlaps(box) - random.uniform(0.2, 1)).argmin()
-            label, other = random.choice(garden.classes, 2)
+        for box in harness.some_boxes(8):
+            partner = np.abs(harness.overlaps(box) - random.uniform(0.2, 1)).argmin()
+            label, other = random.choice(harness.classes, 2)
             scores[box, label] = next(values)
             scores[partner, random.choice([label, label, other])] = next(values)
             scores[box, other] = next(values)
         planted = [(box, label, scores[box, label]) for box, label in np.argwhere(scores)]
-        total = total.plus(agreement(garden.respond(planted), garden.boxes, scores, habits))
+        total = total.plus(agreement(harness.respond(planted), harness.boxes, scores, rules))
     return total

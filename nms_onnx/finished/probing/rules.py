@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.finished.flow import NMS, within
-from nms_onnx.finished.hoisting import cuts_rows
-from nms_onnx.finished.rows import Rows
-from nms_onnx.finished.trial import Trial
+from nms_onnx.finished.probing.flow import NMS, within
+from nms_onnx.finished.probing.hoisting import cuts_rows
+from nms_onnx.finished.probing.rows import Rows
+from nms_onnx.finished.probing.trial import Trial
 from nms_onnx.ir import topology
 from nms_onnx.reference import iou, probiou
 
@@ -23,7 +23,7 @@ _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 @dataclass(frozen=True)
-class Habits:
+class OwnRules:
     """None where the file has no such rule, or does not show it."""
 
     conf: float | None = None
@@ -43,7 +43,7 @@ class Habits:
 
 
 @dataclass(frozen=True)
-class Garden:
+class Harness:
     """A model's selection, ready to have scores planted. Classes are numbered as the model returns them."""
 
     respond: Callable[[Planted], Rows]
@@ -66,23 +66,25 @@ class Garden:
         return list(self.random.permutation(len(self.boxes))[:count])
 
 
-def find_habits(trial: Trial, garden: Garden) -> Habits:
-    first, last = garden.classes[0], garden.classes[-1]
-    conf = own_confidence(trial, lambda score: garden.count([(garden.survivor, first, score)]) > 0)
-    one, other = _closest_pair(garden)
+def find_rules(trial: Trial, harness: Harness) -> OwnRules:
+    first, last = harness.classes[0], harness.classes[-1]
+    conf = own_confidence(trial, lambda score: harness.count([(harness.survivor, first, score)]) > 0)
+    one, other = _closest_pair(harness)
     threshold = own_iou(trial)
-    if threshold is None and garden.count([(one, first, 0.97), (other, first, 0.95)]) == 1:
+    if threshold is None and harness.count([(one, first, 0.97), (other, first, 0.95)]) == 1:
         threshold = max((value for value in thresholds(trial) if value != conf), default=conf)
-    agnostic = first != last and garden.count([(one, first, 0.97), (other, last, 0.95)]) == 1
-    multi_label = first != last and garden.count([(garden.survivor, first, 0.97), (garden.survivor, last, 0.95)]) == 2
-    pairs = garden.random.integers((0, first), (len(garden.boxes), last + 1), (CROWD, 2))
-    crowd = [(box, label, garden.random.uniform(0.9, 1)) for box, label in pairs]
-    max_det = garden.slots or own_cap(trial, garden.count(crowd))
+    agnostic = first != last and harness.count([(one, first, 0.97), (other, last, 0.95)]) == 1
+    multi_label = (
+        first != last and harness.count([(harness.survivor, first, 0.97), (harness.survivor, last, 0.95)]) == 2
+    )
+    pairs = harness.random.integers((0, first), (len(harness.boxes), last + 1), (CROWD, 2))
+    crowd = [(box, label, harness.random.uniform(0.9, 1)) for box, label in pairs]
+    max_det = harness.slots or own_cap(trial, harness.count(crowd))
     per_class = per_class_cap(trial)
-    return Habits(conf, threshold, max_det, per_class, agnostic, multi_label)
+    return OwnRules(conf, threshold, max_det, per_class, agnostic, multi_label)
 
 
-def repeats_boxes(garden: Garden, scores: np.ndarray) -> bool:
+def repeats_boxes(harness: Harness, scores: np.ndarray) -> bool:
     """Whether several cells vote for each object, given their real `scores` [N,C], so that NMS is needed.
 
     The boxes that nearly equal a peak's own then add up to 1 to 6 times its score. Trained to need no NMS, or not
@@ -92,7 +94,7 @@ def repeats_boxes(garden: Garden, scores: np.ndarray) -> bool:
     shares: list[float] = []
     while len(shares) < 5 and best.max() > 0:
         peak = int(best.argmax())
-        overlaps = garden.overlaps(peak)
+        overlaps = harness.overlaps(peak)
         shares.append(scores[overlaps > 0.9, scores[peak].argmax()].sum() / best[peak])
         best[peak] = best[overlaps > 0.4] = 0
     return bool(shares) and bool(np.median(shares) > 0.5)
@@ -146,7 +148,7 @@ def per_class_cap(trial: Trial) -> int | None:
     return None if cap is None else int(cap)
 
 
-def _closest_pair(garden: Garden) -> tuple[int, int]:
-    overlaps = {box: garden.overlaps(box) for box in garden.some_boxes(48)}
+def _closest_pair(harness: Harness) -> tuple[int, int]:
+    overlaps = {box: harness.overlaps(box) for box in harness.some_boxes(48)}
     box = max(overlaps, key=lambda box: overlaps[box].max())
     return box, int(overlaps[box].argmax())

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.finished.flow import NMS, RESHAPES, within
-from nms_onnx.finished.hoisting import cuts_rows, picks_rows
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.flow import NMS, RESHAPES, within
+from nms_onnx.finished.probing.hoisting import cuts_rows, picks_rows
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.host.quantised import QUANTISERS
 from nms_onnx.ir import topology

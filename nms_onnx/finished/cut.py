@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nms_onnx.finished.checking import Agreement
-from nms_onnx.finished.habits import Habits
-from nms_onnx.finished.rows import Rows
+from nms_onnx.finished.probing.checking import Agreement
+from nms_onnx.finished.probing.rows import Rows
+from nms_onnx.finished.probing.rules import OwnRules
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Head
@@ -16,7 +16,7 @@ from nms_onnx.spec.kept import KeptSelection
 class Cut:
     editor: Editor  # holds the model with its new outputs
     head: Head
-    habits: Habits
+    rules: OwnRules
     notes: list[str]
     needs_nms: bool = False
     read: Callable[[Feeds], Rows] | None = None  # the original's own detections, in pixels, from its outputs

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 from PIL import Image, ImageDraw
 
-from nms_onnx.finished.flow import RESHAPES, Flow
+from nms_onnx.finished.probing.flow import RESHAPES, Flow
 from nms_onnx.host.inputs import other_feeds, required_inputs
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, run

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.finished.trial import Unreadable
+from nms_onnx.finished.probing.trial import Unreadable
 from nms_onnx.host.probe import Feeds
 
 # Scores to plant in an experiment: far enough apart to be told after rounding to float16 or to 8 bits.

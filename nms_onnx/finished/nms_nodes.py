@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from onnx import ModelProto, NodeProto
 
 from nms_onnx.finished.assembling import Part, as_rows, assemble
-from nms_onnx.finished.boxes import box_form
+from nms_onnx.finished.cut import Cut
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
-from nms_onnx.finished.flow import NMS
-from nms_onnx.finished.habits import Habits, least_score, own_iou, per_class_cap
-from nms_onnx.finished.results import Cut
-from nms_onnx.finished.scores import DenseScores, are_logits
-from nms_onnx.finished.trial import Trial, Unreadable
+from nms_onnx.finished.probing.boxes import box_form
+from nms_onnx.finished.probing.flow import NMS
+from nms_onnx.finished.probing.rules import OwnRules, least_score, own_iou, per_class_cap
+from nms_onnx.finished.probing.scores import DenseScores, are_logits
+from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir import topology
@@ -60,9 +60,9 @@ def replace_plugin(trial: Trial, plugin: NodeProto) -> Cut:
     used = range(1 if background == 0 else 0, classes - 1 if background == classes - 1 else classes)
     conf, iou, max_det = (_attribute(plugin, names) for names in (_CONF, _IOU, _MAX_DET))
     agnostic = bool(options.get("class_agnostic"))
-    habits = Habits(conf and max(conf, 0), iou, int(max_det or 1), agnostic=agnostic, multi_label=True)
+    rules = OwnRules(conf and max(conf, 0), iou, int(max_det or 1), agnostic=agnostic, multi_label=True)
     dense = DenseScores((scores,), count, classes, columns=False, logits=bool(options.get("score_activation")))
-    return _cut_at(trial, boxes, options.get("box_coding") == 1, dense, used, habits)
+    return _cut_at(trial, boxes, options.get("box_coding") == 1, dense, used, rules)
 
 
 def replace_indices(trial: Trial) -> Cut:
@@ -72,12 +72,12 @@ def replace_indices(trial: Trial) -> Cut:
     if trial.flow.choosers != [node] or boxes in trial.flow.labelled:
         raise Unreadable("it returns the indices of what it keeps, after more than one plain NMS")
     _, classes, count = trial.shape(scores)
-    habits = Habits(least_score(trial), own_iou(trial), multi_label=True, per_class=per_class_cap(trial))
+    rules = OwnRules(least_score(trial), own_iou(trial), multi_label=True, per_class=per_class_cap(trial))
     dense = DenseScores((scores,), count, classes, columns=True, logits=are_logits(trial.values[scores]))
-    return _cut_at(trial, boxes, bool(topology.attributes(node).get("center_point_box")), dense, range(classes), habits)
+    return _cut_at(trial, boxes, bool(topology.attributes(node).get("center_point_box")), dense, range(classes), rules)
 
 
-def _cut_at(trial: Trial, boxes: str, centres: bool, scores: DenseScores, used: range, habits: Habits) -> Cut:
+def _cut_at(trial: Trial, boxes: str, centres: bool, scores: DenseScores, used: range, rules: OwnRules) -> Cut:
     if trial.size(boxes) != trial.batch * scores.boxes * 4:
         raise Unreadable("its NMS takes a box for each class")
     experiment = trial.experiment([boxes])
@@ -90,7 +90,7 @@ def _cut_at(trial: Trial, boxes: str, centres: bool, scores: DenseScores, used: 
     part = Part(as_rows(trial, editor.tensor(boxes), trial.shape(boxes), scores.boxes), first_image({}))
     form = replace(box_form(part.values, in_grid=True), coding="centre" if centres else "corners")
     head = assemble(trial, editor, [part], form, scores, used, used.start)
-    return Cut(editor, head, habits, feed_from_graph(trial, editor, sizes), needs_nms=True)
+    return Cut(editor, head, rules, feed_from_graph(trial, editor, sizes), needs_nms=True)
 
 
 def _attribute(plugin: NodeProto, spellings: tuple[str, ...]) -> float | None:

@@ -1,0 +1,1 @@
+"""Finding out what a model does after its last layers: from its data flow, and by experiment."""
