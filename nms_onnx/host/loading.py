@@ -50,10 +50,23 @@ class Host:
         values = self.parked.get(tensor.external_data[0].value) if tensor.external_data else None
         return tensor if values is None else numpy_helper.from_array(values, tensor.name)
 
+    def whole(self) -> "Host":
+        """With its parked weights inside again."""
+        if not self.parked:
+            return self
+        release_freed_memory()
+        model = topology.copy_of(self.proto)
+        for tensor in external_tensors(model):
+            tensor.CopyFrom(self.unparked(tensor))
+        return replace(self, proto=model, parked={})
+
     def session(self, *, optimise: bool = True, providers: list[str] | None = None) -> ort.InferenceSession:
         """A session that can stand beside others: it holds neither cores nor memory between runs."""
         if self.parked:
             release_freed_memory()
+            inner = list(topology.all_graphs(self.proto.graph))[1:]
+            if any(tensor.external_data for graph in inner for tensor in graph.initializer):
+                return self.whole().session(optimise=optimise, providers=providers)  # a Loop's own cannot be supplied
         try:
             model = self.proto.SerializeToString()
             return open_session(

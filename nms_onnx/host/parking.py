@@ -5,7 +5,6 @@ from dataclasses import replace
 from onnx import TensorProto, numpy_helper
 
 from nms_onnx.host.loading import Host
-from nms_onnx.host.memory import release_freed_memory
 from nms_onnx.ir import topology
 
 LARGE_MODEL_BYTES = 2**25
@@ -30,15 +29,3 @@ def parked(host: Host) -> Host:
         reference.external_data.add(key="location", value=place)
         tensor.CopyFrom(reference)
     return replace(host, proto=topology.copy_of(host.proto), parked=arrays)  # only a copy gives the memory back
-
-
-def whole(host: Host) -> Host:
-    """With its weights inside again."""
-    if not host.parked:
-        return host
-    release_freed_memory()
-    model = topology.copy_of(host.proto)
-    for tensor in model.graph.initializer:
-        if tensor.external_data:
-            tensor.CopyFrom(host.unparked(tensor))
-    return replace(host, proto=model, parked={})
