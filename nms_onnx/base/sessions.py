@@ -47,11 +47,13 @@ def open_session(
     data_folder: Path | None = None,
     idle_spin: bool = True,
     keep_memory: bool = True,
+    weights: Mapping[str, Any] | None = None,
 ) -> ort.InferenceSession:
     """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
 
     Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
     Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
+    `weights` holds the arrays of tensors that the model marks as external, and must outlive the session.
     """
     wanted = providers_named(providers)
     options = ort.SessionOptions()
@@ -70,6 +72,9 @@ def open_session(
         options.add_session_config_entry("session.force_spinning_stop", "1")
     if data_folder is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
+    values = [ort.OrtValue.ortvalue_from_numpy(array) for array in (weights or {}).values()]
+    if weights:
+        options.add_external_initializers(list(weights), values)
     if not isinstance(model, bytes):
         check_model_file(model)
     try:
