@@ -1,7 +1,7 @@
-"""Measure `Detector` on one thread: its speed against Ultralytics, its overhead, masks, import time and memory.
+"""Measure `Detector`: its speed against Ultralytics, resizing, masks, import time and memory.
 
     pip install ultralytics
-    python scripts/benchmark_detector.py ZOO [speed masks import memory]
+    python scripts/benchmark_detector.py ZOO [speed resizing masks finished import memory]
 
 ZOO holds models/, peers/yolo11n_ultralytics_nms.onnx and coco/images/.
 """
@@ -10,6 +10,7 @@ import os
 
 # NumPy, torch and Ultralytics read these when they are imported.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")
+os.environ["YOLO_VERBOSE"] = "False"
 
 import argparse
 import multiprocessing
@@ -19,22 +20,34 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import cv2
 import numpy as np
 import onnxruntime as ort
 import psutil
+from onnx import helper, save_model
 
 import nms_onnx
 from nms_onnx import Detections, Detector
+from nms_onnx.base.sessions import open_session
 from nms_onnx.base.timing import interleave
+from nms_onnx.host.loading import load
+from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.topology import metadata_of
 from nms_onnx.media.photos import find_photos, read_photo
-from nms_onnx.reference.preprocess import place
+from nms_onnx.passes.prepare import prepare
+from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.masks import Masks
+from nms_onnx.spec.settings import Settings
 
+MODEL = "yolo11n_fp32_640"
 MASKS = 20
 SMALL_MODEL = "fastestdet_352"  # the memory runs are long, so they use the quickest detector of 80 classes
 
@@ -43,65 +56,108 @@ def frames(zoo: Path, size: tuple[int, int], count: int) -> list[np.ndarray]:
     return [cv2.resize(read_photo(photo), size) for photo in find_photos(zoo / "coco/images")[:count]]
 
 
-def appended(zoo: Path, name: str, folder: Path, **options: object) -> Path:
-    output = folder / f"{name}_{options.get('input', 'tensor')}.onnx"
-    nms_onnx.append(zoo / "models" / f"{name}.onnx", output, **options)
+def appended(zoo: Path, name: str, folder: Path, **options: Any) -> Path:
+    output = folder / f"{name} {' '.join(f'{key}={value}' for key, value in options.items())}.onnx"
+    if not output.exists():
+        nms_onnx.append(zoo / "models" / f"{name}.onnx", output, verify=False, **options)
     return output
 
 
-def speed(zoo: Path, folder: Path, runs: int) -> None:
-    """From a 1280x720 frame to boxes. Each side gets the frame in its own channel order."""
+def ultralytics(path: Path, threads: int) -> Callable[[np.ndarray], Sized]:
+    """Its `predict` on an ONNX file, from a BGR frame to boxes."""
+    import torch
     from ultralytics import YOLO
 
-    rgb = frames(zoo, (1280, 720), runs)
-    pairs = [(frame, np.ascontiguousarray(frame[..., ::-1])) for frame in rgb]
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    path = zoo / "peers/yolo11n_ultralytics_nms.onnx"
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next in turn
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     peer = YOLO(path, task="detect")
     with mock.patch("onnxruntime.InferenceSession", return_value=session) as opened:  # it has no option for threads
-        peer.predict(pairs[0][1], device="cpu", verbose=False)
+        peer.predict(np.zeros((64, 64, 3), np.uint8), device="cpu", verbose=False)
     opened.assert_called_once()
-    limit_threads()
-    image, tensor = (
-        Detector(appended(zoo, "yolo11n_fp32_640", folder, input=kind), threads=1) for kind in ("image", "tensor")
-    )
-    calls = {
-        "Ultralytics predict": lambda pair: peer.predict(pair[1], device="cpu", verbose=False)[0].boxes,
-        "Detector, --input image": lambda pair: image(pair[0]),
-        "Detector, --input tensor": lambda pair: tensor(pair[0]),
+    torch.set_num_threads(threads)
+    cv2.setNumThreads(threads)
+    return lambda frame: peer.predict(frame, iou=0.45, device="cpu", verbose=False)[0].boxes
+
+
+def ours(model: Path, threads: int) -> Callable[[np.ndarray], Sized]:
+    with mock.patch("nms_onnx.runtime.detector.open_session", partial(open_session, idle_spin=False)):
+        return Detector(model, threads=threads, channels="bgr")
+
+
+def exported_at_640x384(zoo: Path, folder: Path) -> Path:
+    """What someone with the .pt would get: the same network with the constants of that size, and nothing else."""
+    model = prepare(load(zoo / "models" / f"{MODEL}.onnx"), Settings(size=(640, 384)), []).host.proto
+    helper.set_model_props(model, metadata_of(model) | {"imgsz": "[384, 640]"})
+    save_model(model, folder / "640x384.onnx")
+    return folder / "640x384.onnx"
+
+
+def speed(zoo: Path, folder: Path, runs: int) -> None:
+    """From a BGR frame to boxes."""
+    export = zoo / "peers/yolo11n_ultralytics_nms.onnx"
+    image = {"`--input image`": appended(zoo, MODEL, folder, input="image", frame_format="bgr")}
+    others = {
+        "`--input image --no-trim-padding`": appended(
+            zoo, MODEL, folder, input="image", frame_format="bgr", trim_padding=False
+        ),
+        "tensor input, `--trim-padding`": appended(zoo, MODEL, folder, trim_padding=True),
     }
-    for name, timing in interleave(calls, pairs).items():
-        boxes = sum(len(calls[name](pair)) for pair in pairs[:10])
-        print(f"{name:<26}{timing.median_ms:7.1f} ms  {timing.ratio:.2f}x  ({boxes} boxes in the first 10 frames)")
-    for name, detector in (("image", image), ("tensor", tensor)):
-        print(f"Added to the session's run, --input {name}: {overhead(detector, rgb):.3f} ms")
+    contests = [
+        ((1280, 720), 1, "640x640 with NMS", export, image | others),
+        ((1280, 720), 2, "640x640 with NMS", export, image),
+        ((1920, 1080), 1, "640x640 with NMS", export, image),
+        ((720, 1280), 1, "640x640 with NMS", export, image),
+        ((1280, 720), 1, "640x384", exported_at_640x384(zoo, folder), image),
+    ]
+    print("| Frame | Threads | Ultralytics' export | Its `predict` | Detector | Time | Ratio | Boxes: theirs, ours |")
+    print("|---|--:|---|--:|---|--:|--:|--:|")
+    for size, threads, peer_name, peer, models in contests:
+        calls = {"peer": ultralytics(peer, threads)} | {name: ours(path, threads) for name, path in models.items()}
+        bgr = [np.ascontiguousarray(frame[..., ::-1]) for frame in frames(zoo, size, runs)]
+        boxes = {name: sum(len(call(frame)) for frame in bgr[:8]) for name, call in calls.items()}
+        theirs, *timings = interleave(calls, bgr).values()
+        for timing in timings:
+            print(
+                f"| {size[0]}x{size[1]} | {threads} | {peer_name} | {theirs.median_ms:.1f} ms | {timing.name} "
+                f"| {timing.median_ms:.1f} ms | {timing.ratio:.2f} | {boxes['peer']}, {boxes[timing.name]} |",
+                flush=True,
+            )
 
 
-def limit_threads() -> None:
-    import torch
+def resizing(zoo: Path, folder: Path, runs: int) -> None:
+    """From a frame to the network's input alone, with and without antialiasing."""
+    calls: dict[str, Callable[[np.ndarray], object]] = {}
+    for antialias, suffix in ((True, ""), (False, ", `--no-antialias`")):
+        editor = Editor(load(appended(zoo, MODEL, folder, input="image", antialias=antialias)).proto)
+        editor.set_outputs(["images"])
+        session = open_session(editor.finish().SerializeToString(), threads=1)
+        calls[f"In the graph{suffix}"] = lambda frame, run=session.run: run(None, {"image": frame[None]})
+        record = Detector(appended(zoo, MODEL, folder, trim_padding=True, antialias=antialias)).record
+        calls[f"In Detector{suffix}"] = intake_of(record, MODEL).prepare
+    print(f"| Frame | {' | '.join(calls)} |\n|---|--:|--:|--:|--:|")
+    for size in ((1280, 720), (1920, 1080), (3840, 2160), (7680, 4320)):
+        timings = interleave(calls, frames(zoo, size, 1) * runs).values()
+        print(f"| {size[0]}x{size[1]} |", " | ".join(f"{timing.median_ms:.1f} ms" for timing in timings), "|")
 
-    torch.set_num_threads(1)
-    cv2.setNumThreads(1)
 
-
-def overhead(detector: Detector, photos: list[np.ndarray]) -> float:
-    """The median time of a call outside its session's run. Both come from the same call, so drift cancels."""
-    run, inside, outside = detector.session.run, [], []
-
-    def timed_run(*arguments: object) -> object:
-        start = time.perf_counter()
-        outputs = run(*arguments)
-        inside.append(time.perf_counter() - start)
-        return outputs
-
-    with mock.patch.object(detector.session, "run", timed_run):
-        for photo in photos:
-            start = time.perf_counter()
-            detector(photo)
-            outside.append(time.perf_counter() - start - inside[-1])
-    return 1000 * statistics.median(outside)
+def finished_masks(zoo: Path, folder: Path, runs: int) -> None:
+    """What `--masks 64` adds for 20 detections, and how near its masks are to those from the prototypes."""
+    options = {"input": "image", "conf": 0.01, "max_det": MASKS}
+    plain, finished = (
+        Detector(appended(zoo, "yolov8n-seg_fp32_640", folder, masks=side, **options), threads=1) for side in (None, 64)
+    )
+    photos = [photo for photo in frames(zoo, (1280, 720), runs) if len(plain(photo)) == MASKS]
+    overlaps = [
+        np.count_nonzero(a.pixels & b.pixels) / np.count_nonzero(a.pixels | b.pixels)
+        for photo in photos
+        for a, b in zip(plain(photo).masks, finished(photo).masks, strict=True)
+        if a.pixels.any()
+    ]
+    without, with_masks = interleave({"plain": plain, "finished": finished}, photos * 3).values()
+    added = without.median_ms * (1 / with_masks.ratio - 1)
+    print(f"--masks 64 adds {added:.1f} ms for {MASKS} detections; mean IoU {statistics.mean(overlaps):.3f}")
 
 
 def masks(zoo: Path, folder: Path, runs: int) -> None:
@@ -116,9 +172,9 @@ def masks(zoo: Path, folder: Path, runs: int) -> None:
 
 def overlaps_with_full_frame(found: Detections) -> list[float]:
     """The plain way: enlarge all the logits to the frame's scale with OpenCV, then cut to frame and box."""
-    assert found.masks
+    assert isinstance(found.masks, Masks)
     size, network, prototypes = found.masks.size, found.masks.network, found.masks.prototypes
-    placement = place(size, network, "letterbox")
+    (placement,) = found.masks.placements
     padded, (left, top) = (np.rint(pair * placement.scale).astype(int) for pair in (network, placement.margin))
     x, y = np.arange(size[0]) + 0.5, np.arange(size[1])[:, None] + 0.5
     overlaps = []
@@ -147,8 +203,10 @@ def memory(zoo: Path, folder: Path, runs: int) -> None:
         outputs = ["--json", folder / "results.json", "--draw", folder / "drawn"]
         peak = peak_megabytes([sys.executable, "-m", "nms_onnx", "detect", model, photos, "--threads", "1", *outputs])
         print(f"detect --json --draw on {count:,} photos: peak {peak:.0f} MB")
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # a process that has run nothing else
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # a fresh process for each
         sizes = pool.apply(shared_by_threads, (zoo, model))
+        changing = pool.apply(changing_sizes, (zoo, appended(zoo, MODEL, folder, input="image")))
+    print("MB after each 100 of 500 frames of changing sizes:", *changing)
     print("MB after each 1,000 of 10,000 frames through one Detector from 4 threads:", *sizes)
 
 
@@ -175,12 +233,29 @@ def shared_by_threads(zoo: Path, model: Path) -> list[int]:
     return sizes
 
 
+def changing_sizes(zoo: Path, model: Path) -> list[int]:
+    detector, (photo,) = Detector(model, threads=1), frames(zoo, (1920, 1920), 1)
+    sizes = []
+    for hundred in np.random.default_rng(0).integers(100, 1921, (5, 100, 2)):
+        for width, height in hundred:
+            detector(photo[:height, :width])
+        sizes.append(round(psutil.Process().memory_info().rss / 1e6))
+    return sizes
+
+
 def main() -> None:
-    parts = {"speed": speed, "masks": masks, "import": import_time, "memory": memory}
+    parts = {
+        "speed": speed,
+        "resizing": resizing,
+        "masks": masks,
+        "finished": finished_masks,
+        "import": import_time,
+        "memory": memory,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("zoo", type=Path)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--runs", type=int, default=60, help="frames to time")
+    parser.add_argument("--runs", type=int, default=40, help="frames to time")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)!r}")

@@ -18,10 +18,9 @@ from nms_onnx.graph.stages import Source, emit_selection
 from nms_onnx.graph.tiled import in_tiles
 from nms_onnx.heads.fitting import level_boxes
 from nms_onnx.host.probe import Probe
-from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
-from nms_onnx.passes.folding import fold_static
+from nms_onnx.passes.folding import write_constants
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput
@@ -59,11 +58,10 @@ def append_nms(
 
 
 def _editor_for(probe: Probe, settings: Settings) -> Editor:
-    model = probe.host.proto
+    editor = Editor(probe.host.proto, "nms")
     if settings.device.needs_constant_shapes:
-        model = topology.copy_of(model)
-        fold_static(model, probe)
-    return Editor(model, "nms")
+        write_constants(editor, probe)
+    return editor
 
 
 def _declared_batch(editor: Editor, network: NetworkInput) -> int | str:

@@ -40,16 +40,22 @@ def framed(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> tu
 def _wants_trimming(probe: Probe, head: Head, settings: Settings) -> bool:
     pads = head.preprocessing is not None and head.preprocessing.fit != "stretch"
     if settings.trim_padding is None:
-        if settings.input == "image":
-            # An accelerator plans again, or fails, whenever the network's shape changes.
-            return pads and (settings.frame is not None or not settings.device.caps_candidates)
-        alone = probe.network.batch in (None, 1)  # photos of different shapes cannot fill a batch together
-        return pads and probe.network.free_size and alone and not settings.device.caps_candidates
+        return pads and _trims_by_default(probe, head, settings)
     if settings.trim_padding and not pads:
         raise InputError("--trim-padding needs photos that are padded. Give --fit letterbox, or leave it out.")
     if settings.trim_padding and settings.device.needs_constant_shapes and not settings.frame:
         raise InputError("--trim-padding on --target npu needs the camera's size. Add --input image and --frame.")
     return settings.trim_padding
+
+
+def _trims_by_default(probe: Probe, head: Head, settings: Settings) -> bool:
+    if not (head.preprocessing and head.preprocessing.may_trim):
+        return False
+    if settings.device.caps_candidates:  # an accelerator plans again, or fails, whenever the network's shape changes
+        return settings.frame is not None
+    batch = settings.fixed_batch or probe.network.batch
+    alone = batch in (None, 1)  # photos of different shapes cannot fill a batch together
+    return settings.input == "image" or (probe.network.free_size and alone)
 
 
 def _trimmed(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> Probe | None:
