@@ -76,7 +76,7 @@ class Host:
                 data_folder=self.data_folder,
                 idle_spin=False,
                 keep_memory=False,
-                **({"weights": self._parked_by_name()} if self.parked else {}),
+                weights=self._parked_by_name(),
             )
         except InputError as error:
             raise InputError(str(error).replace("the model", self.label, 1)) from error

@@ -92,10 +92,11 @@ class Probe:
 
 
 def probe_feeds(host: Host, network: NetworkInput, batch: int, size: tuple[int, int]) -> Feeds:
-    """Noise. The first image is the same in every batch, and a batch of three or more repeats it second."""
+    """Noise. Every batch starts with the same image. One of three or more repeats it, and then has a darker one."""
     noise = np.random.default_rng(0).random(input_shape(network, batch, size), np.float32)
     if batch > 2:
         noise[1] = noise[0]
+        noise[2] /= 4
     image = (noise * 255 if network.dtype == "uint8" else noise).astype(network.dtype, copy=False)
     return {network.name: image, **other_feeds(host.proto, batch)}
 

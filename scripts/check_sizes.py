@@ -1,0 +1,72 @@
+"""Check freed networks against Ultralytics' own exports of the same weights at other sizes and batches.
+
+    pip install ultralytics onnxslim
+    python scripts/check_sizes.py FOLDER [NAME...]
+
+Each structure is exported untrained at 640x640, freed, and compared with exports at a landscape and a portrait size.
+FOLDER keeps the exports for the next run.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from export_structures import STRUCTURES, export, textures
+
+from nms_onnx.host.loading import load
+from nms_onnx.host.probe import Probe, run
+from nms_onnx.passes.equality import compare_outputs
+from nms_onnx.passes.prepare import prepare
+from nms_onnx.passes.sizing import resized
+from nms_onnx.passes.speed import sped_up
+from nms_onnx.spec.settings import Settings
+
+NAMES = (
+    *("yolo11n", "yolo12n", "yolo26n", "yolo26n_end2end", "yolov9t", "yolov8n_p2", "yolov8n_p6"),
+    *("yolo26n_pose", "yolo26n_seg", "yolo11n_obb"),
+)
+OTHERS = (((448, 256), 1), ((192, 704), 2))  # (width, height), batch
+
+
+def exported(name: str, size: tuple[int, int], batch: int, folder: Path, inputs: torch.Tensor) -> Path:
+    path = folder.resolve() / f"{name}_{size[0]}x{size[1]}_{batch}.onnx"
+    description, options = STRUCTURES.get(name, (name, {}))
+    if not path.exists():
+        export(description, path, inputs, **options, imgsz=size[::-1], batch=batch)
+    return path
+
+
+def largest_difference(ours: Probe, theirs: Path, size: tuple[int, int], batch: int) -> float:
+    """Raises VerificationError if it is more than rounding."""
+    feeds = {ours.network.name: np.random.default_rng(1).random((batch, 3, *size[::-1]), np.float32)}
+    peer = load(theirs)
+    expected, found = run(peer, peer.session(), feeds), run(ours.host, ours.host.session(), feeds)
+    compare_outputs(expected, found, ours)
+    # Sorted, since a model that ranks its rows may swap those that nearly tie.
+    gaps = (np.sort(found[name], axis=None) - np.sort(values, axis=None) for name, values in expected.items())
+    return max(float(np.abs(gap).max()) for gap in gaps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(NAMES)}")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    inputs = textures()
+    print("| Structure | Size, batch | Largest difference: free | fixed, with the rewrites |\n|---|---|--:|--:|")
+    for name in arguments.names or NAMES:
+        square = load(exported(name, (640, 640), 1, arguments.folder, inputs))
+        free = prepare(square, Settings(size="free", batch="free"), [])
+        for size, batch in OTHERS:
+            theirs = exported(name, size, batch, arguments.folder, inputs)
+            fixed = sped_up(resized(free, [], size, batch), Settings(), [])
+            gaps = " | ".join(f"{largest_difference(ours, theirs, size, batch):.2g}" for ours in (free, fixed))
+            print(f"| {name} | {size[0]}x{size[1]}, {batch} | {gaps} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Probes of small networks, and their outputs."""
+
+import numpy as np
+
+from nms_onnx.host.loading import load
+from nms_onnx.ir.editor import Editor
+from nms_onnx.passes.folding import write_constants
+from nms_onnx.passes.prepare import prepare
+from nms_onnx.spec.settings import Settings
+from tests.support import runner
+
+
+def probed(model, notes=None, **options):
+    return prepare(load(model), Settings(**options), [] if notes is None else notes)
+
+
+def simplified(model):
+    """With its grids and shapes stored, as onnxslim leaves a fixed export."""
+    probe = probed(model)
+    editor = Editor(probe.host.proto)
+    write_constants(editor, probe)
+    return editor.finish()
+
+
+def assert_same_outputs(model, expected, size, batch=1, tolerance=1e-4):
+    name = expected.graph.input[0].name
+    images = np.random.default_rng(5).random((batch, 3, *size[::-1]), np.float32)
+    found = runner(model)(**{name: images})
+    for output, values in runner(expected)(**{name: images}).items():
+        np.testing.assert_allclose(found[output], values, tolerance, tolerance, err_msg=output, strict=True)
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]

@@ -1,0 +1,91 @@
+"""A pass that changes the results must be caught, by its own check or by verification against the file as found."""
+
+import pytest
+
+import nms_onnx
+from nms_onnx import InputError, VerificationError
+from nms_onnx.ir.editor import Editor
+from nms_onnx.passes import normalise, runner, speed
+from nms_onnx.passes.runner import Rewritten, run_pass
+from tests import builders
+from tests.passes.networks import probed
+
+
+def edit_scores(editor, change):
+    """Change the logits before the last Sigmoid."""
+    name = [node for node in editor.nodes if node.op_type == "Sigmoid"][-1].input[0]
+    editor.replace(name, change(editor.detach(name)))
+    return 1
+
+
+def scores_pass(change):
+    def rewrite(probe):
+        editor = Editor(probe.host.proto)
+        edit_scores(editor, change)
+        return Rewritten(editor.finish(), ["changed"])
+
+    return rewrite
+
+
+def test_a_sound_pass_gives_a_new_network_and_leaves_the_old():
+    before, notes = probed(builders.yolov8()), []
+    stored = before.host.proto.SerializeToString()
+    after = run_pass(before, scores_pass(lambda x: x * 3.0 / 3.0), notes)
+    assert (notes, before.host.proto.SerializeToString()) == (["changed"], stored)
+    assert after.host.proto != before.host.proto
+    assert after.reference is before.reference
+
+
+def test_a_pass_with_nothing_to_do_costs_nothing():
+    before = probed(builders.yolov8())
+    assert run_pass(before, lambda _: None, []) is before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x + 0.05, "output 'output0' holds"),  # small beside the boxes' pixels, in the same output
+        (lambda x: x.take([1, 0, 2], 1), "output 'output0' holds"),
+        (lambda x: x.slice(0, 2, 1), "has shape"),
+        (lambda x: x.reshape(11, 11), "does not run"),
+    ],
+)
+def test_a_sabotaged_pass_is_caught(change, message):
+    notes = []
+    with pytest.raises(VerificationError, match=message):
+        run_pass(probed(builders.yolov8(class_bias=-6.0)), scores_pass(change), notes)
+    assert not notes
+
+
+def test_an_inexact_pass_has_its_own_check_and_becomes_the_reference():
+    seen = []
+    after = run_pass(probed(builders.yolov8()), scores_pass(lambda x: x + 1.0), [], lambda *pair: seen.extend(pair))
+    assert after.reference is after.host is seen[1].host
+
+
+@pytest.fixture
+def sabotaged_rewrite(monkeypatch):
+    monkeypatch.setitem(speed.REWRITES, "SPP", lambda rewriter: edit_scores(rewriter, lambda x: x + 0.5))
+
+
+def test_a_rewrite_that_fails_its_check_is_left_out(sabotaged_rewrite):
+    result = nms_onnx.append(builders.yolov8())
+    assert "failed its check" in str(result.notes)
+    assert result.verification.detections
+
+
+def test_verification_catches_what_a_check_misses(sabotaged_rewrite, monkeypatch):
+    monkeypatch.setattr("nms_onnx.passes.equality.compare_outputs", lambda *_: None)
+    with pytest.raises(VerificationError):
+        nms_onnx.append(builders.yolov8(), pushdown=True)
+
+
+def test_the_regular_form_is_checked_against_the_file(monkeypatch):
+    def sabotaged(host, wanted):
+        editor = Editor(host.proto)
+        edit_scores(editor, lambda x: x + 0.5)
+        return runner.Rewritten(editor.finish())
+
+    monkeypatch.setattr(normalise, "converted", sabotaged)
+    with pytest.raises(InputError, match="output 'output0' holds"):
+        probed(builders.yolov8())
