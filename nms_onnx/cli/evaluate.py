@@ -40,7 +40,12 @@ def evaluate(
     from nms_onnx.measure import accuracy
 
     allow_large_photos()
-    keywords = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "max_scored": max_scored}
+    keywords: dict[str, Any] = as_keywords(options) | {
+        "head": head,
+        "anchors": anchors,
+        "names": names,
+        "max_scored": max_scored,
+    }
     results = accuracy.evaluate(
         models, images, labels, data=data, split=split, providers=provider, threads=threads, **keywords
     )

@@ -44,7 +44,13 @@ def tune(
     from nms_onnx.measure.tuning import api
 
     allow_large_photos()
-    keywords = as_keywords(options) | {"head": head, "anchors": anchors, "names": names, "data": data, "split": split}
+    keywords: dict[str, Any] = as_keywords(options) | {
+        "head": head,
+        "anchors": anchors,
+        "names": names,
+        "data": data,
+        "split": split,
+    }
     keywords |= {"precision": precision, "recall": recall, "output": output, "force": force, "draw": draw}
     tuning = api.tune(model, images, labels, providers=provider, threads=threads, **keywords)
     if json:

@@ -53,7 +53,8 @@ class _Annotation(Struct, frozen=True):
     def outline(self) -> Outline | None:
         if not isinstance(self.segmentation, list):
             return self.segmentation
-        parts = [part for part in self.segmentation if isinstance(part, list)] or [self.segmentation]
+        nested = [part for part in self.segmentation if isinstance(part, list)]
+        parts = nested or [[value for value in self.segmentation if not isinstance(value, list)]]
         return [np.reshape(part, (-1, 2)) for part in parts if len(part) >= 6 and len(part) % 2 == 0] or None
 
     def box(self) -> list[float]:
@@ -99,10 +100,10 @@ class Labels:
         return Objects(
             np.array([place for place, _ in stored], int),
             boxes,
-            np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3]),
+            np.where((areas > 0) & (areas < limits.MAX_PHOTO_PIXELS), areas, boxes[:, 2] * boxes[:, 3]),
             np.array([bool(each.iscrowd) for each in found], bool),
             [each.outline() for each in found],
-            [np.reshape(each.keypoints, (-1, 3)) if _points(each) else None for each in found],
+            [np.reshape(each.keypoints or [], (-1, 3)) if _points(each) else None for each in found],
         )
 
 

@@ -46,6 +46,11 @@ def _by_order(labels: Labels | DataSet, record: Record, label: object) -> dict[i
         ordered = [each for each in ordered if not each.placeholder]
     if count == len(ordered):
         return dict(enumerate(ordered))
+    by_id = {each.id: each for each in ordered if isinstance(each.id, int)}
+    has_gaps = len(by_id) == len(ordered) > 0 and min(by_id) == 1 and max(by_id) > len(by_id)
+    if has_gaps and count in (max(by_id), max(by_id) + 1):  # a class for every id, as with COCO's 80 among 90
+        first = 1 if count == max(by_id) else 0
+        return {number - first: each for number, each in by_id.items()}
     if all(each.name is None for each in ordered):
         if len(ordered) < (count or 0):  # the last classes happen to have no labels
             return dict(enumerate(ordered))

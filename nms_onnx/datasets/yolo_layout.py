@@ -65,6 +65,8 @@ def find_split(file: Path, description: Description, entries: Sequence[str], not
         found = next(_places(written, roots), None)
         if found is None:
             raise InputError(f"cannot find the photos {entry!r} that {file} names. Correct that line, or `path`.")
+        if found.resolve() in home.resolve().parents:
+            raise InputError(f"{entry!r} in {file} leads to {found}, far more than this data set. Correct that line.")
         if found != roots[0] / written:
             notes.append(f"{file.name} names {root / written}, which was found at {found}.")
         if led_from.setdefault(found, written) != written:

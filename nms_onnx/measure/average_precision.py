@@ -1,6 +1,7 @@
 """COCO's average precision, added up a photo at a time in memory that does not grow with the wrong detections."""
 
 import tempfile
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -47,7 +48,8 @@ class Scorer:
         self._seen = 0
         self._waiting: list[Contest] = []
         self._contenders, self._verdicts = bytearray(), bytearray()
-        self._strays = tempfile.SpooledTemporaryFile(_ROWS_AT_ONCE * _ROW.itemsize)  # noqa: SIM115  (`table` closes it)
+        self._strays = tempfile.SpooledTemporaryFile(_ROWS_AT_ONCE * _ROW.itemsize)  # noqa: SIM115
+        weakref.finalize(self, self._strays.close)  # for a run that ends early
 
     def add(self, found: Detections, objects: Objects, overlaps: np.ndarray) -> None:
         """One photo, with what `overlaps_of` gives for it. `found` is best first."""

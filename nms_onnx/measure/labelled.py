@@ -46,7 +46,7 @@ def class_notes(subject: Subject, classes: ClassMap, data: DataSet) -> Iterator[
     if absent:
         yield f"the figures leave out labelled classes that a model lacks: {len(absent)}, such as {absent[0]!r}."
     if not matched_by_name(data, subject.record):
-        yield "with no class names to compare, classes are matched to the labels by their order."
+        yield "with no class names to compare, classes are matched to the labels by their numbers."
 
 
 def photo_labels(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.host.loading import Model
@@ -15,8 +16,10 @@ def by_name(models: Models) -> dict[str, Model]:
     if isinstance(models, Mapping):
         named.update(models)
     else:
-        several = isinstance(models, Iterable) and not isinstance(models, str | bytes)
-        for number, model in enumerate(models if several else [models], 1):
+        listed: list[Any] = (
+            [models] if isinstance(models, str | bytes) or not isinstance(models, Iterable) else list(models)
+        )
+        for number, model in enumerate(listed, 1):
             name = str(model) if isinstance(model, str | os.PathLike) else f"model {number}"
             named[f"{name} ({number})" if name in named else name] = model
     if not named:

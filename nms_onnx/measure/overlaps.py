@@ -90,16 +90,17 @@ def _mask_overlaps(found: Detections, objects: Objects, comparable: np.ndarray) 
         if not len(rows):
             continue
         labelled = _as_mask(outline, found.masks.size)
-        area, crowd = np.count_nonzero(labelled), objects.crowds[column]
-        for row in rows:
+        area, crowd = int(np.count_nonzero(labelled)), objects.crowds[column]
+        for row in rows.tolist():
             x1, y1, x2, y2 = found.xyxy[row].clip(0).astype(int)
             if not crowd and np.count_nonzero(labelled[y1 : y2 + 1, x1 : x2 + 1]) < MATCH * area:
                 continue  # a mask lies inside its box, so this one need not be built
             if row not in crops:
                 crops[row] = found.masks[row]
             left, top, pixels = crops[row]
-            shared = np.count_nonzero(pixels & labelled[top : top + pixels.shape[0], left : left + pixels.shape[1]])
-            own = np.count_nonzero(pixels)
+            under = labelled[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+            shared = int(np.count_nonzero(pixels & under))
+            own = int(np.count_nonzero(pixels))
             overlaps[row, column] = shared / max(own if crowd else own + area - shared, 1)
     return overlaps
 
@@ -137,7 +138,7 @@ def _keypoint_overlaps(
             counted, apart = labelled[:, 2] > 0, points - labelled[:, :2]
         else:
             counted, apart = sigmas > 0, points - points.clip(box[:2] - box[2:], box[:2] + 2 * box[2:])
-        spread = 8 * sigmas**2 * objects.areas[column] * area_share
+        spread = 8 * sigmas**2 * (objects.areas[column] * area_share + np.spacing(1))
         overlaps[:, column] = np.exp(-(apart**2).sum(axis=2) / spread)[:, counted].mean(axis=1)
     return overlaps
 

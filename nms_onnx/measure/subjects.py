@@ -1,15 +1,17 @@
 """Any detector file as something to run on photos."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx import ModelProto
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.finished.flow import Flow
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.ir.topology import metadata_of
+from nms_onnx.passes.repair import with_scores_recovered
 from nms_onnx.pipeline.api import append
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import intake_of
@@ -17,7 +19,7 @@ from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import KEY, Record, read_record
 from nms_onnx.spec.settings import SELECTION_OPTIONS
 
-_AS_FOUND: dict[str, Any] = {"dequantise": False, "pushdown": False}
+_AS_FOUND: dict[str, Any] = dict.fromkeys(("dequantise", "pushdown", "trim_padding", "antialias"), False)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> li
     subjects = []
     for name, host in hosts.items():
         if name not in records:
-            subjects.append(_as_found(name, models[name], options, records))
+            subject = _as_found(name, models[name], options, records)
+            subjects.append(replace(subject, notes=(*subject.notes, *_departures(host, subject))))
         elif selection:
             subjects.append(appended(name, models[name], selection))
         else:
@@ -87,3 +90,15 @@ def _as_found(name: str, model: Model, options: Mapping[str, Any], ours: Mapping
                 borrowed = {"head": record.head, "names": record.names} | _AS_FOUND | dict(options)
                 return appended(name, model, borrowed, f"it is fed and decoded as {other} is.")
         raise
+
+
+def _departures(found: Host, subject: Subject) -> Iterator[str]:
+    """Where the figures are not those of the file as it is."""
+    if Flow(found.proto).suppressors:
+        yield (
+            f"it has NMS of its own, whose settings are used (IoU {subject.record.settings.iou:g}). "
+            "AP is measured with its confidence threshold lowered, where the file allows that."
+        )
+    repaired = with_scores_recovered(found.proto)
+    if repaired:
+        yield f"it is scored as `append` repairs it, which may be far better than it is: {repaired.notes[0]}."

@@ -91,6 +91,7 @@ def test_one_bad_row_is_skipped_and_counted(labelled, row):
         ("0 0,5 0,5 0,2 0,1", "", "decimal points"),
         ("0 0.5 0.5 0.2 0.1 0.5 0.5 2 0.5 0.5 2", "", "kpt_shape"),
         ("0 0.5 0.5 0.2 0.1 0.5 0.5 2", "kpt_shape: [17, 3]", "asks for 56"),
+        (ROW, "val: ..", "far more than this data set"),
         (ROW, "nc: 3", "`nc` is 3"),
         (ROW, "kpt_shape: [2, 3]\nkpt_oks_sigmas: [0.1]", "kpt_oks_sigmas"),
         (ROW, "val: [", "not a usable data.yaml"),

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from nms_onnx import Detections, InputError, evaluate
+from nms_onnx.measure.subjects import open_subjects
 from tests import patches
 from tests.support import cli
 
@@ -194,3 +195,32 @@ def test_a_table_compares_like_with_like(tmp_path, capsys):
     assert (before.ap, before.quality.recall, after.quality.recall) == (pytest.approx(100), 100, 50)
     out = cli(capsys, "eval", *models, "--data", tmp_path).out
     assert (out.count("'green'"), out.count("bare.onnx: it is fed and decoded as")) == (1, 1)
+
+
+@pytest.mark.parametrize("ids", [{30: 1, 10: 3}, {20: 1, 10: 3}])
+def test_a_model_with_a_class_for_every_id_follows_gapped_ids(measure, ids):
+    def change(labels):
+        labels["categories"] = [{"id": new, "name": str(new)} for new in ids.values()]
+        kept = [each for each in labels["annotations"] if each["category_id"] in ids]
+        labels["annotations"] = [each | {"category_id": ids[each["category_id"]]} for each in kept]
+
+    assert measure(change, names=None).ap == pytest.approx(100 if 30 in ids else 50)
+
+
+@pytest.mark.parametrize("counts", ["!!!!", "zzzzzzzzzzzzzzzz", [1, 2], [-5, 96 * 64 + 5]])
+def test_a_damaged_mask_costs_only_its_photo(measure, counts):
+    def change(labels):
+        for each in labels["annotations"]:
+            left, top, width, height = each["bbox"]
+            each["segmentation"] = [[left, top, left + width, top, left + width, top + height, left, top + height]]
+        labels["annotations"][0]["segmentation"] = {"size": [64, 96], "counts": counts}
+
+    result = measure(change, task="segment")
+    assert (result.photos, result.masks.ap50, "a.png: a labelled mask" in result.skipped[0]) == (1, 100, True)
+
+
+def test_files_as_found_are_not_trimmed_and_say_where_they_were_changed(zoo):
+    names = ("models/yunet_n_dynamic", "models/yolov8n_qdq_320", "found/yolox_with_nms")
+    free, damaged, with_nms = open_subjects({name: zoo / f"{name}.onnx" for name in names}, {})
+    assert (free.record.input.free_size, free.record.input.stride, free.notes) == (True, None, ())
+    assert ("repairs" in damaged.notes[0], "NMS of its own" in with_nms.notes[0]) == (True, True)

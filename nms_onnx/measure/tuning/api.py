@@ -24,7 +24,7 @@ from nms_onnx.measure.subjects import Subject, appended, stored_record
 from nms_onnx.measure.tuning.candidates import sightings
 from nms_onnx.measure.tuning.chart import check_chart_path, save_chart
 from nms_onnx.measure.tuning.pool import Pool
-from nms_onnx.measure.tuning.readings import choose_reading
+from nms_onnx.measure.tuning.readings import Reading, choose_reading
 from nms_onnx.measure.tuning.report import Tried, Tuning
 from nms_onnx.measure.tuning.rules import Rule, rule_of, rules_to_try
 from nms_onnx.measure.tuning.search import Goal
@@ -75,7 +75,7 @@ def tune(
         check_chart_path(Path(draw), output)
     given = {"head": head, "anchors": anchors, "names": names, **options}
     given = {key: value for key, value in given.items() if value is not None}
-    record, opened, readings = stored_record(found), None, []
+    record, opened, readings = stored_record(found), None, list[Reading]()
     if record is None:
         opened = open_detector(found, request)
         reading, readings = choose_reading(opened, request, data_set)
@@ -129,7 +129,7 @@ def _pool(
         objects = photo_labels(data, classes, sighting.photo, sighting.size, skipped.append)
         if objects is not None:
             scenes.append((sighting, objects))
-    check_scored(len(scenes), sum(np.count_nonzero(~objects.crowds) for _, objects in scenes), skipped)
+    check_scored(len(scenes), sum(int((~objects.crowds).sum()) for _, objects in scenes), skipped)
     is_final = bool(subject.record.settings.tile)
     return Pool(scenes, classes, measures_for(subject.head, data)[0], is_final), skipped
 
@@ -155,7 +155,7 @@ def _choose(subject: Subject, pool: Pool, sweep: Sweep, goal: Goal) -> Tuning:
         options=tuned.options,
         before=before,
         tuned=tuned,
-        held_out=held_out and held_out.quality(),
+        held_out=None if held_out is None else held_out.quality(),
         methods=tuple(tried(sweep.options(pick)) for pick in sweep.best_of_each_method()),
         curves={
             "before": sweep.curve(rule_of(own)),

@@ -90,7 +90,7 @@ class Audition:
             verdicts = [claim(find_fits(measure, found, objects, least), everyone, len(found)) for least in _OVERLAPS]
             entrant.scores.append(found.scores)
             entrant.verdicts.append(np.array(verdicts))
-            entrant.labels += np.count_nonzero(~objects.crowds)
+            entrant.labels += int(np.count_nonzero(~objects.crowds))
             entrant.photos += 1
 
 

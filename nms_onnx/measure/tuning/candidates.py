@@ -55,7 +55,7 @@ def sightings(
     read = partial(_read_candidates, subject.record, floor)
 
     def run(shots: list[Shot]) -> list[Sighting]:
-        found = []
+        found: list[Sighting] = []
         for _, group in groupby(shots, lambda shot: shot[1].shape if intake.settings.input == "image" else None):
             names, pixels = zip(*group, strict=True)
             inputs, routes = zip(*map(intake.prepare, pixels), strict=True)
