@@ -51,7 +51,7 @@ def assert_proven(result, pushed=True):
     """Verification saw detections and suppression, and did not fall back to the plain graph."""
     assert result.verification.detections
     assert result.verification.suppressed
-    assert "left out" not in result.pushdown.summary, result.pushdown.summary
+    assert not result.pushdown.fell_back, result.pushdown.summary
     assert result.pushdown.applied or not pushed, result.pushdown
 
 

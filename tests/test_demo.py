@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -77,10 +78,19 @@ def test_prints_its_account_and_saves_in_the_default_folder(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     status, out, _ = demo()
     assert status == 0
-    for text in ("Verified", "raw boxes become", *NAMES, "with NMS and pushdown", "before-after.png"):
+    for text in ("Verified", "raw boxes become", *NAMES, "rewritten for speed", "before-after.png"):
         assert text in out
     saved = {path.name for path in Path("nms-onnx-demo").iterdir()}
     assert saved == {"shapes.onnx", "shapes_nms.onnx", "scene.png", "before-after.png"}
+
+
+@pytest.mark.parametrize("name", ["shapes.onnx", "shapes_nms.onnx", "scene.png", "before-after.png"])
+def test_it_replaces_only_what_it_wrote(report, name, tmp_path):
+    folder = shutil.copytree(Path(report["path"]).parent, tmp_path / "again")
+    (folder / name).write_text("mine")
+    status, _, err = demo("-o", folder)
+    assert status == 2 and f"{name} exists" in err
+    assert (folder / name).read_text() == "mine"
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):

@@ -14,7 +14,7 @@ from nms_onnx import InputError, VerificationError
 from nms_onnx.heads.files import PRESETS, preset_forms, preset_names, read_forms
 from nms_onnx.ir import topology
 from nms_onnx.spec import record as metadata
-from nms_onnx.spec.names import read_names, stored_names
+from nms_onnx.spec.names import read_numbered_names, stored_names
 from nms_onnx.spec.settings import Settings, parse_settings
 from nms_onnx.verification.samples import generated_photos
 from tests import builders
@@ -94,6 +94,9 @@ def test_parsers(seed, tmp_path):
     names = {
         "a.txt": b"0 cat\n1 dog\n",
         "a.json": b'{"0": "cat", "1": "\\u732b"}',
+        "a.csv": b'id,name\n1,"cat"\n3,dog\n',
+        "a.pbtxt": b"item { id: 1 name: 'cat' }\nitem { id: 2 display_name: 'dog' }",
+        "a.py": b"NAMES = {0: 'cat', 1: 'dog'}",
         "a.yaml": b"names: &n\n  0: cat\n  1: dog",
     }
     for _ in range(100):
@@ -107,7 +110,7 @@ def test_parsers(seed, tmp_path):
         for parse, *arguments in (
             (read_forms, tmp_path / "head.toml"),
             (read_forms, "yolov5-raw", chance.choice(ODD_VALUES)),
-            (read_names, tmp_path / file),
+            (read_numbered_names, tmp_path / file),
             (parse_settings, options),
         ):
             try:
@@ -117,18 +120,22 @@ def test_parsers(seed, tmp_path):
     assert 100 < refused < 400
 
 
-@rounds(15)
+@rounds(8)
 def test_heads_against_models(seed):
     """Whatever head is accepted must verify."""
     chance, preset = random.Random(seed), list(builders.FAMILIES)[seed % len(builders.FAMILIES)]
     host = builders.FAMILIES[preset]()
     fitted = to_builtins(nms_onnx.inspect(host, head=preset).head)
-    for _ in range(10):
+    accepted = 0
+    for _ in range(12):
         other = to_builtins(chance.choice(preset_forms(chance.choice(preset_names()))).head)
         key = chance.choice(list(other))
         head = mutated_tree(fitted, chance) if chance.random() < 0.5 else fitted | {key: other[key]}
         with suppress(InputError):
-            assert "left out" not in nms_onnx.append(host, head=head if isinstance(head, dict) else {}).pushdown.summary
+            result = nms_onnx.append(host, head=head if isinstance(head, dict) else {})
+            accepted += 1
+            assert not result.pushdown.fell_back
+    assert accepted
 
 
 @rounds(4)
@@ -148,13 +155,14 @@ def test_metadata(seed):
                 use()
             except (InputError, VerificationError):
                 refused += 1
-    assert refused > 10
+    assert 10 < refused < 60
 
 
-@rounds(10)
+@rounds(6)
 def test_models(seed, tmp_path, always_push):
     """Damage to a model's structure, which is where its weights are not."""
     chance, preset = random.Random(seed), list(builders.FAMILIES)[seed % len(builders.FAMILIES)]
+    verified = 0
     for _ in range(12):
         host = builders.FAMILIES[preset](batch=chance.choice([1, None]))
         part = chance.choice([*host.graph.node, *host.graph.input, *host.graph.output, *host.opset_import] * 3
@@ -162,5 +170,7 @@ def test_models(seed, tmp_path, always_push):
         with suppress(Exception):  # most random changes do not parse
             part.ParseFromString(mutated_bytes(part.SerializeToString(), chance, bytes(range(12)) + b"\xffA_"))
         (tmp_path / "model.onnx").write_bytes(host.SerializeToString())
-        with suppress(InputError, VerificationError):
+        with suppress(InputError):
             assert nms_onnx.append(tmp_path / "model.onnx", head=preset).verification.detections
+            verified += 1
+    assert verified

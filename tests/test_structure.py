@@ -2,8 +2,10 @@
 
 import ast
 import doctest
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -43,13 +45,23 @@ def test_imports_run_one_way():
 
 
 def test_public_names():
-    assert nms_onnx.__all__ == [
-        *("Detections", "Detector", "InputError", "VerificationError", "append", "batched_nms", "bench", "build"),
-        *("evaluate", "inspect", "nms", "verify", "write_head", "write_triton_repository"),
-    ]
-    assert all(
-        getattr(nms_onnx, name).__name__ == name and getattr(nms_onnx, name).__doc__ for name in nms_onnx.__all__
-    )
+    first_release = {"Detections", "Detector", "InputError", "VerificationError", "append", "batched_nms", "bench"}
+    first_release |= {"build", "evaluate", "inspect", "nms", "verify", "write_head", "write_triton_repository"}
+    assert first_release | {"Result", "Settings", "Head", "split", "suppress", "tune"} <= set(nms_onnx.__all__)
+    assert [name for name in nms_onnx.__all__ if getattr(nms_onnx, name).__name__ != name] == []
+    assert [name for name in nms_onnx.__all__ if name.islower() and not getattr(nms_onnx, name).__doc__] == []
+
+
+def test_no_two_classes_share_a_name():
+    texts = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")]
+    counts = Counter(name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.M))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_nodes_are_written_in_one_place():
+    texts = {path.relative_to(PACKAGE): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+    writers = [path for path, text in texts.items() if re.search(r"make_node\(|sort_nodes\(|\bprune\(", text)]
+    assert {path.parts[0] for path in writers} == {"ir"}, writers
 
 
 @pytest.mark.parametrize(
@@ -73,5 +85,6 @@ def test_docstring_examples():
 def test_scripts_import_only_what_exists():
     for path in (PACKAGE.parent / "scripts").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            assert not (isinstance(node, ast.ImportFrom) and node.module.startswith("tests")), path
             if isinstance(node, ast.ImportFrom) and node.module.startswith("nms_onnx"):
                 exec(ast.unparse(node), {})

@@ -1,15 +1,19 @@
 """The demo, start to finish: append, verify, detect, time and draw."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import PathLike, atomic_writer, make_folder, refuse_overwrite
+from nms_onnx.base.files import PathLike, atomic_writer, make_folder, refuse_overwrite, refuse_replacing
 from nms_onnx.base.timing import Timing
 from nms_onnx.demo.picture import before_and_after
 from nms_onnx.demo.scenes import make_scene
+from nms_onnx.host.saving import check_destination
 from nms_onnx.measure.speed import bench
 from nms_onnx.pipeline.api import append
 from nms_onnx.pipeline.results import Result
@@ -20,6 +24,7 @@ SCENE_SEED = 9  # not one that the detector was trained on
 SCENE_ZOOM = 2
 _CELLS = 2100  # the most boxes that the detector can give
 _TIMED_RUNS = 60
+_MAKER = "nms-onnx demo"
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ def bundled_model() -> Path:
     raise InputError("the demo detector, models/shapes.onnx, is missing. Install nms-onnx again.")
 
 
-def run_demo(folder: PathLike) -> Demo:
+def run_demo(folder: PathLike, force: bool = False) -> Demo:
     """Run the demo in `folder`, and leave there what is needed to try the other commands."""
     model = bundled_model()
     original, appended, scene, picture = (
@@ -52,22 +57,35 @@ def run_demo(folder: PathLike) -> Demo:
     )
     refuse_overwrite(original, [model])
     make_folder(folder)
+    check_destination(None, appended, [model], force)
+    if not force:
+        refuse_replacing(original, lambda: original.read_bytes() == model.read_bytes())
+        for path in (scene, picture):
+            refuse_replacing(path, partial(_is_our_picture, path))
     photo = make_scene(SCENE_SEED, zoom=SCENE_ZOOM).image
     with atomic_writer(original) as stream:
         stream.write(model.read_bytes())
     _save(photo, scene)
 
-    result = append(original, appended, images=scene)
+    result = append(original, appended, images=scene, force=force)
     detections = Detector(appended, threads=1)(photo)
     # No IoU is greater than 1, so this model suppresses nothing.
-    raw = Detector(append(original, iou=1, max_det=_CELLS, verify=False).model.SerializeToString(), threads=1)(photo)
+    raw = Detector(append(original, iou=1, max_det=_CELLS, verify=False), threads=1)(photo)
     _save(before_and_after(photo, raw, detections), picture)
 
-    plain = append(original, pushdown=False, verify=False).model
-    models = {"the detector alone": original, "with NMS": plain, "with NMS and pushdown": appended}
+    plain = append(original, pushdown=False, verify=False)
+    models = {"the detector alone": original, "with NMS": plain, "with NMS, rewritten for speed": appended}
     return Demo(result, len(raw), detections, bench(models, scene, runs=_TIMED_RUNS), original, scene, picture)
 
 
 def _save(image: Image.Image, path: Path) -> None:
     with atomic_writer(path) as stream:
-        image.save(stream, "PNG")
+        notes = PngInfo()
+        notes.add_text("Software", _MAKER)
+        image.save(stream, "PNG", pnginfo=notes)
+
+
+def _is_our_picture(path: Path) -> bool:
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+        return image.info.get("Software") == _MAKER
+    return False

@@ -10,7 +10,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.heads.recognition import Finding
 from nms_onnx.host.probe import Probe
 from nms_onnx.media.sources import Source
-from nms_onnx.preprocessing.forms import UNSCALED, Scaling, as_flags, rescaled, usual_scalings
+from nms_onnx.preprocessing.forms import Scaling, as_flags
 from nms_onnx.preprocessing.mirror import MirrorTest, clearly_stronger
 from nms_onnx.preprocessing.plausible import Candidate, Inspector
 from nms_onnx.spec.head import Head, Preprocessing
@@ -87,38 +87,36 @@ def _from_evidence(
 ) -> Candidate:
     inspector = Inspector(probe)
     candidates, doubt = inspector.candidates(forms, keeps_channels)
-    base = candidates[0].form if candidates else forms[0]
-    others = [rescaled(base, scaling) for scaling in usual_scalings(base.channels) if inspector.allows(scaling)]
-    others = [form for form in others if len(form.mean) <= probe.network.channels]
-    others = [form for form in others if not any(Scaling.of(form).is_near(Scaling.of(x.form)) for x in candidates)]
-    if photos and (others or len(candidates) > 1):
-        tried = [*(each.form for each in candidates), *others]
-        supports = MirrorTest(probe, photos, _MOST_PHOTOS).support([replace(head, preprocessing=x) for x in tried])
-        ranking = sorted(range(len(tried)), key=lambda index: -supports[index].strength.mean())
-        best = ranking[0]
-        account = f"{len(supports[best].strength)} photos give their strongest detections with {tried[best]}"
-        if doubt and len(ranking) > 1 and clearly_stronger(supports[best], supports[ranking[1]]):
-            return Candidate(tried[best], "the photos", (doubt, account))
-        if doubt:
-            raise _refusal(probe, doubt, [tried[index] for index in ranking], has_photos=True)
-        if clearly_stronger(supports[best], supports[0]):
-            known = next(index for index in ranking if index < len(candidates))
-            if clearly_stronger(supports[best], supports[known]):
-                why = f"your photos give far weaker detections with its family's {tried[known]} than with another"
-                raise _refusal(probe, why, [tried[best]], has_photos=True)
-            return Candidate(tried[known], "the photos", (account,))
-        if best == 0 and supports[0].strength.any():
-            return candidates[0]._replace(evidence=(*candidates[0].evidence, account))
+    if not photos and not doubt:
+        return candidates[0]
+    known = [each.form for each in candidates]
+    tried = [*known, *inspector.other_forms(known, like=(known or forms)[0])]
+    if doubt and not (photos and tried):
+        raise _refusal(probe, doubt, tried or forms, has_photos=bool(photos))
+    if not doubt and len(tried) == 1:
+        return candidates[0]
+    measured = MirrorTest(probe, photos, _MOST_PHOTOS).support([replace(head, preprocessing=form) for form in tried])
+    support = dict(zip(tried, measured, strict=True))
+    best, *weaker = ranking = sorted(support, key=lambda form: -support[form].strength.mean())
+    account = f"{len(support[best].strength)} photos give their strongest detections as {best}"
     if doubt:
-        raise _refusal(probe, doubt, [*(each.form for each in candidates), *others], has_photos=bool(photos))
+        if support[best].finds_objects and all(clearly_stronger(support[best], support[form]) for form in weaker):
+            return Candidate(best, "the photos", (doubt, account))
+        raise _refusal(probe, doubt, ranking, has_photos=True)
+    best_known = next(form for form in ranking if form in known)
+    if clearly_stronger(support[best], support[best_known]):
+        why = f"your photos give clearly weaker detections with its family's {best_known} than with another scaling"
+        raise _refusal(probe, why, [best], has_photos=True)
+    if clearly_stronger(support[best_known], support[known[0]]):
+        return Candidate(best_known, "the photos", (account,))
+    if best == known[0] and support[best].finds_objects:
+        return candidates[0]._replace(evidence=(*candidates[0].evidence, account))
     return candidates[0]
 
 
 def _refusal(probe: Probe, why: str, forms: Sequence[Preprocessing], has_photos: bool) -> InputError:
-    shown = forms or [rescaled(Preprocessing("rgb", (0,), (1,), "stretch"), UNSCALED)]
-    photos = "" if has_photos else "Give a few of your photos with --images, and they will decide. Or "
+    photos = "" if has_photos else " Or give a few of your photos with --images, and they will decide."
     return InputError(
         f"cannot tell how {probe.host.label} takes its pixels: {why}.\n"
-        f"{photos}{'give' if photos else 'Give'} the values that it was trained with. "
-        f"Try {', or '.join(map(as_flags, shown))}."
+        f"Give the values that it was trained with. Try {', or '.join(map(as_flags, forms))}.{photos}"
     )

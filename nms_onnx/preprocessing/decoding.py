@@ -31,7 +31,7 @@ def choose_decoding(
         return None
     supports = MirrorTest(probe, photos, _MOST_PHOTOS).support([head for _, head in entrants])
     for (finding, _), support in zip(entrants, supports, strict=True):
-        if support.strength.any() and all(clearly_better(support, other) for other in supports if other is not support):
+        if support.finds_objects and all(clearly_better(support, other) for other in supports if other is not support):
             rivals = ", ".join(each.head.name for each in fitting if each is not finding)
             return replace(finding, reasons=(*finding.reasons, f"your photos suit it better than {rivals}"))
     return None

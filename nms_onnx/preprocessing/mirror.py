@@ -35,6 +35,10 @@ class Support(NamedTuple):
     agreement: np.ndarray  # the mean IoU of each object's boxes with its best one; NaN where there is no object
     edges: np.ndarray  # how many sides of objects lie on the photo's edge, weighted by score
 
+    @property
+    def finds_objects(self) -> bool:
+        return bool(self.strength.max() > 0.5**2)
+
 
 def clearly_stronger(one: Support, other: Support) -> bool:
     """Twice as strong, or a tenth stronger on photo after photo."""

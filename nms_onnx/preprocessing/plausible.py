@@ -64,6 +64,16 @@ class Inspector:
         objection = f"its first convolution expects {self.objection(Scaling.of(known[0]))} values than {known[0]} gives"
         return [Candidate(form, "the weights", (objection,)) for form in allowed], None if allowed else objection
 
+    def other_forms(self, known: list[Preprocessing], like: Preprocessing) -> list[Preprocessing]:
+        """`like` with each usual scaling that the weights allow, and that none of `known` has."""
+        return [
+            rescaled(like, scaling)
+            for scaling in usual_scalings(like.channels)
+            if scaling.mean.size <= self._channels
+            and not any(scaling.is_near(Scaling.of(form)) for form in known)
+            and self.allows(scaling)
+        ]
+
     def _objects_to_any(self, form: Preprocessing) -> bool:
         return not all(map(self.allows, usual_scalings(form.channels)[:2]))
 
