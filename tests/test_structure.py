@@ -53,7 +53,8 @@ def test_public_names():
 
 
 def test_no_two_classes_share_a_name():
-    texts = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")]
+    """The reference's may, since they are the twins of the graph's."""
+    texts = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.parent.name != "reference"]
     counts = Counter(name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.M))
     assert [name for name, count in counts.items() if count > 1] == []
 

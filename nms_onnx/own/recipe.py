@@ -42,7 +42,7 @@ def recipe_text(network: Host, written: Host, record: Record, origin: Origin) ->
     editor = Editor(network.proto)
     editor.set_outputs(_outputs_read(record.head))
     needed = network.proto if editor.outputs == list(network.proto.graph.output) else editor.finish()
-    spare = spare_graph(needed, written.proto, record.settings.tile is not None)
+    spare = spare_graph(network.with_proto(needed), written.proto, record.settings.tile is not None)
     own = {key: value for key, value in editor.metadata.items() if key in _CONSUMER_KEYS}
     return msgspec.json.encode(_Recipe(origin, own, zlib.compress(spare.SerializeToString()))).decode()
 

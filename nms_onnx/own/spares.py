@@ -18,16 +18,16 @@ from nms_onnx.ir.editor import Editor, builder_for
 _SMALL_BYTES = 1024  # cheaper to keep than to describe
 
 
-def spare_graph(network: ModelProto, written: ModelProto, is_tiled: bool) -> GraphProto:
-    """What `written` lacks of `network`. Its `value_info` names the weights that have to be computed first."""
-    held = topology.producers(_nodes(written, is_tiled))
+def spare_graph(host: Host, written: ModelProto, is_tiled: bool) -> GraphProto:
+    """What `written` lacks of `host`. Its `value_info` names the weights that have to be computed first."""
+    network, held = host.proto, topology.producers(_nodes(written, is_tiled))
     nodes = [node for node in network.graph.node if held.get(next(filter(None, node.output))) != node]
     spare = helper.make_graph(nodes, "spare", network.graph.input, network.graph.output)
     weights = {tensor.name: tensor for tensor in written.graph.initializer}
     missing = [tensor for tensor in network.graph.initializer if weights.get(tensor.name) != tensor]
     own = {tensor.name for tensor in network.graph.initializer}
     pieces = _Pieces(builder_for(written, "spare"), [tensor for name, tensor in weights.items() if name not in own])
-    for tensor in missing:
+    for tensor in map(host.unparked, missing):
         gathered = None if tensor.name in weights or tensor.ByteSize() < _SMALL_BYTES else pieces.gather(tensor)
         if gathered is None:
             spare.initializer.append(tensor)

@@ -14,6 +14,7 @@ from nms_onnx.host.quantised import holds_int8_weights
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.own.recipe import Origin
 from nms_onnx.passes.prepare import prepare
+from nms_onnx.passes.sizing import resized
 from nms_onnx.passes.speed import sped_up
 from nms_onnx.pipeline.framing import framed
 from nms_onnx.pipeline.opening import Opened
@@ -49,8 +50,9 @@ def analyse(opened: Opened, request: Request) -> Analysis:
     choice = choose_preprocessing(probe, finding, settings, request.photos or request.calibration)
     head = replace(finding.head, preprocessing=choice.preprocessing)
     probe, head, settings = framed(probe, head, settings, notes)
-    _check_target(settings, probe.network)
     probe = sped_up(probe, settings, notes)
+    probe = resized(probe, notes, batch=settings.fixed_batch)  # last, since each step runs the whole batch
+    _check_target(settings, probe.network)
     names = _class_names(request.names, metadata_of(opened.host.proto), head, notes)
     settings = number_classes(settings, names, head.scores.classes)
     return Analysis(

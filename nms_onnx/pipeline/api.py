@@ -10,18 +10,19 @@ from nms_onnx.base.files import PathLike, atomic_writer
 from nms_onnx.heads.files import HeadSource
 from nms_onnx.heads.starter import starter_head
 from nms_onnx.host.loading import Host, Model, load
+from nms_onnx.host.parking import parked
 from nms_onnx.host.saving import check_destination
+from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.pipeline.analysis import analyse
 from nms_onnx.pipeline.changing import changed
-from nms_onnx.ir.topology import metadata_of
-from nms_onnx.spec.record import KEY, Record, read_record
 from nms_onnx.pipeline.finishing import finish
 from nms_onnx.pipeline.opening import open_detector
 from nms_onnx.pipeline.request import Photos, Request, read_request
 from nms_onnx.pipeline.results import Result
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
+from nms_onnx.spec.record import KEY, Record, read_record
 from nms_onnx.spec.settings import Settings
 
 
@@ -51,6 +52,8 @@ def append(
     request, found = read_request(options, settings, head, anchors, names, images, int8), load(model)
     if output is not None:
         check_destination(found, output, request.files, force)
+    if not request.calibration and not _record_of(found):  # those two need the weights inside the graph
+        found = parked(found)
     result = _appended(found, request, verify)
     return result if output is None else result.save(output, force=force)
 
@@ -103,7 +106,8 @@ def write_head(
 def _appended(found: Host, request: Request, verify: bool) -> Result:
     if record := _record_of(found):
         return changed(found, record, request, verify)
-    return finish(analyse(open_detector(found, request), request), request, verify)
+    result = finish(analyse(open_detector(found, request), request), request, verify)
+    return replace(result, host=result.host.whole())
 
 
 def _record_of(found: Host) -> Record | None:

@@ -17,8 +17,8 @@ RANGES = {"unscaled": ((0,), (1,)), "signed": ((127.5,), (127.5,)), "imagenet": 
 
 def with_prologue(model, change):
     editor = Editor(model)
-    name, editor.inputs[0].name = editor.inputs[0].name, "pixels"
-    editor.g.named(change(editor.tensor("pixels")), name)
+    name, editor.inputs[0].name = editor.inputs[0].name, f"before {editor.inputs[0].name}"
+    editor.g.named(change(editor.tensor(editor.inputs[0].name)), name)
     return editor.finish()
 
 

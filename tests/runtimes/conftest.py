@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.runtimes.engines import ENGINES, missing
+from scripts.engines import ENGINES, missing
 
 
 @pytest.fixture(scope="session")
