@@ -11,7 +11,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.datasets.dataset import Category, DataSet, Faults
 from nms_onnx.datasets.matching import path_key
 from nms_onnx.datasets.yolo_layout import Description, find_split, read_description
-from nms_onnx.datasets.yolo_rows import Form, LabelRow, in_pixels, read_rows
+from nms_onnx.datasets.yolo_rows import LabelRow, RowForm, in_pixels, read_rows
 from nms_onnx.media.photos import find_photos
 from nms_onnx.spec.names import read_names
 
@@ -88,7 +88,7 @@ def _read(
     notes: list[str],
 ) -> DataSet:
     """Every file is checked now, so that bad labels stop no long run, and is read again when its photo's turn comes."""
-    form, find = Form(None if names is None else frozenset(names), keypoints), _label_finder(folders)
+    form, find = RowForm(None if names is None else frozenset(names), keypoints), _label_finder(folders)
     faults, uses, polygons, unlabelled = Faults(source), Counter[int](), 0, 0
     for photo in photos:
         file = find(photo)

@@ -10,7 +10,7 @@ from nms_onnx.base.files import read_text
 from nms_onnx.datasets.dataset import MAX_OBJECTS, Faults, Objects, Outline, Size, bounds, enclosed_area
 
 
-class Form(NamedTuple):
+class RowForm(NamedTuple):
     """What the rows of a data set may hold."""
 
     classes: frozenset[int] | None = None  # None: any
@@ -24,7 +24,7 @@ class LabelRow(NamedTuple):
     keypoints: np.ndarray | None = None  # [P,3]
 
 
-def read_rows(path: Path, form: Form, faults: Faults) -> list[LabelRow]:
+def read_rows(path: Path, form: RowForm, faults: Faults) -> list[LabelRow]:
     rows: dict[tuple[float, ...], LabelRow] = {}
     for number, line in enumerate(read_text(path, "label file").splitlines(), 1):
         words = line.partition("#")[0].split()
@@ -62,7 +62,7 @@ def _numbers(words: list[str]) -> tuple[float, ...]:
         raise ValueError("it is not numbers with decimal points and spaces between, like `0 0.5 0.5 0.2 0.3`") from None
 
 
-def _row(values: tuple[float, ...], form: Form) -> LabelRow:
+def _row(values: tuple[float, ...], form: RowForm) -> LabelRow:
     number, *rest = values
     if not (number.is_integer() and 0 <= number < limits.MAX_CLASSES):
         raise ValueError(f"{number:g} is not a class number")

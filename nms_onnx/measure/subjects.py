@@ -8,7 +8,7 @@ from typing import Any
 from onnx import ModelProto
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.finished.flow import Flow
+from nms_onnx.finished.probing.flow import Flow
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.repair import with_scores_recovered
