@@ -22,7 +22,6 @@ import tempfile
 import time
 from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -63,15 +62,20 @@ def appended(zoo: Path, name: str, folder: Path, **options: Any) -> Path:
     return output
 
 
+def taking_turns(threads: int) -> ort.SessionOptions:
+    """Options under which a session's threads sleep after each run, and so leave the cores to the next in turn."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 def ultralytics(path: Path, threads: int) -> Callable[[np.ndarray], Sized]:
     """Its `predict` on an ONNX file, from a BGR frame to boxes."""
     import torch
     from ultralytics import YOLO
 
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to the next in turn
-    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(path, taking_turns(threads), providers=["CPUExecutionProvider"])
     peer = YOLO(path, task="detect")
     with mock.patch("onnxruntime.InferenceSession", return_value=session) as opened:  # it has no option for threads
         peer.predict(np.zeros((64, 64, 3), np.uint8), device="cpu", verbose=False)
@@ -82,7 +86,7 @@ def ultralytics(path: Path, threads: int) -> Callable[[np.ndarray], Sized]:
 
 
 def ours(model: Path, threads: int) -> Callable[[np.ndarray], Sized]:
-    with mock.patch("nms_onnx.runtime.detector.open_session", partial(open_session, idle_spin=False)):
+    with mock.patch("onnxruntime.SessionOptions", return_value=taking_turns(threads)):
         return Detector(model, threads=threads, channels="bgr")
 
 
