@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.heads.recognition import Finding
@@ -15,7 +14,7 @@ from nms_onnx.preprocessing.mirror import MirrorTest, clearly_better
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.settings import Settings
 
-_MOST_PHOTOS = 48  # anchor sets show only on objects at a photo's edge, which takes a few dozen
+_PHOTO_COUNTS = (16, 128)  # anchor sets show only on objects at a photo's edge, which can take many
 
 
 def choose_decoding(
@@ -26,12 +25,14 @@ def choose_decoding(
     for finding in fitting:
         with suppress(InputError):  # the weights rule this family out
             if steps := choose_preprocessing(probe, finding, settings).preprocessing:
-                entrants.append((finding, structs.replace(finding.head, preprocessing=steps)))
+                entrants.append((finding, replace(finding.head, preprocessing=steps)))
     if len(fitting) < 2 or not entrants:  # one that fits only by its shapes has nothing to be compared with
         return None
-    supports = MirrorTest(probe, photos, _MOST_PHOTOS).support([head for _, head in entrants])
-    for (finding, _), support in zip(entrants, supports, strict=True):
-        if support.finds_objects and all(clearly_better(support, other) for other in supports if other is not support):
-            rivals = ", ".join(each.head.name for each in fitting if each is not finding)
-            return replace(finding, reasons=(*finding.reasons, f"your photos suit it better than {rivals}"))
+    for count in sorted({min(count, len(photos)) for count in _PHOTO_COUNTS}):
+        supports = MirrorTest(probe, photos, count).support([head for _, head in entrants])
+        for (finding, _), support in zip(entrants, supports, strict=True):
+            others = [other for other in supports if other is not support]
+            if support.finds_objects and all(clearly_better(support, other) for other in others):
+                rivals = ", ".join(each.head.name for each in fitting if each is not finding)
+                return finding.because(f"your photos suit it better than {rivals}")
     return None
