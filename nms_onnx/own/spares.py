@@ -23,7 +23,7 @@ def spare_graph(host: Host, written: ModelProto, is_tiled: bool) -> GraphProto:
     network, held = host.proto, topology.producers(_nodes(written, is_tiled))
     nodes = [node for node in network.graph.node if held.get(next(filter(None, node.output))) != node]
     spare = helper.make_graph(nodes, "spare", network.graph.input, network.graph.output)
-    weights = {tensor.name: tensor for tensor in written.graph.initializer}
+    weights = _weights(written)
     missing = [tensor for tensor in network.graph.initializer if weights.get(tensor.name) != tensor]
     own = {tensor.name for tensor in network.graph.initializer}
     pieces = _Pieces(builder_for(written, "spare"), [tensor for name, tensor in weights.items() if name not in own])
@@ -46,7 +46,7 @@ def restored(written: Host, spare: GraphProto, is_tiled: bool) -> ModelProto:
     provided = {*topology.producers(spare.node), *(value.name for value in (*spare.input, *spare.initializer))}
     editor.nodes = [node for node in _nodes(written.proto, is_tiled) if provided.isdisjoint(node.output)]
     editor.nodes += spare.node
-    editor.weights = {name: tensor for name, tensor in editor.weights.items() if name not in provided}
+    editor.weights = {name: tensor for name, tensor in _weights(written.proto).items() if name not in provided}
     editor.weights |= {tensor.name: tensor for tensor in spare.initializer}
     if computed := [value.name for value in spare.value_info if value.name not in editor.weights]:
         editor.inputs = []
@@ -58,6 +58,11 @@ def restored(written: Host, spare: GraphProto, is_tiled: bool) -> ModelProto:
     editor.inputs = list(spare.input)
     editor.set_outputs(spare.output)
     return editor.finish()
+
+
+def _weights(written: ModelProto) -> dict[str, TensorProto]:
+    """A tiled model keeps its weights in the Loop too."""
+    return {tensor.name: tensor for graph in topology.all_graphs(written.graph) for tensor in graph.initializer}
 
 
 def _nodes(written: ModelProto, is_tiled: bool) -> Iterator[NodeProto]:

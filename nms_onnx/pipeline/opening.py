@@ -8,6 +8,7 @@ from nms_onnx.heads.recognition import Finding
 from nms_onnx.host.loading import Host
 from nms_onnx.own.recipe import Origin
 from nms_onnx.pipeline.request import Request
+from nms_onnx.spec.pairs import PAIR_KEY
 from nms_onnx.spec.settings import Settings, as_defaults
 
 
@@ -24,6 +25,8 @@ class Opened:
 
 def open_detector(found: Host, request: Request) -> Opened:
     settings = request.over()
+    for entry in [entry for entry in found.proto.metadata_props if entry.key == PAIR_KEY]:
+        found.proto.metadata_props.remove(entry)  # the network from `split` is a detector like any other
     reopened = reopen(found, settings, request.head, request.names.likely_count if request.names else None)
     if reopened is None:
         return Opened(found, settings)

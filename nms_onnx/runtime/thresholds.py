@@ -11,7 +11,7 @@ from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
 
-_REMEDY = "Run `nms-onnx append` again with that value, or with --runtime-thresholds."
+_REMEDY = "Run `nms-onnx append` on it with that value, or with --runtime-thresholds."
 
 
 class Overrides(NamedTuple):
@@ -38,7 +38,7 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     if "conf" in given and _every_class_has_its_own(record):
         raise InputError(
             f"conf would have no effect: {label} has a threshold of its own for every class. "
-            "Run `nms-onnx append` on the original again with other --class-conf values."
+            "Run `nms-onnx append` on it with other --class-conf values."
         )
     if saved.runtime_thresholds:
         return Overrides({f"{name}_threshold": np.array([value]) for name, value in given.items()})
