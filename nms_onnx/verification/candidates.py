@@ -86,7 +86,8 @@ def _compare_sets(got: Candidates, truth: Decoded, settings: Settings, tolerance
     class_count = truth.scores.shape[1]
     wanted, thresholds = confidence_filter(truth.boxes, truth.scores, settings), class_thresholds(settings, class_count)
     ours, theirs = (pairs.box_index * class_count + pairs.classes for pairs in (got, wanted))
-    for is_extra, keys in ((True, np.setdiff1d(ours, theirs)), (False, np.setdiff1d(theirs, ours))):
+    for is_extra, these, those in ((True, ours, theirs), (False, theirs, ours)):
+        keys = np.setdiff1d(these, those, assume_unique=True)
         boxes, classes = np.divmod(keys, class_count)
         scores = truth.scores[boxes, classes]
         slack = tolerance.score[0] + tolerance.score[1] * np.abs(scores)

@@ -48,6 +48,7 @@ class Checker:
         self.record, self.tolerance, self.report = record, tolerance, report
         taps = record.taps
         self._method = METHODS[record.settings.method]
+        self._iou_unproven = self._method.uses_iou  # until the graph has suppressed at another IoU too
         thresholds = [
             name for name in (taps.conf, taps.iou if self._method.uses_iou else None, taps.class_conf) if name
         ]
@@ -108,8 +109,10 @@ class Checker:
             with located(f"with the thresholds lowered to conf {lowered.conf:.3g}, iou {lowered.iou:.3g}"):
                 self._compare(case, self.run(case, lowered), truth, lowered, placement)
             report.lowest_conf = min(lowered.conf, 1 if report.lowest_conf is None else report.lowest_conf)
-            if self._evidence > before and (lowered.iou != settings.iou or not self._method.uses_iou):
-                return
+            if self._evidence > before:
+                self._iou_unproven &= lowered.iou == settings.iou
+                if not self._iou_unproven:
+                    return
 
     @property
     def _evidence(self) -> int:
@@ -188,7 +191,7 @@ class Checker:
 def _threshold_passing(scores: np.ndarray, count: int) -> float:
     """A threshold that about `count` of `scores` exceed, and at least the best."""
     scores = scores[scores > 0]
-    cut = np.partition(scores, -count - 1)[-count - 1] if len(scores) > count else 0
+    cut = np.partition(scores, -count - 1)[-count - 1] if len(scores) > count else scores.min(initial=1) / 2
     if len(scores) and cut == scores.max():
         cut = scores[scores < cut].max(initial=0)
     return min(float(cut), 1.0)

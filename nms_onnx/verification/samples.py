@@ -25,20 +25,23 @@ def generated_photos(count: int, size: tuple[int, int], seed: int = 0) -> list[n
 
 
 def generated_boxes(
-    batch: int, count: int, classes: int, seed: int = 0, scored: int | None = None
+    batch: int, count: int, classes: int, seed: int = 0, scored: int | None = None, crowd: int = 900
 ) -> dict[str, np.ndarray]:
     """Inputs for a standalone model: clustered boxes, with tied scores, NaN, and flipped and empty boxes among them.
 
-    Only `scored` boxes of each image have scores, spread from its first to its last.
+    Only `scored` boxes of each image have scores, spread from its first to its last. There are only as many clusters
+    as `crowd` boxes would fill, so that even the best few of millions overlap.
     """
     random = np.random.default_rng(seed)
     scored = min(count, scored or max(_MOST_SCORES // (batch * classes), 200))
-    centres = _cluster_centres(random, batch, scored) + random.integers(-12, 13, (batch, scored, 2))
-    halves = random.integers(-2, 8, (batch, scored, 2)) * 8
+    clusters = _cluster_centres(random, batch, scored, min(scored, crowd))
+    centres, halves = clusters + random.integers(-12, 13, clusters.shape), random.integers(-2, 8, clusters.shape) * 8
     some_boxes = np.concatenate([centres - halves, centres + halves], axis=2).astype(np.float32)
     some_boxes[random.random(some_boxes.shape, np.float32) < 0.002] = np.nan
     some_scores = random.integers(0, 65, (batch, scored, classes), np.uint8) / np.float32(64)
-    some_scores *= random.random(some_scores.shape, np.float32) < min(0.3, 1.5 / classes)
+    is_its_clusters = np.arange(classes) == clusters.sum(axis=2, keepdims=True) // 100 % classes
+    chance = np.where(is_its_clusters, np.float32(0.6), np.float32(min(0.3, 1 / classes)))
+    some_scores *= random.random(some_scores.shape, np.float32) < chance
     some_scores[random.random(some_scores.shape, np.float32) < 0.002] = np.nan
 
     places = np.linspace(0, count - 1, scored).round().astype(int)
@@ -71,7 +74,7 @@ def generated_candidates(
     for role in sorted(made):
         made[role][:, :count] = random.random(made[role][:, :count].shape)
     # Ordinary boxes in clusters: runtimes differ over empty ones, and over overlaps exactly at the threshold.
-    centres = _cluster_centres(random, batch, count) + random.uniform(0, 30, (batch, count, 2))
+    centres = _cluster_centres(random, batch, count, count) + random.uniform(0, 30, (batch, count, 2))
     sizes, rotated = random.uniform(30, 70, (batch, count, 2)), made["boxes"].shape[2] == 5
     made["boxes"][:, :count, :4] = np.dstack(
         [centres, sizes] if rotated else [centres - sizes / 2, centres + sizes / 2]
@@ -92,6 +95,6 @@ def generated_candidates(
     return tensors
 
 
-def _cluster_centres(random: np.random.Generator, batch: int, count: int) -> np.ndarray:
-    """[batch,count,2]: points of a coarse grid, each shared by about three boxes."""
-    return random.integers(0, int((count / 3) ** 0.5) + 1, (batch, count, 2)) * 100
+def _cluster_centres(random: np.random.Generator, batch: int, count: int, crowd: int) -> np.ndarray:
+    """[batch,count,2]: points of a coarse grid, which has one for every three of `crowd` boxes."""
+    return random.integers(0, int((crowd / 3) ** 0.5) + 1, (batch, count, 2)) * 100

@@ -109,7 +109,9 @@ def _if_close(got: np.ndarray, expected: np.ndarray, absolute: float, relative: 
 
 def _count(image: Tapped, kept: Kept, settings: Settings, report: Verification) -> None:
     scores = image.pairs.scores
-    reached = len(scores) if len(kept.rows) < settings.max_det else int((scores > kept.scores[-1]).sum())
+    reached = len(scores)  # the candidates that came up before the result was full
+    if len(kept.rows) == settings.max_det:
+        reached = int((scores > kept.scores[-1]).sum() + (scores[: kept.rows[-1] + 1] == kept.scores[-1]).sum())
     untouched = int((kept.scores == scores[kept.rows]).sum())
     report.candidates += len(scores)
     report.detections += len(kept.rows)

@@ -33,7 +33,7 @@ def _cases(record: Record, shape: tuple[int, int, int] | None, checker: Checker)
 
     def case(sizes: tuple[int, int, int], seed: int, scored: int | None = None) -> Case:
         label = f"generated boxes of shape {list(sizes)}"
-        return Case(label, generated_boxes(*sizes, seed, scored), sizes[0], blank=not sizes[1])
+        return Case(label, generated_boxes(*sizes, seed, scored, 3 * settings.max_det), sizes[0], blank=not sizes[1])
 
     for seed, sizes in enumerate(shapes):
         yield case(sizes, seed)
