@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nms_onnx.graph.decode import Decoded
 from nms_onnx.graph.filter import Candidates, Thresholds, best_classes, filter_candidates, filters_late, gate
 from nms_onnx.graph.reading import Rows
-from nms_onnx.graph.selection import Form, Selection, select
+from nms_onnx.graph.selection import Selection, Sizes, select
 from nms_onnx.ir.builder import Dim, Tensor
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.settings import Settings
@@ -25,8 +25,8 @@ class Source(NamedTuple):
     keypoints: tuple[int, int] | None = None
 
     @property
-    def form(self) -> Form:
-        return Form(self.batch, self.boxes, self.classes, self.rotated, self.keypoints)
+    def sizes(self) -> Sizes:
+        return Sizes(self.batch, self.boxes, self.classes, self.rotated, self.keypoints)
 
 
 def emit_selection(
@@ -45,7 +45,7 @@ def emit_selection(
             candidates = filter_candidates(decoded, thresholds, settings, source.classes)
     mask = None if rows is None else rows.mask
     with g.stage("suppress"):
-        selection = select(candidates, mask, thresholds, settings, source.form)
+        selection = select(candidates, mask, thresholds, settings, source.sizes)
     tapped = {**candidates._asdict(), "mask": mask}
     names = {role: tensor.name for role, tensor in tapped.items() if tensor is not None}
     stored = None if thresholds.stored is None else thresholds.stored.name

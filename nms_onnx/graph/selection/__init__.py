@@ -7,12 +7,13 @@ from nms_onnx.graph.selection.loop import by_loop
 from nms_onnx.graph.selection.matrix import by_matrix
 from nms_onnx.graph.selection.operator import by_operator
 from nms_onnx.graph.selection.slots import by_image
-from nms_onnx.graph.selection.tables import Form, Problem, Selection
+from nms_onnx.graph.selection.tables import Problem, Selection, Sizes
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.spec.methods import GREEDY, MATRIX, NONE, SOFT, refusal
 from nms_onnx.spec.settings import Settings
 
-__all__ = ["Form", "Selection", "check_method", "select", "select_again"]
+__all__ = ["Selection", "Sizes", "check_method", "select", "select_again"]
+Form = Sizes
 
 
 def check_method(settings: Settings, rotated: bool) -> None:
@@ -26,11 +27,11 @@ def check_method(settings: Settings, rotated: bool) -> None:
 
 
 def select(
-    candidates: Candidates, mask: Tensor | None, thresholds: Thresholds, settings: Settings, form: Form
+    candidates: Candidates, mask: Tensor | None, thresholds: Thresholds, settings: Settings, sizes: Sizes
 ) -> Selection:
     """`mask` [B,N] has a one for each row of `candidates`. Only a batch on the cpu target needs it."""
-    check_method(settings, form.rotated)
-    problem = Problem(candidates, thresholds, settings, form)
+    check_method(settings, sizes.rotated)
+    problem = Problem(candidates, thresholds, settings, sizes)
     if settings.device.caps_candidates:
         return select_fixed(problem)
     slots = by_image(problem, mask)
@@ -38,15 +39,15 @@ def select(
         return problem.selected(slots.best(settings.max_det))
     if problem.method is MATRIX:
         return by_matrix(problem, slots.ranked())
-    if problem.method is GREEDY and settings.overlap == "iou" and not form.rotated:
+    if problem.method is GREEDY and settings.overlap == "iou" and not sizes.rotated:
         return by_operator(problem, slots)
     return by_loop(problem, slots.ranked())
 
 
-def select_again(table: Candidates, thresholds: Thresholds, settings: Settings, form: Form) -> Selection:
+def select_again(table: Candidates, thresholds: Thresholds, settings: Settings, sizes: Sizes) -> Selection:
     """Threshold and select among one image's detections, such as those of its tiles, on the cpu target.
 
     `table` has at least one row, with scores and classes [n,1]. A row whose score is 0 is nothing.
     """
-    scores = thresholded(table.scores, table.classes, thresholds, form.classes)
-    return select(table._replace(scores=scores), None, thresholds, settings, form._replace(batch=1))
+    scores = thresholded(table.scores, table.classes, thresholds, sizes.classes)
+    return select(table._replace(scores=scores), None, thresholds, settings, sizes._replace(batch=1))

@@ -27,7 +27,7 @@ class _Outcome(NamedTuple):
 
 
 def select_fixed(problem: Problem) -> Selection:
-    g, settings, batch = problem.g, problem.settings, problem.form.batch
+    g, settings, batch = problem.g, problem.settings, problem.sizes.batch
     best = shortlist(problem, settings.candidates if problem.method.compares_boxes else settings.max_det)
     count = min(settings.max_det, best.size)
     if problem.method.uses_iou:
@@ -105,7 +105,7 @@ def _matrix(problem: Problem, best: Shortlist, count: int) -> _Outcome:
     g = problem.g
     overlaps = problem.overlap.cleaned(_overlaps(problem, best)) * _rivalry(problem, best)
     decayed = best.scores * decay(overlaps, overlaps.max(1, keep=False), problem.settings.sigma)
-    scores = decayed * (decayed > class_floors(best.classes, problem.thresholds, problem.form.classes)).cast(FLOAT)
+    scores = decayed * (decayed > class_floors(best.classes, problem.thresholds, problem.sizes.classes)).cast(FLOAT)
     final, index = scores.top(count)
     places = g.where(final > 0.0, _numbers(g, best.size).take(index), float(best.size))
     if best.left_out is None:
@@ -122,7 +122,7 @@ def _overlaps(problem: Problem, best: Shortlist) -> Tensor:
 
 def _rivalry(problem: Problem, best: Shortlist) -> Tensor:
     """[B,T,T] or [T,T]: whether i comes before j, and may act on it."""
-    before, count = _is_before(problem.g, best.size), problem.form.classes
+    before, count = _is_before(problem.g, best.size), problem.sizes.classes
     if not problem.by_class:
         return before
     if problem.settings.device.arithmetic_only and isinstance(count, int) and count <= FLOAT16_COUNTS_TO:

@@ -17,7 +17,7 @@ def by_loop(problem: Problem, ranked: Picks) -> Selection:
     overlaps = _overlaps_with(best, problem, ranked)
     if problem.method.decays_scores:
         decayed = waiting * (overlaps * overlaps * (-1 / problem.settings.sigma)).apply("Exp")
-        passes = decayed > class_floors(ranked.classes, problem.thresholds, problem.form.classes)
+        passes = decayed > class_floors(ranked.classes, problem.thresholds, problem.sizes.classes)
         left = body.where(passes & ~is_best, decayed, 0.0)
     else:
         left = body.where(above(overlaps, problem.thresholds.iou) | is_best, 0.0, waiting)
@@ -33,7 +33,7 @@ def by_loop(problem: Problem, ranked: Picks) -> Selection:
     selection = problem.selected(ranked.at(_padded(places, limit), _padded(scores, limit)))
     if not blends:
         return selection
-    batch, steps = problem.form.batch, g.arange(limit)
+    batch, steps = problem.sizes.batch, g.arange(limit)
     rows = (steps * batch + (g.arange(batch) + 1).unsqueeze(1)) * (selection.scores > 0.0).cast(INT64)
     return with_blends(problem, selection, blends[0], rows)
 

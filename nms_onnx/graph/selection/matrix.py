@@ -30,7 +30,7 @@ def by_matrix(problem: Problem, ranked: Picks) -> Selection:
     largest = body.concat([largest, overlaps.max(1, keep=False)], 1)
     scores, classes = body.tensor(ranked.scores.name), body.tensor(ranked.classes.name)
     block = scores.slice(start, stop, 1) * decay(overlaps, largest.slice(1, END, 1), problem.settings.sigma)
-    floors = class_floors(classes.slice(start, stop, 1), problem.thresholds, problem.form.classes)
+    floors = class_floors(classes.slice(start, stop, 1), problem.thresholds, problem.sizes.classes)
     decayed = body.concat([decayed, body.where(block > floors, block, 0.0)], 1)
 
     upcoming = body.tensor(ranked.scores.pad([0, 0], [0, _BLOCK]).name).take(stop, 1)  # [B,1]; 0 past the end
@@ -38,7 +38,7 @@ def by_matrix(problem: Problem, ranked: Picks) -> Selection:
     go_on = unfinished.cast(FLOAT).apply("ReduceMax", keepdims=0) > 0.0
     graph = body.as_loop_body(inputs, [(go_on, BOOL), (largest, FLOAT), (decayed, FLOAT)])
 
-    nothing = g.zeros(problem.form.batch, 1)
+    nothing = g.zeros(problem.sizes.batch, 1)
     _, final = g.op_outputs("Loop", 2, END, True, nothing, nothing, body=graph)
     scores, places = final.slice(1, END, 1).pad([0, 0], [0, limit]).top(limit)
     return problem.selected(ranked.at(places * (scores > 0.0).cast(INT64), scores))

@@ -38,19 +38,19 @@ def _as_one_class(problem: Problem, slots: Slots) -> Tensor:
     boxes = slots.boxes
     if not is_one(slots.labels):  # each of a box's classes competes on its own
         boxes = boxes.apply("Tile", problem.g.vector(1, 1, slots.labels)).reshape(0, -1, 4)
-    selected = _operator(problem, boxes, slots.scores.reshape(problem.form.batch, 1, -1))
+    selected = _operator(problem, boxes, slots.scores.reshape(problem.sizes.batch, 1, -1))
     return _only(slots.scores, selected.take([_IMAGE, _SLOT], 1))
 
 
 def _with_every_class(problem: Problem, slots: Slots) -> Tensor:
-    scores = slots.scores.reshape(problem.form.batch, -1, slots.labels)
+    scores = slots.scores.reshape(problem.sizes.batch, -1, slots.labels)
     selected = _operator(problem, slots.boxes, scores.transpose(0, 2, 1))
-    return _only(scores, selected.take([_IMAGE, _SLOT, _CLASS], 1)).reshape(problem.form.batch, -1)
+    return _only(scores, selected.take([_IMAGE, _SLOT, _CLASS], 1)).reshape(problem.sizes.batch, -1)
 
 
 def _with_best_classes(problem: Problem, slots: Slots, classes: Tensor) -> Tensor:
-    batch = problem.form.batch
-    empty = _no_scores(slots.scores).unsqueeze(1).apply("Expand", problem.g.vector(1, problem.form.classes, 1))
+    batch = problem.sizes.batch
+    empty = _no_scores(slots.scores).unsqueeze(1).apply("Expand", problem.g.vector(1, problem.sizes.classes, 1))
     by_class = empty.apply("ScatterElements", classes.reshape(batch, 1, -1), slots.scores.reshape(batch, 1, -1), axis=1)
     return _only(slots.scores, _operator(problem, slots.boxes, by_class).take([_IMAGE, _SLOT], 1))
 

@@ -42,7 +42,7 @@ def first_rows(g: Builder, batch: Dim, length: Dim) -> Tensor | int:
 
 def shortlist(problem: Problem, size: int) -> Shortlist:
     g, candidates, labels = problem.g, problem.candidates, problem.labels
-    batch, boxes = problem.form.batch, problem.form.boxes
+    batch, boxes = problem.sizes.batch, problem.sizes.boxes
     if isinstance(boxes, int) and boxes == -1:
         boxes = candidates.boxes.dim(0) // batch
     pairs, late = boxes * labels, filters_late(problem.settings)
@@ -66,7 +66,7 @@ def shortlist(problem: Problem, size: int) -> Shortlist:
     if candidates.classes is None:
         classes = position % int32(labels)
     else:
-        table = counting(g, problem.form.classes).take(candidates.classes)
+        table = counting(g, problem.sizes.classes).take(candidates.classes)
         classes = table.take(rows, 1 if late else 0).reshape(batch, taken)
     chosen = _valid_boxes(problem, rows, valid.unsqueeze(2))
     columns = [valid, scores, (rows + np.int32(1)) * valid.cast(INT32), classes, chosen]
@@ -86,7 +86,7 @@ def _first(problem: Problem, values: Tensor, count: int) -> Tensor:
 
 def _valid_boxes(problem: Problem, rows: Tensor, valid: Tensor) -> Tensor:
     """The boxes at `rows`, or zeros: the NaN of a box that is not finite would spread through matrix products."""
-    g, boxes, width = problem.g, problem.candidates.boxes, 5 if problem.form.rotated else 4
+    g, boxes, width = problem.g, problem.candidates.boxes, 5 if problem.sizes.rotated else 4
     if not problem.settings.device.arithmetic_only:
         return g.where(valid > 0.0, boxes.take(rows), 0.0)
     # The parts above and below 0, in neither of which NaN is.

@@ -36,7 +36,7 @@ class Slots:
 
 
 def by_image(problem: Problem, mask: Tensor | None) -> Slots:
-    candidates, batch = problem.candidates, problem.form.batch
+    candidates, batch = problem.candidates, problem.sizes.batch
     rows = None if mask is None or is_one(batch) else _rows_by_image(mask)
 
     def arranged(table: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from nms_onnx.spec.methods import METHODS, Method
 from nms_onnx.spec.settings import Settings
 
 
-class Form(NamedTuple):
-    """The sizes of what is selected from."""
+class Sizes(NamedTuple):
+    """What is selected from."""
 
     batch: Dim
     boxes: Dim  # in each image; -1 where only the tensors tell
@@ -60,7 +60,7 @@ class Problem:
     candidates: Candidates
     thresholds: Thresholds
     settings: Settings
-    form: Form
+    sizes: Sizes
 
     @property
     def g(self) -> Builder:
@@ -72,17 +72,17 @@ class Problem:
 
     @property
     def overlap(self) -> Overlap:
-        return Overlap(self.settings.overlap, self.form.rotated, self.settings.device.arithmetic_only)
+        return Overlap(self.settings.overlap, self.sizes.rotated, self.settings.device.arithmetic_only)
 
     @property
     def labels(self) -> Dim:
         """How many scores a row has."""
-        return self.form.classes if self.candidates.classes is None else 1
+        return self.sizes.classes if self.candidates.classes is None else 1
 
     @property
     def by_class(self) -> bool:
         """Whether boxes of different classes have to be kept apart."""
-        return not self.settings.agnostic and not is_one(self.form.classes)
+        return not self.settings.agnostic and not is_one(self.sizes.classes)
 
     def boxes_of(self, picks: Picks) -> Tensor:
         return with_blank_row(self.candidates.boxes).take(picks.rows)
