@@ -88,9 +88,9 @@ def _pixels(result: "Result") -> Facts:
         yield "Pixels", "not known. For `detect`, give --channels, --mean, --std and --fit"
         return
     if settings.input == "image":
-        yield "Pixels", f"pass {settings.frame_format.upper()} frames as they are; the model makes them {steps}"
+        yield "Pixels", f"pass {settings.frame_format.upper()} frames as they are; the model prepares them as {steps}"
     else:
-        yield "Pixels", f"your code or Detector must make them {steps}; --input image puts that in the model"
+        yield "Pixels", f"your code or Detector must prepare photos as {steps}; --input image puts that in the model"
     by_source = defaultdict(list)
     for key, source in result.preprocessing.sources.items() if result.preprocessing else ():
         by_source[source].append(key)

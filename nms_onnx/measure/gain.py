@@ -20,7 +20,7 @@ from nms_onnx.media.sources import find_sources
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.head import COMMON_PREPROCESSING
-from nms_onnx.spec.record import KEY, read_record
+from nms_onnx.spec.record import KEY
 from nms_onnx.verification.samples import generated_photos
 
 _SECONDS = 0.4
@@ -40,7 +40,7 @@ class Gain:
 
 
 def measure_gain(original: PathLike, result: Result, images: PathLike | None) -> Gain | None:
-    """None where a CPU's time would say nothing, would take long to find, or the original does not run here."""
+    """None where a CPU's time would say nothing, would take long to find, or the original is ours or does not run."""
     network, settings = result.record.input, result.settings
     if network is None or settings.device.caps_candidates or result.host.data_folder:
         return None
@@ -53,6 +53,8 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
             read_photo(find_sources(images, 1)[0]) if images else generated_photos(1, settings.frame or _USUAL_FRAME)[0]
         )
         found = load(original)
+        if KEY in metadata_of(found.proto):
+            return None
         theirs = _intake(found, ours)
         calls = {"original": _call(found, theirs, photo), "ours": _call(result.host, ours, photo)}
         before, after = interleave(calls, _rounds(), warmup=1).values()
@@ -66,10 +68,6 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
 
 
 def _intake(found: Host, ours: Intake) -> Intake:
-    metadata = metadata_of(found.proto)
-    if KEY in metadata:
-        record = read_record(metadata, found.label)
-        return Intake(record.input or ours.network, ours.steps, record.settings)
     network = describe_input(found.proto)
     if network.free_size:  # its user can choose the same shape
         network = replace(network, size=ours.network.size, stride=ours.network.stride)

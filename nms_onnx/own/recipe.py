@@ -18,7 +18,8 @@ from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.record import IMAGE_INPUT, KEY, NetworkInput, Record
 
 RECIPE_KEY = "nms_onnx_source"  # it follows the record's format number
-_CONSUMER_KEYS = ("task", "names", "imgsz", "stride", "batch", "kpt_shape", "end2end")  # --layout packed sets them
+# --layout packed sets these.
+_CONSUMER_KEYS = ("task", "names", "imgsz", "stride", "batch", "channels", "kpt_shape", "head", "end2end")
 _MOST_SPARE_BYTES = 2**31
 
 

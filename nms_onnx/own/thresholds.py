@@ -7,7 +7,6 @@ from onnx import numpy_helper
 from nms_onnx import __version__
 from nms_onnx.base.errors import InputError
 from nms_onnx.graph.filter import class_table
-from nms_onnx.graph.joining import consumer_metadata
 from nms_onnx.host.loading import Host
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec import record as metadata
@@ -15,6 +14,7 @@ from nms_onnx.spec.names import Names
 from nms_onnx.spec.options import flag
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import OPTIONS, Settings
+from nms_onnx.spec.ultralytics import ultralytics_metadata
 
 _CHANGEABLE = ("conf", "iou", "classes", "class_conf")
 
@@ -34,7 +34,7 @@ def with_thresholds(written: Host, record: Record, settings: Settings, names: Na
         taps = replace(taps, class_conf=_add_class_table(editor, record, table))
     editor.weights |= {name: numpy_helper.from_array(value, name) for name, value in values.items()}
     changed = replace(record, version=__version__, settings=settings, names=names, taps=taps)
-    editor.metadata |= {**consumer_metadata(changed, editor.metadata), metadata.KEY: metadata.encode(changed)}
+    editor.metadata |= {**ultralytics_metadata(changed, editor.metadata), metadata.KEY: metadata.encode(changed)}
     return written.with_proto(editor.finish()), changed
 
 

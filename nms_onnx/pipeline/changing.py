@@ -17,6 +17,7 @@ from nms_onnx.pipeline.finishing import finish
 from nms_onnx.pipeline.opening import Opened
 from nms_onnx.pipeline.request import Request
 from nms_onnx.pipeline.results import Result
+from nms_onnx.preprocessing.choice import KEYS, Choice
 from nms_onnx.spec.names import number_classes, read_numbered_names
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
@@ -37,9 +38,12 @@ def changed(written: Host, record: Record, request: Request, verify: bool) -> Re
     opened = reopened_own(written, record, request, verify)
     if opened is None:
         return _with_thresholds(written, record, request, verify)
-    if request.head is None:
-        request = dataclasses.replace(request, head=record.head)
-    return finish(analyse(opened, request), request, verify)
+    if request.head is not None:
+        return finish(analyse(opened, request), request, verify)
+    request = dataclasses.replace(request, head=record.head)
+    result = finish(analyse(opened, request), request, verify)
+    sources = {key: "you" if key in request.options else "the file" for key in KEYS}
+    return dataclasses.replace(result, preprocessing=Choice(result.head.preprocessing, sources))
 
 
 def reopened_own(written: Host, record: Record, request: Request, verify: bool) -> Opened | None:

@@ -15,6 +15,7 @@ from nms_onnx.pipeline.results import Result
 from nms_onnx.pushdown.plan import Plan, plain_plan, plan_pushdown
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.ultralytics import ultralytics_notes
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.verify import verify_appended
@@ -61,7 +62,7 @@ def as_result(analysis: Analysis, host: Host, record: Record, plan: Plan) -> Res
         reasons=analysis.reasons,
         preprocessing=analysis.choice,
         pushdown=plan.report,
-        notes=tuple(map(in_callers_words, analysis.notes)),
+        notes=tuple(map(in_callers_words, analysis.notes + ultralytics_notes(record))),
     )
 
 
