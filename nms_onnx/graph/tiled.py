@@ -12,7 +12,7 @@ from nms_onnx.graph.joining import consumer_metadata, finish_model
 from nms_onnx.graph.layouts import emit_outputs
 from nms_onnx.graph.masks import declared_masks
 from nms_onnx.graph.seams import Tiling, emit_tiling, moved, outlines, scores_at_seams
-from nms_onnx.graph.selection import Form, select_again
+from nms_onnx.graph.selection import Sizes, select_again
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
 from nms_onnx.ir.editor import Editor, declared
@@ -55,23 +55,29 @@ def _taken_out(editor: Editor, shared: dict[str, str]) -> GraphProto:
     return graph
 
 
-def _loop(g: Builder, graph: GraphProto, record: Record) -> Candidates:
+def _loop(g: Builder, tile_graph: GraphProto, record: Record) -> Candidates:
     """Every tile's detections, one after another. Each table starts with a blank row, and so is never empty."""
     assert record.head
     starts = [np.zeros((1, 6), np.float32), *_blank_rows(record.head, record.settings)]
     kinds = [helper.np_dtype_to_tensor_dtype(start.dtype) for start in starts]
-    tiling, body = emit_tiling(g, record.settings), g.subgraph()
-    with body.stage("each"):
-        run, go_on, *tables = (
-            body.tensor(body.fresh_name(name)) for name in ("run", "go_on", *["so_far"] * len(starts))
-        )
-        grown = _one_run(run, Tiling(*(body.tensor(each.name) for each in tiling)), tables, record)
-        goes_on = go_on.apply("Identity")
-    graph.node.extend(body.nodes)
-    graph.input.extend([declared(run.name, INT64, []), declared(go_on.name, BOOL, []), *_tables(tables, kinds)])
-    graph.output.extend([declared(goes_on.name, BOOL, []), *_tables(grown, kinds)])
-    topology.sort_nodes(graph)
-    _, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), tiling.runs, True, *starts, body=graph)
+    tiling, before, after = emit_tiling(g, record.settings), g.subgraph(), g.subgraph()
+    run, go_on = g.fresh_name("run"), g.fresh_name("go_on")
+    tables = [after.tensor(g.fresh_name("so_far")) for _ in starts]
+    with before.stage("cut"):
+        window = Tiling(*(before.tensor(each.name) for each in tiling)).window(before.tensor(run))
+        crop = before.tensor(IMAGE_INPUT).apply("Slice", window.slice(0, 2, 0), window.slice(2, 4, 0), [2, 1])
+        before.named(crop.reshape(1, 0, 0, len(record.settings.frame_format)), IN_LOOP[IMAGE_INPUT])
+    with after.stage("seams"):
+        grown = _with_found(tables, after.tensor(run), after.tensor(window.name), tiling.frame, record)
+        goes_on = after.tensor(go_on).apply("Identity")
+    body = helper.make_graph(
+        [*before.nodes, *tile_graph.node, *after.nodes],
+        g.fresh_name("body"),
+        [declared(run, INT64, []), declared(go_on, BOOL, []), *_tables(tables, kinds)],
+        [declared(goes_on.name, BOOL, []), *_tables(grown, kinds)],
+        tile_graph.initializer,
+    )
+    _, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), tiling.runs, True, *starts, body=body)
     return Candidates(boxes, scores, classes, extras[0] if extras else None)
 
 
@@ -88,18 +94,14 @@ def _tables(tensors: Sequence[Tensor], kinds: Sequence[int]) -> list[ValueInfoPr
     return [declared(tensor.name, kind, [None, None]) for tensor, kind in zip(tensors, kinds, strict=True)]
 
 
-def _one_run(run: Tensor, tiling: Tiling, tables: Sequence[Tensor], record: Record) -> list[Tensor]:
-    """Cut out a tile, and add what is found in it to `tables`: the whole frame's outlines, and then the candidates."""
+def _with_found(tables: Sequence[Tensor], run: Tensor, window: Tensor, frame: Tensor, record: Record) -> list[Tensor]:
+    """`tables` after this run. The first holds the whole frame's outlines, and the others the candidates."""
     g, head, settings, (whole, *pool) = run.g, record.head, record.settings, tables
     assert head and record.input
-    window = tiling.window(run)
-    crop = g.tensor(IMAGE_INPUT).apply("Slice", window.slice(0, 2, 0), window.slice(2, 4, 0), [2, 1])
-    g.named(crop.reshape(1, 0, 0, len(settings.frame_format)), IN_LOOP[IMAGE_INPUT])
-
     count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
     found = moved(_found(g, count, head), window, head)
     own = outlines(found, head.task.rotated, settings.agnostic)
-    scores = scores_at_seams(own, whole, window, tiling.frame, edge_reach(settings, record.input))
+    scores = scores_at_seams(own, whole, window, frame, edge_reach(settings, record.input))
     first = (run < 1).cast(INT64)
     grown = [g.concat([whole, own], 0).slice(0, whole.dim(0) + count * first, 0)]
     return grown + [g.concat(pair, 0) for pair in zip(pool, found._replace(scores=scores), strict=False)]
@@ -123,8 +125,8 @@ def _merged(pool: Candidates, thresholds: Thresholds, head: Head, settings: Sett
     if pool.extras is not None:
         keypoints = head.keypoints.count or 0, head.keypoints.values
         pool = pool._replace(extras=pool.extras.reshape(-1, *keypoints))
-    form = Form(1, -1, head.scores.classes or 1, head.task.rotated, keypoints)
-    selection = select_again(pool, thresholds, settings, form)
+    sizes = Sizes(1, -1, head.scores.classes or 1, head.task.rotated, keypoints)
+    selection = select_again(pool, thresholds, settings, sizes)
     if masks is None:
         return emit_outputs(selection, selection.boxes, selection.extras, None, head, settings, 1)
     assert settings.masks

@@ -54,7 +54,9 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) ->
     if not photos or record.settings.input == "image":
         yield case("a generated picture", generated_photos(step, _FRAME_SIZES[0]), network)
     yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)], network, blank=True)
-    if not photos or network.free_size or not network.batch:
+    # A large fixed batch of tensors has had many pictures already, and cannot be given anything of another shape.
+    needs_more = not photos and (step < 3 or record.settings.input == "image")
+    if needs_more or network.free_size or not network.batch:
         other = network
         if network.free_size and record.settings.input == "tensor":
             other = replace(network, size=original.runs[-1].size, stride=None)

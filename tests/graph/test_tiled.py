@@ -97,7 +97,7 @@ def test_a_frame_no_larger_than_a_tile_gives_the_plain_result():
 def test_verification_sees_wrong_seams_and_wrong_tiles(old, new):
     host = builders.yolov8()
     model = nms_onnx.append(host, **TILED, verify=False).model
-    names = {"Less": "tiles/each/Less", "Div": "tiles/each/Div_2"}
+    names = {"Less": "tiles/seams/Less", "Div": "tiles/cut/Div_2"}
     next(node for node in topology.all_nodes(model) if node.name == names[old]).op_type = new
     with pytest.raises(nms_onnx.VerificationError, match="tiles"):
         nms_onnx.verify(host, model)
