@@ -17,7 +17,7 @@ from nms_onnx.passes.freeing.factors import (
 )
 from nms_onnx.passes.freeing.tracker import Tracker
 
-_LARGEST_STRIDE = 128
+LARGEST_STRIDE = 128  # that a size must be a multiple of. The coarser maps that end an SSD just round up.
 
 
 def windowed(t: Tracker, node: NodeProto) -> Axes:
@@ -49,7 +49,7 @@ def windowed(t: Tracker, node: NodeProto) -> Axes:
 
 def strided(side: MapSide, step: int, added: int, measured: int) -> MapSide:
     """(`side` + `added`) // `step`."""
-    if side.stride * step > _LARGEST_STRIDE:
+    if step > 2 and (side.stride * step > LARGEST_STRIDE or step.bit_count() > 1):
         raise CannotResize("it pools its maps to a set number of cells, with windows chosen for the exported size")
     return MapSide(side.direction, side.stride * step, (side.extra + added) // step, measured)
 

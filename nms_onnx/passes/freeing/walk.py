@@ -77,7 +77,7 @@ def _any_other(t: Tracker, node: NodeProto) -> Axes:
 
 def stride_needed(t: Tracker) -> int:
     """The least multiple at which every map has whole cells, and every band too."""
-    stride = lcm(*(side.stride for side in t.sides()))
+    stride = lcm(*(side.stride for side in t.sides() if side.stride <= maps.LARGEST_STRIDE))
     bands = {factor for axes in t.known.values() for axis in axes for factor in axis if isinstance(factor, Band)}
     for band in bands:
         rows, columns = band.sides
