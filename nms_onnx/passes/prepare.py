@@ -18,20 +18,22 @@ from nms_onnx.spec.settings import Settings
 
 
 def prepare(found: Host, settings: Settings, notes: list[str]) -> Probe:
-    """Probe a regular copy of `found`, at the size and batch of `settings`. Each change is added to `notes`."""
+    """Probe a regular copy of `found`, that takes the size and batch of `settings`. Changes go into `notes`."""
     _refuse_our_own(found)
     probe = dequantise(regular(found, settings, notes), settings, notes)
     probe = run_pass(probe, plain_assignments, notes)
     probe = _as_declared(probe, found, settings, notes)
-    size = settings.size
+    size, batch = settings.size, settings.batch
+    if batch not in (None, 1, probe.network.batch):
+        batch = "free"  # until the last step, so that the others need not run whole batches
     if settings.input == "image" and size != "free":
         size = size or probe.network.size
         may_trim = settings.trim_padding is not False and not settings.device.needs_constant_shapes
         if may_trim and (probe.network.free_size or size != probe.network.size):
             # The size is then only the largest that a frame is given. It is fixed later, unless padding is trimmed.
-            probe = resized(probe, notes, "free", settings.batch)
+            probe = resized(probe, notes, "free", batch)
             return probe.with_usual_size(rounded_up(size, stride_of(probe), notes))
-    return resized(probe, notes, size, settings.batch)
+    return resized(probe, notes, size, batch)
 
 
 def _as_declared(probe: Probe, found: Host, settings: Settings, notes: list[str]) -> Probe:

@@ -37,7 +37,8 @@ def regroup(axes: Axes, shape: Sequence[int]) -> Axes:
 
 def _take(waiting: deque[Factor], length: int, outermost: bool) -> list[Factor]:
     if length == 1:
-        return [waiting.popleft()] if waiting and measure((waiting[0],)) == 1 else []
+        fits = waiting and measure((waiting[0],)) == 1 and (isinstance(waiting[0], BatchSize) or not outermost)
+        return [waiting.popleft()] if fits else []
     taken: list[Factor] = []
     while length > 1:
         factor = waiting.popleft()
