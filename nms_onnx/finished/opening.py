@@ -14,7 +14,7 @@ from nms_onnx.finished.probing.flow import Flow
 from nms_onnx.finished.probing.scores import images_scored
 from nms_onnx.finished.probing.trial import Trial, Unreadable
 from nms_onnx.finished.queries import read_queries
-from nms_onnx.finished.readying import with_fixed_thresholds, with_unrounded_scores
+from nms_onnx.finished.readying import readied
 from nms_onnx.finished.reopened import Reopened
 from nms_onnx.finished.replacing import replace_selection
 from nms_onnx.finished.wrapping import wrap_rows
@@ -56,7 +56,7 @@ def reopen(
 
 
 def _trial(found: Host, settings: Settings, notes: list[str]) -> Trial:
-    host = with_unrounded_scores(with_fixed_thresholds(tidied(found, notes), notes), notes)
+    host = readied(tidied(found, notes), notes)
     network = describe_input(host.proto)
     if network.free_size and settings.fixed_size:
         network = replace(network, size=settings.fixed_size)

@@ -1,9 +1,10 @@
-"""Two changes that let a model's last step show what it does."""
+"""Changes that let a model's last step show what it does."""
 
 import numpy as np
 from onnx import NodeProto, helper
 
-from nms_onnx.finished.probing.flow import NMS, RESHAPES, Flow
+from nms_onnx.finished.cut import left_out_note
+from nms_onnx.finished.probing.flow import NMS, RESHAPES, Flow, holds_nms
 from nms_onnx.host.inputs import declared_shape, required_inputs
 from nms_onnx.host.loading import Host
 from nms_onnx.ir.editor import Editor
@@ -11,7 +12,28 @@ from nms_onnx.passes.repair import COARSE
 from nms_onnx.spec.settings import Settings
 
 
-def with_fixed_thresholds(host: Host, notes: list[str]) -> Host:
+def readied(host: Host, notes: list[str]) -> Host:
+    for change in (_without_later_layers, _with_fixed_thresholds, _with_unrounded_scores):
+        host = change(host, notes)
+    return host
+
+
+def _without_later_layers(host: Host, notes: list[str]) -> Host:
+    """Mask R-CNN runs more layers on its final boxes, for masks that we cannot return."""
+    flow = Flow(host.proto)
+    suppressors = [node for node in flow.nodes if holds_nms(node)]
+    after = flow.downstream(suppressors[-1].output if suppressors else ())
+    later = flow.downstream(after & flow.layers)
+    kept = [name for name in flow.outputs if name not in later]
+    if not after.intersection(kept) or kept == flow.outputs:
+        return host
+    editor = Editor(host.proto)
+    editor.set_outputs(kept)
+    notes += left_out_note([name for name in flow.outputs if name in later])
+    return host.with_proto(editor.finish())
+
+
+def _with_fixed_thresholds(host: Host, notes: list[str]) -> Host:
     """Where the caller feeds the NMS its cap and thresholds, our defaults take the place of those inputs."""
     flow, usual = Flow(host.proto), Settings()
     inputs = {value.name: value for value in required_inputs(host.proto)}
@@ -33,7 +55,7 @@ def with_fixed_thresholds(host: Host, notes: list[str]) -> Host:
     return host.with_proto(editor.finish())
 
 
-def with_unrounded_scores(host: Host, notes: list[str]) -> Host:
+def _with_unrounded_scores(host: Host, notes: list[str]) -> Host:
     """A quantiser that gives scores and pixels one scale rounds the scores away. Then the tail runs in float."""
     flow = Flow(host.proto)
     scores = flow.downstream(node.output[0] for node in flow.tail if node.op_type in ("Sigmoid", "Softmax"))

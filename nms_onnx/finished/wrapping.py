@@ -133,7 +133,7 @@ def _table(trial: Trial, editor: Editor, layout: RowLayout, extra: list[Column],
     """[B,count,w]: box, score, class and the `extra` columns, padded with zeros."""
     padded = trial.shape(layout.score.output)[:1] == (trial.batch,) and len(trial.shape(layout.score.output)) > 1
     if trial.batch > 1 and not padded:
-        raise Unreadable("it returns the rows of all images of its batch in one list")
+        raise Unreadable("its rows come as a plain list, which can be read only with a batch of 1")
 
     def side_by_side(columns: Sequence[Column]) -> Tensor:
         name, axis = columns[0].output, int(padded)

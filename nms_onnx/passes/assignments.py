@@ -52,7 +52,7 @@ def _block_in(probe: Probe, node: NodeProto, run: Run) -> tuple[int, int, int] |
     if len(narrower) != 1 or narrower[0] == 0:  # along the batch it fills in one image, which is not a column
         return None
     (axis,) = narrower
-    shifts = indices - np.stack(np.indices(indices.shape[:-1]), axis=-1)
+    shifts = indices - np.moveaxis(np.indices(indices.shape[:-1]), 0, -1)
     start = int(shifts[..., axis].min())
     expected = np.where(np.arange(indices.shape[-1]) == axis, start, 0)
     return (axis, start, start + part[axis]) if start >= 0 and (shifts == expected).all() else None

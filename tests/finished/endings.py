@@ -189,7 +189,7 @@ def by_level():
 
 
 def two_stages():
-    """A first NMS proposes boxes, a layer scores them with a background class, and a second NMS keeps 20."""
+    """A first NMS proposes boxes, a layer scores them, a second NMS keeps 20, and another layer follows."""
     end = Ending()
     proposed = end.nms(end.boxes, end.scores.max(2).transpose(0, 2, 1), 40, 0.7).take(2, 1)
     boxes, features = end.boxes.take(proposed, 1), end.scores.take(0).take(proposed)
@@ -198,7 +198,8 @@ def two_stages():
     kept = end.nms(boxes, scores, 100, 0.5, 0.2)
     best, order = end.g.op_outputs("TopK", 2, scores.apply("GatherND", kept), end.g.smaller(20, kept.dim(0)))
     kept = kept.take(order)
-    return end.model(boxes=boxes.apply("GatherND", kept.take([0, 2], 1)), labels=kept.take(1, 1) + 1, scores=best)
+    boxes = boxes.apply("GatherND", kept.take([0, 2], 1))
+    return end.model(boxes=boxes, labels=kept.take(1, 1) + 1, scores=best, masks=boxes @ weights)
 
 
 def plugin(op_type="EfficientNMS_TRT", centres=False, **attributes):

@@ -123,7 +123,9 @@ def test_a_plugin_that_cannot_be_read_is_named():
 def test_two_stages_keep_their_nms_and_take_stricter_options():
     model = endings.two_stages()
     theirs = stacked(runner(model)(images=IMAGE))
-    assert_same_rows(detections(nms_onnx.append(model)), theirs)
+    result = nms_onnx.append(model)
+    assert_same_rows(detections(result), theirs)
+    assert "'masks'" in result.notes[0]
     assert_same_rows(detections(nms_onnx.inspect(model, conf=0.4)), theirs, conf=0.4)
     assert len(detections(nms_onnx.inspect(model, iou=0.1))) < len(theirs)
 

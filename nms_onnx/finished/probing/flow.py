@@ -31,8 +31,8 @@ class Flow:
             for name in topology.reads(node):
                 self._readers[name].append(node)
         self.live = self.downstream([value.name for value in required_inputs(model)], not_through=_SHAPES)
-        layers = [node.output[0] for node in self.nodes if self._has_weights(node)]
-        self.body = topology.upstream(self.made_by, layers)
+        self.layers = {node.output[0] for node in self.nodes if self._has_weights(node)}
+        self.body = topology.upstream(self.made_by, self.layers)
         self.tail = [node for node in self.nodes if self.body.isdisjoint(node.output)]
 
     def downstream(self, names: Iterable[str], not_through: Collection[str] = ()) -> set[str]:
@@ -79,8 +79,7 @@ class Flow:
     @cached_property
     def has_two_stages(self) -> bool:
         """Whether layers with weights work on what an NMS has kept."""
-        early = [node for node in self.nodes if self.body.intersection(node.output)]
-        return any(inner.op_type == NMS for node in early for inner in within(node))
+        return any(holds_nms(node) for node in self.nodes if self.body.intersection(node.output))
 
     @cached_property
     def has_queries(self) -> bool:
@@ -109,6 +108,10 @@ class Flow:
     def _has_weights(self, node: NodeProto) -> bool:
         is_layer = node.op_type in _CONVOLUTIONS or node.op_type in _PRODUCTS
         return is_layer and node.output[0] in self.live and not self._multiplies_activations(node)
+
+
+def holds_nms(node: NodeProto) -> bool:
+    return any(inner.op_type == NMS for inner in within(node))
 
 
 def within(node: NodeProto) -> Iterator[NodeProto]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.finished.probing.flow import NMS, within
+from nms_onnx.finished.probing.flow import holds_nms, within
 from nms_onnx.finished.probing.hoisting import cuts_rows
 from nms_onnx.finished.probing.rows import Rows
 from nms_onnx.finished.probing.trial import Trial
@@ -126,7 +126,7 @@ def own_iou(trial: Trial) -> float | None:
 def own_cap(trial: Trial, returned: int) -> int | None:
     """The most rows that the model returns: the lowest cap in its last step that lets `returned` rows through."""
     flow = trial.flow
-    last = [node for node in flow.choosers if any(inner.op_type == NMS for inner in within(node))] or flow.choosers
+    last = [node for node in flow.choosers if holds_nms(node)] or flow.choosers
     after = flow.downstream(name for node in last for name in node.output)
     names = [node.input[2] for node in flow.suppressors if len(node.input) > 2 and not _is_by_class(trial, node)]
     for node in flow.tail:
