@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nms_onnx.finished.probing.checking import Agreement
-from nms_onnx.finished.probing.rows import Rows
+from nms_onnx.finished.probing.checking import Tally
+from nms_onnx.finished.probing.rows import OwnRows
 from nms_onnx.finished.probing.rules import OwnRules
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir.editor import Editor
@@ -19,8 +19,8 @@ class Cut:
     rules: OwnRules
     notes: list[str]
     needs_nms: bool = False
-    read: Callable[[Feeds], Rows] | None = None  # the original's own detections, in pixels, from its outputs
-    agreed: Agreement | None = None  # with them, on planted scores
+    read: Callable[[Feeds], OwnRows] | None = None  # the original's own detections, in pixels, from its outputs
+    agreed: Tally | None = None  # with them, on planted scores
     kept: KeptSelection | None = None
 
 

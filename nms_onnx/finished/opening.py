@@ -52,7 +52,7 @@ def reopen(
     if cut is None:
         return None
     cut.editor.metadata.pop("end2end", None)  # it is about the outputs that are gone
-    return Reopened(found.with_proto(cut.editor.finish()), _finding(trial, cut), [*notes, *cut.notes], cut, trial)
+    return Reopened(trial.host.with_proto(cut.editor.finish()), _finding(trial, cut), [*notes, *cut.notes], cut, trial)
 
 
 def _trial(found: Host, settings: Settings, notes: list[str]) -> Trial:

@@ -9,7 +9,7 @@ from nms_onnx.finished.origins import Origins
 from nms_onnx.finished.probing.boxes import box_form, in_pixels
 from nms_onnx.finished.probing.checking import on_planted_pairs
 from nms_onnx.finished.probing.hoisting import Table, find_tables
-from nms_onnx.finished.probing.rows import Rows
+from nms_onnx.finished.probing.rows import OwnRows
 from nms_onnx.finished.probing.rules import Harness, find_rules, repeats_boxes
 from nms_onnx.finished.probing.scores import dense_scores
 from nms_onnx.finished.probing.trial import Trial, Unreadable
@@ -30,7 +30,7 @@ def replace_selection(trial: Trial) -> Cut:
     notes = left_out_note(origins.unread_outputs(with_extras=head.task.extra is not None))
     notes += feed_from_graph(trial, editor, sizes)
 
-    def read(outputs: Feeds) -> Rows:
+    def read(outputs: Feeds) -> OwnRows:
         rows = origins.layout.read(outputs)
         if rotated or not len(rows.boxes):
             return rows

@@ -96,7 +96,7 @@ def _crowd(trial: Trial, names: list[str], scores: np.ndarray) -> Feeds:
 
 def _layout(scores: list[Column], outputs: Feeds) -> RowLayout:
     if not scores:
-        raise Unreadable("nothing in its outputs shows which values are the scores")
+        raise Unreadable("on a test picture, nothing in its outputs shows which values are the scores")
     score = scores[0]
     label = class_column(score, outputs)
     real = score.read(outputs) > 0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.finished.probing.rows import MARK_TOLERANCE, Rows
+from nms_onnx.finished.probing.rows import MARK_TOLERANCE, OwnRows
 from nms_onnx.finished.probing.rules import Harness, OwnRules
 from nms_onnx.reference import confidence_filter, greedy_nms
 from nms_onnx.spec.settings import Settings
@@ -13,7 +13,7 @@ _LOWEST_COMPARED = 0.05  # below this, a file's shortlists by class or by level 
 _LEAST_AGREEMENT = 0.9  # NMS in the file may round an overlap at the threshold the other way, or break ties otherwise
 
 
-class Agreement(NamedTuple):
+class Tally(NamedTuple):
     same: int = 0
     total: int = 0  # on the side that has more
 
@@ -24,11 +24,11 @@ class Agreement(NamedTuple):
             and (self.same or not self.total) > 0
         )
 
-    def plus(self, other: "Agreement") -> "Agreement":
-        return Agreement(self.same + other.same, self.total + other.total)
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(self.same + other.same, self.total + other.total)
 
 
-def agreement(theirs: Rows, boxes: np.ndarray, scores: np.ndarray, rules: OwnRules) -> Agreement:
+def agreement(theirs: OwnRows, boxes: np.ndarray, scores: np.ndarray, rules: OwnRules) -> Tally:
     """`theirs` has corners in pixels, or a rotated box's first four values, as `boxes` [N,4 or 5] has."""
     floor = max(rules.conf or 0, _LOWEST_COMPARED)
     ours = _selected(boxes, scores, rules, floor)
@@ -40,10 +40,10 @@ def agreement(theirs: Rows, boxes: np.ndarray, scores: np.ndarray, rules: OwnRul
     missed = ~close.any(axis=1) & (theirs.scores > floor + MARK_TOLERANCE)
     added = ~close.any(axis=0) & (ours.scores > floor + MARK_TOLERANCE)
     same = int(close.any(axis=0).sum())
-    return Agreement(same, same + int(max(missed.sum(), added.sum())))
+    return Tally(same, same + int(max(missed.sum(), added.sum())))
 
 
-def _selected(boxes: np.ndarray, scores: np.ndarray, rules: OwnRules, conf: float) -> Rows:
+def _selected(boxes: np.ndarray, scores: np.ndarray, rules: OwnRules, conf: float) -> OwnRows:
     found = confidence_filter(boxes, scores, Settings(conf=conf, multi_label=rules.multi_label))
     order = np.argsort(-found.scores, kind="stable")
     if rules.iou is not None:
@@ -54,12 +54,12 @@ def _selected(boxes: np.ndarray, scores: np.ndarray, rules: OwnRules, conf: floa
         classes = found.classes[order]
         order = order[np.tril(classes[:, None] == classes).sum(axis=1) <= rules.per_class]
     kept = found.take(order[: rules.max_det])
-    return Rows(boxes[kept.box_index], kept.scores, kept.classes)
+    return OwnRows(boxes[kept.box_index], kept.scores, kept.classes)
 
 
-def on_planted_pairs(harness: Harness, rules: OwnRules) -> Agreement:
+def on_planted_pairs(harness: Harness, rules: OwnRules) -> Tally:
     """On pairs of boxes that overlap by more or less than the threshold, in one class or in two."""
-    total, random = Agreement(), harness.random
+    total, random = Tally(), harness.random
     for _ in range(6):
         scores = np.zeros((len(harness.boxes), harness.classes.stop), np.float32)
         values = iter(random.permutation(np.arange(40, 255, 2)) / 256)

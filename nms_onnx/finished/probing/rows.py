@@ -26,15 +26,15 @@ class Column:
         return outputs[self.output].reshape(-1, self.width)[:, self.index].astype(np.float32)
 
 
-class Rows(NamedTuple):
+class OwnRows(NamedTuple):
     boxes: np.ndarray  # [R,4], in the model's own form
     scores: np.ndarray
     classes: np.ndarray
 
-    def distinct(self) -> "Rows":
+    def distinct(self) -> "OwnRows":
         """Each row once, where a batch holds the same image several times."""
         first = np.unique(np.column_stack(self), axis=0, return_index=True)[1]
-        return Rows(self.boxes[first], self.scores[first], self.classes[first])
+        return OwnRows(self.boxes[first], self.scores[first], self.classes[first])
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class RowLayout:
     label: Column | None
     box: tuple[Column, ...]
 
-    def read(self, outputs: Feeds, above: float = 1e-9) -> Rows:
+    def read(self, outputs: Feeds, above: float = 1e-9) -> OwnRows:
         """The rows whose score is above a threshold, which leaves out padding."""
         scores = self.score.read(outputs)
         classes = self.label.read(outputs) if self.label else np.zeros(len(scores))
         boxes = np.stack([column.read(outputs) for column in self.box], axis=1)
         real = scores > above
-        return Rows(boxes[real], scores[real], classes[real].astype(np.int64))
+        return OwnRows(boxes[real], scores[real], classes[real].astype(np.int64))
 
 
 def columns_beside(score: Column, outputs: Feeds) -> list[Column]:

@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from nms_onnx.finished.probing.flow import holds_nms, within
 from nms_onnx.finished.probing.hoisting import cuts_rows
-from nms_onnx.finished.probing.rows import Rows
+from nms_onnx.finished.probing.rows import OwnRows
 from nms_onnx.finished.probing.trial import Trial
 from nms_onnx.ir import topology
 from nms_onnx.reference import iou, probiou
@@ -46,7 +46,7 @@ class OwnRules:
 class Harness:
     """A model's selection, ready to have scores planted. Classes are numbered as the model returns them."""
 
-    respond: Callable[[Planted], Rows]
+    respond: Callable[[Planted], OwnRows]
     boxes: np.ndarray  # [N,4] corners or [N,5] rotated, in pixels
     classes: range
     survivor: int  # a box that is known to come through

@@ -67,7 +67,7 @@ class Trial:
     def constant(self, name: str) -> np.ndarray | None:
         """The value of a tensor that no pixel changes, also inside an If or a Loop."""
         if name in self._weights:
-            return numpy_helper.to_array(self._weights[name])
+            return self.host.array(self._weights[name])
         if name in self.values:
             return None if name in self.flow.live else self.values[name]
         node = self._made_anywhere.get(name)
