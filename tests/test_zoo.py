@@ -62,7 +62,7 @@ def opencv_input(photo, steps, size):
 @pytest.mark.parametrize("name", [name for name in DETECTORS if name != "yolov8n_qdq_320"])  # it has none as found
 def test_reproduces_the_expected_detections(zoo, name):
     expected = json.loads((zoo / "expected.json").read_text())[name]
-    result = nms_onnx.inspect(path_of(zoo, name), head=ZOO_HEADS.get(name), conf=0.4)
+    result = nms_onnx.inspect(path_of(zoo, name), head=ZOO_HEADS.get(name), conf=0.4, dequantise=False)
     run, network = runner(result.model), result.record.input
     pixels, score = (1.0, 0.003) if network.dtype == "float16" else (0.11, 0.0011)
     for file, rows in expected.items():
@@ -110,7 +110,7 @@ def test_equals_the_reference_on_photos(zoo, coco, name):
 
 
 def test_the_dynamic_file_at_several_batches_and_sizes(zoo, coco):
-    result = nms_onnx.inspect(path_of(zoo, "yolov8n_fp32_dynamic"))
+    result = nms_onnx.inspect(path_of(zoo, "yolov8n_fp32_dynamic"), trim_padding=False)
     runs = runner(path_of(zoo, "yolov8n_fp32_dynamic")), runner(result.model)
     tensors = [preprocess(read_photo(path), result.head.preprocessing, result.record.input)[0] for path in coco[:3]]
     for batch in (1, 2, 3):

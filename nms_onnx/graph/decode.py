@@ -99,6 +99,10 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
             return values * (g.concat([unit, unit], 1) if isinstance(unit, Tensor) else unit)
         case "top-left":
             return g.concat([first * unit, first * unit + second * unit], 1)
+        case "distances" if head.task.rotated:  # the sides are measured along the box's own axes
+            middle, angle = (second - first) * 0.5, _radians(head, read("angle"))
+            at_right_angles = middle.take([1, 0], 1) * np.array([-1, 1], np.float32)
+            shift, size = middle * angle.apply("Cos") + at_right_angles * angle.apply("Sin"), (first + second) * unit
         case "distances":
             return g.concat([origin - first * unit, origin + second * unit], 1)
         case "centre" | "shifted":
@@ -114,8 +118,14 @@ def _boxes(head: Head, read: Callable[[Field], Tensor], origin: Any, unit: Any, 
             shift, size = first.apply("Tanh"), second.apply("Sigmoid") * image
     centre = shift * unit + origin
     if head.task.rotated:
-        return g.concat([centre, size, read("angle")], 1)
+        return g.concat([centre, size, _radians(head, read("angle"))], 1)
     return g.concat([centre - size * 0.5, centre + size * 0.5], 1)
+
+
+def _radians(head: Head, values: Tensor) -> Tensor:
+    if head.boxes.angle == "radians":
+        return values
+    return ((values.apply("Sigmoid") if head.boxes.angle == "logit" else values) - 0.25) * float(np.pi)
 
 
 def _keypoint_frame(head: Head, prior: Any, image: Tensor, boxes: Tensor) -> tuple[Any, Any]:

@@ -97,8 +97,8 @@ def check_extras(head: Head, probe: Probe, trace: Trace) -> None:
     if head.task.rotated:
         angle = trace.outputs.values(head, "angle")
         is_class_id = not (trace.varied.few(head, "angle") % 1).any()
-        if trace.varies(angle[:, 0]) or within_unit(angle).all() or is_class_id:
-            problem = f"{describe_field(head, probe, 'angle')} holds no angle in radians"
+        if trace.varies(angle[:, 0]) or within_unit(angle).all() != (head.boxes.angle == "share") or is_class_id:
+            problem = f"{describe_field(head, probe, 'angle')} holds no angle as {head.boxes.angle!r}"
             raise Mismatch("outputs.fields", problem, Stage.EXTRAS)
     if head.task.has_masks and trace.sigmoid_source(trace.outputs.few(head, "masks")).min() >= 0:
         problem = f"{describe_field(head, probe, 'masks')} holds probabilities, not mask coefficients"

@@ -75,6 +75,7 @@ class Matcher:
 
     def first_fit(self, forms: list[Form]) -> Finding:
         """The first of `forms` that fits. Otherwise this raises the Mismatch that came closest."""
+        forms = sorted(forms, key=lambda form: form.head.task.name != self.metadata.get("task"))
         try:
             return self._first_form(forms, self.probe.outputs)
         except Mismatch as mismatch:

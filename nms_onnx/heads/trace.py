@@ -6,7 +6,6 @@ grid added to it. Weights play no part, so trained, untrained and quantised mode
 """
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,8 +16,9 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.heads.sample import Sample
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe, run
-from nms_onnx.host.quantised import QUANTISERS, Operand, dequantiser, is_fused, unfused
+from nms_onnx.host.quantised import QUANTISERS, Operand, float_form, is_fused, operands
 from nms_onnx.ir import topology
+from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.reference.decode import sigmoid
 
@@ -123,8 +123,7 @@ def trace(probe: Probe) -> Trace | None:
 
 def _tail_model(probe: Probe, nodes: list[NodeProto], cuts: Mapping[str, type], read: set[str]) -> ModelProto:
     editor = Editor(probe.host.proto)
-    editor.nodes = [deepcopy(node) for node in _unquantised(probe, nodes)]
-    editor.made_by = topology.producers(editor.nodes)
+    _unquantise(editor, probe, nodes)
     for name, dtype in cuts.items():
         editor.cut(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
     for name in read & (probe.runs[0].values.keys() - probe.live):
@@ -133,21 +132,23 @@ def _tail_model(probe: Probe, nodes: list[NodeProto], cuts: Mapping[str, type], 
     return editor.finish(drop_unused_inputs=True)
 
 
-def _unquantised(probe: Probe, nodes: list[NodeProto]) -> list[NodeProto]:
-    """The nodes with every value that depends on the image left in float, since rounding would blur the constants."""
-    made: dict[str, NodeProto] = {}
+def _unquantise(editor: Editor, probe: Probe, nodes: list[NodeProto]) -> None:
+    """Leave every value that depends on the image in float, since rounding would blur the constants."""
 
-    def as_float(operand: Operand) -> str:
-        node = dequantiser(operand)
-        return operand[0] if operand[0] in probe.live else made.setdefault(node.output[0], node).output[0]
+    def as_float(operand: Operand) -> Tensor:
+        name, scale, zero = (editor.tensor(each) if each else None for each in operand)
+        return (
+            editor.tensor(operand[0])
+            if operand[0] in probe.live
+            else editor.g.op("DequantizeLinear", name, scale, zero)
+        )
 
     for node in nodes:
         if is_fused(node):
-            node = unfused(node, as_float, node.output[0])
+            op_type, options = float_form(node)
+            editor.replace(node.output[0], editor.g.op(op_type, *map(as_float, operands(node)), **options))
         elif node.op_type in QUANTISERS and node.input[0] in probe.live:
-            node = helper.make_node("Identity", node.input[:1], node.output)
-        made[node.output[0]] = node
-    return list(made.values())
+            editor.replace(node.output[0], editor.tensor(node.input[0]).apply("Identity"))
 
 
 def _nearest(values: np.ndarray, known: np.ndarray) -> np.ndarray:

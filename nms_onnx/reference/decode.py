@@ -115,6 +115,10 @@ def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -
             return np.hstack([first * unit, second * unit])
         case "top-left":
             return np.hstack([first * unit, (first + second) * unit])
+        case "distances" if "angle" in raw:  # the sides are measured along the box's own axes
+            (x, y), angle = ((second - first) / 2).T, _radians(head, raw["angle"][:, 0])
+            turned = np.column_stack([x * np.cos(angle) - y * np.sin(angle), x * np.sin(angle) + y * np.cos(angle)])
+            centre, extent = origin + turned * unit, (first + second) * unit
         case "distances":
             return np.hstack([origin - first * unit, origin + second * unit])
         case "centre" | "shifted":
@@ -130,8 +134,14 @@ def _boxes(head: Head, raw: Mapping[Field, np.ndarray], size: tuple[int, int]) -
         case "fastestdet":
             centre, extent = origin + np.tanh(first) * unit, sigmoid(second) * np.array(size, np.float32)
     if "angle" in raw:
-        return np.hstack([centre, extent, raw["angle"]])
+        return np.hstack([centre, extent, _radians(head, raw["angle"])])
     return np.hstack([centre - extent / 2, centre + extent / 2])
+
+
+def _radians(head: Head, values: np.ndarray) -> np.ndarray:
+    if head.boxes.angle == "radians":
+        return values
+    return ((sigmoid(values) if head.boxes.angle == "logit" else values) - 0.25) * np.pi
 
 
 def _keypoints(head: Head, values: np.ndarray, boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:

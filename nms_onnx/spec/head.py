@@ -87,6 +87,7 @@ class Boxes(Section, frozen=True):
     units: Literal["pixels", "fractions"] = "pixels"
     bins: Annotated[int, Meta(ge=1, le=256)] = 1
     variances: tuple[Positive, Positive] = (1.0, 1.0)
+    angle: Literal["radians", "share", "logit"] = "radians"
     clip: bool = False  # to the input, before overlaps are measured
 
 
@@ -176,8 +177,8 @@ class Head(Section, frozen=True):
 
     def _check_formulas(self) -> None:
         boxes, grid, points = self.boxes, self.grid, self.keypoints.coding if self.task.has_keypoints else None
-        if self.task.rotated and (boxes.coding != "centre" or boxes.clip):
-            raise ValueError("an 'angle' needs boxes.coding = 'centre', and no boxes.clip")
+        if self.task.rotated and (boxes.coding not in ("centre", "distances") or boxes.clip):
+            raise ValueError("an 'angle' needs boxes.coding = 'centre' or 'distances', and no boxes.clip")
         if points == "as-box" and boxes.coding in (*SQUASHED, "fastestdet"):
             raise ValueError(f"boxes.coding = {boxes.coding!r} has no keypoint formula. Set keypoints.coding")
         if points in ("doubled", "anchor") and not self.has_grid:

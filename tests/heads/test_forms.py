@@ -120,6 +120,7 @@ def test_raw_maps_with_decoded_keypoints():
     ("model", "head"),
     [
         (lambda: raw_yolo(joined, extra=15), None),
+        (lambda: raw_yolo(joined, extra=1), "yolov8-raw"),
         (lambda: raw_yolo(rockchip_pose, extra=15), None),
         (lambda: raw_yolo(rockchip, 1, extra=6, prototypes=True), "yolo26-raw"),
         (lambda: builders.yolov5(11, raw=True), "yolov5-face-raw"),
@@ -145,9 +146,21 @@ def test_keypoints_that_can_be_counted_in_two_ways_need_the_metadata_or_a_head_f
     assert found(raw_yolo(joined, extra=12), {"base": "yolov8-raw", "keypoints": {"count": 6}}).keypoints.values == 2
 
 
-def test_classes_and_an_angle_are_not_keypoints_and_a_class():
-    with pytest.raises(UnknownHead, match="no family"):
-        found(raw_yolo(apart, classes=15, extra=1))
+def rockchip_rotated(net, levels):
+    angles = net.g.concat([maps[2].reshape(1, 1, -1) for maps in levels], 2).apply("Sigmoid")
+    return [*joined(net, [maps[:2] for maps in levels]), angles]
+
+
+@pytest.mark.parametrize("arrange", [joined, apart, rockchip_rotated])
+def test_classes_and_an_angle_are_not_keypoints_and_a_class(arrange):
+    model = raw_yolo(apart, classes=15, extra=1)
+    upright = decoded(raw_yolo(lambda net, levels: apart(net, [maps[:2] for maps in levels]), classes=15, extra=1))
+    logit = runner(model)(images=IMAGE)["output2"][0, 0, 0, 0]
+    angle, (x1, y1, x2, y2) = (1 / (1 + np.exp(-logit)) - 0.25) * np.pi, upright.boxes[0]
+    centre = 4 + 4j + complex((x1 + x2) / 2 - 4, (y1 + y2) / 2 - 4) * np.exp(1j * angle)  # turned about its cell
+    rotated = decoded(raw_yolo(arrange, classes=15, extra=1), "yolov8-raw")
+    np.testing.assert_allclose(rotated.boxes[0], [centre.real, centre.imag, x2 - x1, y2 - y1, angle], atol=1e-3)
+    np.testing.assert_allclose(rotated.scores, upright.scores)
 
 
 def test_the_class_map_is_the_one_that_finds_nothing_in_noise():
