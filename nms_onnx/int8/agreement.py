@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from nms_onnx.base.progress import track
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.loading import Host
-from nms_onnx.media.photos import read_photo
+from nms_onnx.int8.photos import as_seen
+from nms_onnx.media.sources import Source
 from nms_onnx.reference import iou, probiou
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
@@ -57,6 +57,7 @@ class Judged:
 
     def __init__(self, host: Host, record: Record, original: Host) -> None:
         assert record.input is not None
+        self.settings = record.settings
         self._detector = Detector(
             with_confidence(host.proto, record, CONFIDENCE).SerializeToString(),
             feeds=other_feeds(original.proto, record.input.batch or 1),
@@ -68,10 +69,10 @@ class Judged:
         return found[found.scores > CONFIDENCE]  # --class-conf may be lower
 
 
-def compare(float_model: Judged, int8_model: Judged, photos: Sequence[Path]) -> Agreement:
+def compare(float_model: Judged, int8_model: Judged, photos: Sequence[Source]) -> Agreement:
     totals = np.zeros(3, int)
     for photo in track(photos, "Comparing"):
-        pixels = read_photo(photo)
+        pixels = as_seen(photo, int8_model.settings)
         expected, got = float_model(pixels), int8_model(pixels)
         totals += len(expected), len(got), count_matches(expected, got)
     return Agreement(len(photos), *totals.tolist())
@@ -79,7 +80,8 @@ def compare(float_model: Judged, int8_model: Judged, photos: Sequence[Path]) -> 
 
 def count_matches(expected: Detections, got: Detections) -> int:
     """Each expected detection, best first, takes the free one of its class that it overlaps most."""
-    overlap, free = probiou if got.boxes.shape[1] == 5 else iou, np.ones(len(got), bool)
+    overlap = probiou if got.boxes.shape[1] == 5 else iou
+    free = np.ones(len(got), bool)
     for box, number in zip(expected.boxes, expected.classes, strict=True):
         overlaps = overlap(box, got.boxes) * (free & (got.classes == number))
         if overlaps.max(initial=0) >= _SAME_BOX:

@@ -1,23 +1,27 @@
 """Measuring a float host's tensors on photos, and choosing the range that each one's 256 steps cover."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.progress import track
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Probe, run
+from nms_onnx.int8.choice import REARRANGERS
+from nms_onnx.int8.photos import as_seen, centre_of
 from nms_onnx.ir import topology
-from nms_onnx.media.photos import read_photo
+from nms_onnx.ir.editor import Editor
+from nms_onnx.media.sources import Source
 from nms_onnx.runtime.intake import Intake
+from nms_onnx.spec.head import Preprocessing
+from nms_onnx.spec.settings import Settings
 
 _SILU_FLOOR = -6.0  # below it x * sigmoid(x) is within 0.015 of 0, so steps spent there are wasted
-_COPIERS = ("Concat", "Split", "MaxPool", "Resize", "Transpose", "Gather")
+_COPIERS = ("Concat", "Split", "MaxPool", "Resize", *REARRANGERS)
 
 
 class Calibration(NamedTuple):
@@ -25,12 +29,17 @@ class Calibration(NamedTuple):
     channel_means: dict[str, np.ndarray]  # of each convolution's input
 
 
-def calibrate(probe: Probe, nodes: Sequence[NodeProto], intake: Intake, photos: Sequence[Path]) -> Calibration:
+def calibrate(
+    probe: Probe, nodes: Sequence[NodeProto], steps: Preprocessing, settings: Settings, photos: Sequence[Source]
+) -> Calibration:
     """Ranges for what `nodes` read and write: the mean of each photo's extremes, which one outlier cannot stretch."""
+    intake = Intake(probe.network, steps, Settings(antialias=settings.antialias))
     tensors = {name: None for node in nodes for name in (*node.input, *node.output) if name in probe.live}
     convolved = {node.input[0]: None for node in nodes if node.op_type == "Conv"}
     taps = [(name, kind) for name in tensors for kind in ("ReduceMin", "ReduceMax")]
-    means = _mean_over_photos(probe, taps + [(name, "GlobalAveragePool") for name in convolved], intake, photos)
+    taps += [(name, "GlobalAveragePool") for name in convolved]
+    inputs = (intake.stack([intake.prepare(view)[0]]) for view in _views(photos, settings))
+    means = _means(probe, taps, inputs)
     ranges = {name: (means[name, "ReduceMin"].item(), means[name, "ReduceMax"].item()) for name in tensors}
     if broken := [name for name, extremes in ranges.items() if not np.isfinite(extremes).all()]:
         raise InputError(
@@ -46,23 +55,30 @@ def calibrate(probe: Probe, nodes: Sequence[NodeProto], intake: Intake, photos: 
     return Calibration(ranges, {name: means[name, "GlobalAveragePool"][0].ravel() for name in convolved})
 
 
-def _mean_over_photos(
-    probe: Probe, taps: Sequence[tuple[str, str]], intake: Intake, photos: Sequence[Path]
+def _views(photos: Sequence[Source], settings: Settings) -> Iterator[np.ndarray]:
+    """What the network is shown of each photo: the whole, and a tile if it detects in tiles."""
+    for photo in track(photos, "Calibrating"):
+        pixels = as_seen(photo, settings)
+        yield pixels
+        if settings.tile:
+            yield centre_of(pixels, settings.tile)
+
+
+def _means(
+    probe: Probe, taps: Sequence[tuple[str, str]], inputs: Iterable[np.ndarray]
 ) -> dict[tuple[str, str], np.ndarray]:
     """For each (tensor, operator), the operator's mean result. Only running sums are kept."""
-    host = probe.host.copy()
-    graph, labels = host.proto.graph, {tap: "{} ({})".format(*tap) for tap in taps}
-    graph.ClearField("output")
-    for (name, kind), label in labels.items():
-        graph.node.append(helper.make_node(kind, [name], [label]))
-        graph.output.add(name=label)
-    topology.prune(graph)
+    editor = Editor(probe.host.proto)
+    labels = {(name, kind): editor.tensor(name).apply(kind).name for name, kind in taps}
+    editor.set_outputs(labels.values())
+    host = probe.host.with_proto(editor.finish())
     session, others = host.session(optimise=False), other_feeds(host.proto, probe.network.batch or 1)
-    sums = dict.fromkeys(taps, np.zeros(()))
-    for photo in track(photos, "Calibrating"):
-        results = run(host, session, {intake.name: intake.stack([intake.prepare(read_photo(photo))[0]]), **others})
+    sums, count = dict.fromkeys(taps, np.zeros(())), 0
+    for tensor in inputs:
+        results = run(host, session, {probe.network.name: tensor, **others})
         sums = {tap: sums[tap] + results[label].astype(np.float64) for tap, label in labels.items()}
-    return {tap: total / len(photos) for tap, total in sums.items()}
+        count += 1
+    return {tap: total / count for tap, total in sums.items()}
 
 
 def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodeProto]) -> None:
@@ -80,7 +96,7 @@ def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodePr
 
 
 def _silu_inputs(probe: Probe) -> set[str]:
-    """The tensors x that nothing reads but x * sigmoid(x)."""
+    """The tensors x that nothing reads but x * sigmoid(x), and those that are only rearranged into them."""
     readers: dict[str, list[NodeProto]] = defaultdict(list)
     for node in probe.host.proto.graph.node:
         for name in topology.reads(node):
@@ -89,4 +105,8 @@ def _silu_inputs(probe: Probe) -> set[str]:
     for name, nodes in list(readers.items()):
         if [node.op_type for node in nodes] == ["Sigmoid", "Mul"] and readers[nodes[0].output[0]] == nodes[1:]:
             found.add(name)
+            source = probe.made_by.get(name)
+            while source is not None and source.op_type in REARRANGERS and len(readers[source.input[0]]) == 1:
+                found.add(source.input[0])
+                source = probe.made_by.get(source.input[0])
     return found

@@ -1,134 +1,126 @@
-"""Rewrites of a float host that keep its results, and suit the quantiser and the integer kernels."""
+"""Exact rewrites of a float network that suit ONNX Runtime's integer kernels on a CPU.
 
-from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
+Those kernels hold maps channels last. So the Transposes written here cancel, and the Reshapes copy nothing.
+"""
+
+from collections.abc import Collection, Sequence
 
 import numpy as np
-import onnx
-import onnxruntime as ort
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import NodeProto
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.sessions import CPU, reason
-from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
+from nms_onnx.ir.builder import Tensor
+from nms_onnx.passes.rewrites.rewriter import Convolution, Rewriter
+from nms_onnx.passes.runner import Rewritten
 
-_CHANNEL_BLOCK = 4  # the integer dot-product instructions take four input channels at a time
-
-
-def fold_constants(host: Host) -> Host:
-    """A copy with batch normalisation, scales and shifts inside the convolutions, and every constant a weight."""
-    with TemporaryDirectory(prefix="nms-onnx-") as folder:
-        options = ort.SessionOptions()
-        options.log_severity_level = 4  # fatal errors only
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # standard operators only
-        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        try:
-            ort.InferenceSession(host.proto.SerializeToString(), options, providers=[CPU])
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise InputError(
-                f"cannot simplify {host.label} for --int8: {reason(error)}\n"
-                f"Check that {Path(folder).parent} has room for a copy of the model."
-            ) from error
-        return with_nodes_of(host, onnx.load(options.optimized_model_filepath))
+_INPUT_BLOCK = 4  # the integer dot-product instructions take four input channels at a time,
+_OUTPUT_BLOCK = 16  # and fill a register with sixteen output channels
 
 
-def with_nodes_of(host: Host, rewritten: ModelProto) -> Host:
-    """A copy of `host` that computes as `rewritten` does, without the metadata and imports that tools leave behind."""
-    copy = host.copy()
-    graph = copy.proto.graph
-    del graph.node[:], graph.initializer[:]
-    graph.node.extend(rewritten.graph.node)
-    graph.initializer.extend(rewritten.graph.initializer)
-    topology.sort_nodes(graph)
-    topology.prune(graph)
-    return copy
+class ForIntegerKernels:
+    """A pass over the nodes that will be int8. `starts` then names new tensors whose nodes should be int8 too."""
+
+    def __init__(self, chosen: Sequence[NodeProto], scoring: Collection[str], whole_strides: bool) -> None:
+        """`scoring` are the last convolutions that stay dense. With `whole_strides`, no free size is an odd one."""
+        self._chosen = {node.output[0] for node in chosen}
+        self._scoring, self._whole_strides = scoring, whole_strides
+        self.starts: set[str] = set()
+
+    def __call__(self, probe: Probe) -> Rewritten | None:
+        m = Rewriter(probe.host.proto, probe)
+        for node in m.of_type("Conv", "Resize"):
+            name = node.output[0]
+            conv = m.convolution(node)
+            if conv is None:
+                if name in self._chosen and _repeats_cells(m, node):
+                    m.replace(name, _enlarged_by_gathering(m, node))
+            elif name in self._chosen and conv.groups == 1:
+                self._fill_blocks(m, conv)
+            elif name in self._scoring and node.input[0] in self._chosen:
+                self._as_matrix_product(m, conv)
+        return Rewritten(m.finish()) if m.g.nodes else None
+
+    def _fill_blocks(self, m: Rewriter, conv: Convolution) -> None:
+        outputs, inputs, _, width = conv.weights.shape
+        if width == 1 or (inputs % _INPUT_BLOCK == 0 and outputs >= _OUTPUT_BLOCK):
+            return
+        x = m.tensor(conv.node.input[0])
+        together = 2 * conv.options.get("strides", [1, 1])[1]  # input cells for two output cells
+        if together * inputs % _INPUT_BLOCK == 0 and self._can_pair(m.probe, conv, together):
+            first = x.transpose(0, 2, 3, 1)
+            m.replace(conv.node.output[0], _two_cells_at_once(m, conv, first, together))
+        elif inputs == 3:
+            # Unlike Pad, Gather is an operator that every release of ONNX Runtime runs on the integers themselves.
+            first = x.take([0, 1, 2, 2], 1)
+            weights = np.pad(conv.weights, [(0, 0), (0, 1), (0, 0), (0, 0)])
+            m.replace(conv.node.output[0], m.convolve(conv, first, weights, conv.bias))
+        else:
+            return
+        self.starts.add(first.name)
+
+    def _can_pair(self, probe: Probe, conv: Convolution, together: int) -> bool:
+        if max(conv.options.get("dilations", [1])) > 1 or conv.options.get("auto_pad", b"NOTSET") != b"NOTSET":
+            return False
+        network, first = probe.network, probe.runs[0]
+        before, after = first.shapes[conv.node.input[0]][3], first.shapes[conv.node.output[0]][3]
+        if before % together or after * together != before * 2:
+            return False
+        if not network.free_size:
+            return True
+        pixels = first.size[0] // before * together  # of the image, in `together` cells
+        strides = (network.size[0], network.stride or network.size[0])
+        return self._whole_strides and first.size[0] % before == 0 and not any(each % pixels for each in strides)
+
+    def _as_matrix_product(self, m: Rewriter, conv: Convolution) -> None:
+        """An integer MatMul can give floats, unlike an integer Conv, so the scores are not rounded."""
+        if conv.is_pointwise and len(conv.weights) >= _OUTPUT_BLOCK:
+            product = m.tensor(conv.node.input[0]).transpose(0, 2, 3, 1) @ conv.weights[:, :, 0, 0].T
+            bias = conv.bias.reshape(1, 1, 1, -1)  # with a plain vector, ONNX Runtime would make a float Gemm of both
+            m.replace(conv.node.output[0], (product + bias).transpose(0, 3, 1, 2))
+            self.starts.add(product.name)
 
 
-class Editor:
-    """Edits a graph in place, under names that are not taken."""
-
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.graph, self._taken = graph, topology.all_names(graph)
-        self.weights = {tensor.name: tensor for tensor in graph.initializer}
-
-    def new_name(self, stem: str) -> str:
-        name = topology.unused_name(stem, self._taken)
-        self._taken.add(name)
-        return name
-
-    def array(self, name: str) -> np.ndarray:
-        return numpy_helper.to_array(self.weights[name])
-
-    def constant(self, values: np.ndarray, stem: str) -> str:
-        name = self.new_name(stem)
-        self.graph.initializer.append(numpy_helper.from_array(values, name))
-        self.weights[name] = self.graph.initializer[-1]
-        return name
-
-    def give(self, node: NodeProto, index: int, values: np.ndarray) -> None:
-        """Make `values` an input of `node` alone. The constant that was there may have other readers."""
-        node.input.extend([""] * (index + 1 - len(node.input)))
-        node.input[index] = self.constant(values, f"{node.output[0]}/{node.op_type.lower()}_input_{index}_")
-
-
-def widen_stem(host: Host, image: str) -> str | None:
-    """Give the convolution that reads the image a fourth channel with zero weights, which halves its int8 time.
-
-    Returns the widened image's name, if there is such a convolution.
-    """
-    editor = Editor(host.proto.graph)
-    readers = [node for node in editor.graph.node if image in node.input and node.op_type == "Conv"]
-    if len(readers) != 1 or readers[0].input[1] not in editor.weights:
-        return None
-    stem, weights = readers[0], editor.array(readers[0].input[1])
-    if weights.ndim != 4 or weights.shape[1] != 3 or topology.attributes(stem).get("group", 1) != 1:
-        return None
-    editor.give(stem, 1, np.pad(weights, [(0, 0), (0, _CHANNEL_BLOCK - 3), (0, 0), (0, 0)]))
-    # Unlike Pad, Gather is an operator that every release of ONNX Runtime runs on the integers themselves.
-    channels = editor.constant(np.arange(_CHANNEL_BLOCK, dtype=np.int64).clip(max=2), f"{image}/channels")
-    stem.input[0] = widened = editor.new_name(f"{image}/widened")
-    editor.graph.node.insert(0, helper.make_node("Gather", [image, channels], [widened], axis=1))
-    return widened
-
-
-def upsample_by_gathering(probe: Probe, nodes: Sequence[NodeProto]) -> bool:
-    """Replace each Resize among `nodes` that repeats cells with Gathers, and say whether there was one.
-
-    Integer maps are held channels last. There Resize copies a byte at a time, and Gather a whole cell or row.
-    """
-    editor = Editor(probe.host.proto.graph)
-    resizes = [node for node in nodes if _repeats_cells(probe, node)]
-    for node in resizes:
-        before, after, result = probe.shape(node.input[0]), probe.shape(node.output[0]), node.output[0]
-        names = [editor.new_name(f"{result}/{step}") for step in ("channels_last", "columns", "rows")]
-        added = [helper.make_node("Transpose", node.input[:1], names[:1], perm=[0, 2, 3, 1])]
-        for source, target, axis in ((names[0], names[1], 2), (names[1], names[2], 1)):
-            index = np.arange(before[axis + 1], dtype=np.int64).repeat(after[axis + 1] // before[axis + 1])
-            added.append(
-                helper.make_node("Gather", [source, editor.constant(index, f"{target}_index")], [target], axis=axis)
-            )
-        node.CopyFrom(helper.make_node("Transpose", names[2:], [result], node.name, perm=[0, 3, 1, 2]))
-        editor.graph.node.extend(added)
-    if resizes:
-        topology.sort_nodes(editor.graph)
-        topology.prune(editor.graph)
-    return bool(resizes)
-
-
-def _repeats_cells(probe: Probe, node: NodeProto) -> bool:
-    """Whether `node` doubles a map of fixed size, or multiplies it by another whole number, as PyTorch exports that."""
-    if node.op_type != "Resize" or probe.network.free_size:
-        return False
-    options, before, after = topology.attributes(node), probe.shape(node.input[0]), probe.shape(node.output[0])
-    modes = [options.get(key) for key in ("coordinate_transformation_mode", "nearest_mode")]
-    scales = probe.constant(node.input[2]) if any(node.input[2:3]) else None
-    return (
-        options.get("mode", b"nearest") == b"nearest"
-        and modes == [b"asymmetric", b"floor"]
-        and (len(before), before[:2]) == (4, after[:2])
-        and not np.remainder(after, before).any()
-        and (scales is None or not (scales % 1).any())
+def _two_cells_at_once(m: Rewriter, conv: Convolution, channels_last: Tensor, together: int) -> Tensor:
+    """The convolution on a map whose rows are read `together` cells at a time, which gives two cells at a time."""
+    outputs, inputs, height, width = conv.weights.shape
+    top, left, bottom, _ = conv.options.get("pads", [0, 0, 0, 0])
+    stride, before = together // 2, -(-left // together)
+    first = before * together - left  # where the first cell's kernel starts
+    taps = -(-(first + stride + width) // together)
+    wide = np.zeros((2, outputs, inputs, height, taps * together), conv.weights.dtype)
+    wide[0, ..., first : first + width] = conv.weights
+    wide[1, ..., first + stride : first + stride + width] = conv.weights
+    by_cell = wide.reshape(2 * outputs, inputs, height, taps, together).transpose(0, 4, 1, 2, 3)
+    paired = m.convolve(
+        conv,
+        channels_last.reshape(0, 0, -1, together * inputs).transpose(0, 3, 1, 2),
+        by_cell.reshape(2 * outputs, together * inputs, height, taps),
+        np.tile(conv.bias, 2),
+        kernel_shape=None,
+        strides=[conv.options.get("strides", [1, 1])[0], 1],
+        pads=[top, before, bottom, taps - 1 - before],
     )
+    return paired.transpose(0, 2, 3, 1).reshape(0, 0, -1, outputs).transpose(0, 3, 1, 2)
+
+
+def _enlarged_by_gathering(m: Rewriter, resize: NodeProto) -> Tensor:
+    """Resize copies a byte at a time, and Gather a whole cell or row. No node here needs to know the map's size."""
+    (_, channels, height, width), after = m.probe.shape(resize.input[0]), m.probe.shape(resize.output[0])
+    cells = m.tensor(resize.input[0]).transpose(0, 2, 3, 1).reshape(0, 0, 0, 1, channels)
+    rows = cells.take([0] * (after[3] // width), 3).reshape(0, 0, 1, -1, channels)
+    repeated = rows.take([0] * (after[2] // height), 2).reshape(0, -1, 1, 0, 0)
+    return repeated.reshape(0, 0, -1, channels).transpose(0, 3, 1, 2)
+
+
+def _repeats_cells(m: Rewriter, node: NodeProto) -> bool:
+    """Whether `node` doubles a map, or multiplies it by another whole number, as PyTorch exports that."""
+    if node.op_type != "Resize" or len(m.probe.shape(node.input[0])) != 4:
+        return False
+    options = topology.attributes(node)
+    modes = [options.get(key) for key in ("coordinate_transformation_mode", "nearest_mode")]
+    if options.get("mode", b"nearest") != b"nearest" or modes != [b"asymmetric", b"floor"]:
+        return False
+    factors = {tuple(np.divide(run.shapes[node.output[0]], run.shapes[node.input[0]])) for run in m.probe.runs}
+    scales = m.given(node, 2, []) or list(min(factors))
+    return factors == {tuple(scales)} and scales[:2] == [1, 1] and not any(scale % 1 for scale in scales)

@@ -4,7 +4,6 @@ from functools import cache
 
 from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
-from nms_onnx.host.loading import Host
 from nms_onnx.host.quantised import QUANTISERS, float_form, is_fused, operand_of, operands
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
@@ -39,13 +38,6 @@ def with_scores_recovered(model: ModelProto) -> Rewritten | None:
     ]
     notes += [f"read the integer output {node.output[0]!r} before its last QuantizeLinear" for node in integers]
     return Rewritten(editor.finish(), notes)
-
-
-def recover_scores(host: Host, notes: list[str]) -> None:
-    repaired = with_scores_recovered(host.proto)
-    if repaired is not None:
-        host.proto.CopyFrom(repaired.model)
-        notes += repaired.notes
 
 
 def shared_step(graph: GraphProto, output: str) -> float:

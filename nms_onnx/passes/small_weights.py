@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, INT32
 from nms_onnx.ir.editor import Editor
 
@@ -27,6 +28,9 @@ class _Bytes(NamedTuple):
 def with_small_weights(model: ModelProto) -> ModelProto:
     """For a model that was made from an int8 file. No weight moves by more than float32's own rounding."""
     editor = Editor(model, "weights")
+    bodies = [body for node in editor.nodes for body in topology.subgraphs(node) if body.initializer]
+    for body in bodies:  # a tiled model keeps its network in a Loop
+        body.CopyFrom(with_small_weights(ModelProto(graph=body, opset_import=model.opset_import)).graph)
     names = dict.fromkeys(node.input[1] for node in editor.nodes if node.op_type in _PRODUCTS)
     for name in names:
         tensor = editor.weights.get(name)
@@ -37,7 +41,7 @@ def with_small_weights(model: ModelProto) -> ModelProto:
             # OpenVINO takes a direct Cast of bytes to float as leave to round the activations too.
             multiples = editor.g.constant(stored.counts).cast(INT32) + stored.lowest
             editor.replace(name, multiples.cast(FLOAT) * stored.step)
-    return editor.finish() if editor.g.nodes else model
+    return editor.finish() if editor.g.nodes or bodies else model
 
 
 def _as_bytes(weights: np.ndarray) -> Iterator[_Bytes]:

@@ -136,9 +136,15 @@ class Lowering:
         if len(set(grid.height)) == len(set(grid.width)) == 1:
             return MapSize(self.batch, grid.height[0], grid.width[0])
         if grid not in self._maps:
-            name = next(name for name, view in self.steps.views.items() if view.grid == grid and view.is_map)
-            return MapSize(self.batch, self.host_tensor(name).dim(2), self.host_tensor(name).dim(3))
+            name = self._map_to_measure(grid)
+            self.table(self._source(name)[0], self.steps.views[name])
         return MapSize(self.batch, self._maps[grid].dim(1), self._maps[grid].dim(2))
+
+    def _map_to_measure(self, grid: Map) -> str:
+        """The last map of this size that is computed anyway. A Shape inside the network would split fused layers."""
+        maps = [name for name, view in self.steps.views.items() if view.grid == grid and view.is_map]
+        computed = topology.upstream(self.steps.probe.made_by, self.host_reads)
+        return next((name for name in reversed(maps) if name in computed), maps[0])
 
     def _length(self, grid: Domain, factor: Factor) -> Dim:
         if isinstance(factor, int):

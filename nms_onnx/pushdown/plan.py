@@ -1,5 +1,6 @@
 """Deciding what moves behind the gate, and reporting it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nms_onnx.graph.appended import MakeReader, measure_extent
@@ -41,7 +42,10 @@ def plain_plan(failure: Exception) -> Plan:
     return Plan(Pushdown(False, f"left out, since only the plain graph verifies: {failure}", fell_back=True))
 
 
-def plan_pushdown(probe: Probe, head: Head, settings: Settings, costs: CostModel | None = None) -> Plan:
+def plan_pushdown(
+    probe: Probe, head: Head, settings: Settings, costs: CostModel | None = None, untouched: Collection[str] = ()
+) -> Plan:
+    """The tensors `untouched` stay as the network computes them."""
     if not settings.pushdown:
         return Plan(Pushdown(False, "off"))
     if settings.device.caps_candidates:
@@ -53,6 +57,7 @@ def plan_pushdown(probe: Probe, head: Head, settings: Settings, costs: CostModel
     power = head.scores.objectness_power if "objectness" in head.fields else head.scores.class_power
     threshold = min([settings.conf, *settings.class_conf.values()]) ** (1 / power)
     stop = Stopper(steps, next(iter(views.values())).grid, threshold, costs or assumed())
+    stop.dense |= set(untouched)
 
     def make_reader(g: Builder, probe: Probe, head: Head, extent: Extent) -> PushedReader:
         return PushedReader(g, probe, head, extent, steps, views, stop)

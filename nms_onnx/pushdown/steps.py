@@ -41,7 +41,7 @@ class Step:
     kernel: Kernel | None = None  # of a convolution
     levels: int = 0  # that it joins
     rounding: Rounding | None = None  # of a step that rounds to int8
-    rounds: "Step | None" = None  # the step whose result that is, if one step computes it
+    fused_with: "Step | None" = None  # the step before it, where one int8 kernel computes both
     # Emits [cells,1], at least the largest of some columns, where that is cheaper to find further up; or declines.
     largest: Callable[["Lowering", np.ndarray], Tensor | None] = lambda lowering, wanted: None
 

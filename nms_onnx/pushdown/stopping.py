@@ -28,8 +28,8 @@ class Stopper:
             return False
         if step.tensor in self.dense:
             return True
-        if step.rounds is not None:  # reading between an operator and its rounding would undo its int8 kernel
-            return step.rounds.emit is None or self(step.rounds, wanted, everywhere)
+        if step.fused_with is not None:  # reading between the two would undo their int8 kernel
+            return step.fused_with.emit is None or self(step.fused_with, wanted, everywhere)
         if step.kernel is None and not step.levels:
             return False
         if everywhere and step.kernel:  # split the convolution, so that only the gate's channels stay dense?
@@ -40,7 +40,7 @@ class Stopper:
         return step in self._too_small
 
     def reason(self, step: Step, needed_densely: bool) -> str:
-        step = step.rounds or step
+        step = step.fused_with or step
         if step.emit is None and not needed_densely:
             return self.steps.refusals.get(str(step.tensor), "it is an input")
         return NO_GAIN if step in self._too_small else SHARED

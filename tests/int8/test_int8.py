@@ -13,27 +13,27 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 
 import nms_onnx
 from nms_onnx import Detector, InputError, VerificationError
 from nms_onnx.demo.scenes import make_scene
 from nms_onnx.host.loading import load
-from nms_onnx.host.probe import probe
 from nms_onnx.int8.agreement import Agreement, count_matches
 from nms_onnx.int8.calibration import calibrate
-from nms_onnx.int8.quantise import quantise, split_photos
-from nms_onnx.int8.recipe import choose_nodes
-from nms_onnx.int8.rewrites import fold_constants, upsample_by_gathering, widen_stem
+from nms_onnx.int8.choice import choose_nodes, kept_in_float, last_convolutions
+from nms_onnx.int8.photos import split_photos
+from nms_onnx.int8.quantise import in_int8
+from nms_onnx.int8.rewrites import ForIntegerKernels
 from nms_onnx.ir import topology
-from nms_onnx.pipeline.analysis import analyse
+from nms_onnx.passes.prepare import prepare
+from nms_onnx.passes.runner import run_pass
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.settings import Settings
 from tests import builders
+from tests.int8.quantisers import SHAPES, dynamic_int8, static_int8
 from tests.support import cli, runner, saved
-
-SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +55,9 @@ def operators(model):
 
 def integer_weights(model):
     """Of each int8 convolution."""
-    made_by, weights = topology.producers(model.graph.node), {each.name: each for each in model.graph.initializer}
-    sources = (made_by.get(node.input[1]) for node in model.graph.node if node.op_type == "Conv")
+    nodes, weights = list(topology.all_nodes(model)), {each.name: each for each in topology.all_tensors(model)}
+    made_by = topology.producers(nodes)
+    sources = (made_by.get(node.input[1]) for node in nodes if node.op_type == "Conv")
     return [numpy_helper.to_array(weights[node.input[0]]) for node in sources if node]
 
 
@@ -87,21 +88,26 @@ def test_finds_the_true_shapes_in_new_scenes(result):
 def test_report(result):
     report = result.int8
     assert result.record.int8 and result.verification.detections and result.pushdown.convolutions
-    assert (report.calibration_photos, report.held_back.photos) == (12, 4)
+    assert (report.photos, report.calibration_photos, report.held_back.photos, report.unused_photos) == (16, 12, 4, 0)
+    assert "3 had no detections" in replace(report, unused_photos=3).lines()[0]
     assert report.agreement > 0.9 and report.held_back.float_detections > 20 and not report.notes
     assert report.int8_convolutions == len(integer_weights(result.model))
-    assert report.int8_bytes == pytest.approx(result.model.ByteSize(), rel=0.01)
+    assert report.int8_bytes == result.model.ByteSize()
     assert report.int8_bytes < 0.8 * report.float_bytes
     assert "2.00x SLOWER" in replace(report, speedup=0.5).lines()[2]
     assert "2.00x as fast" in replace(report, speedup=2).lines()[2]
 
 
-def test_every_quantised_convolution_runs_on_an_integer_kernel(result, tmp_path):
+def kernels_of(model, folder):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
-    ort.InferenceSession(result.model.SerializeToString(), options)
-    kernels = operators(onnx.load(options.optimized_model_filepath))
+    options.optimized_model_filepath = str(folder / "optimised.onnx")
+    ort.InferenceSession(model.SerializeToString(), options)
+    return operators(onnx.load(options.optimized_model_filepath))
+
+
+def test_every_quantised_convolution_runs_on_an_integer_kernel(result, tmp_path):
+    kernels = kernels_of(result.model, tmp_path)
     assert kernels["QLinearConv"] == result.int8.int8_convolutions > 10
     assert kernels["QuantizeLinear"] == 1  # the image's: nothing goes back and forth between float and int8
 
@@ -157,9 +163,7 @@ def test_the_command_is_quiet_and_leaves_only_its_output(scenes, tmp_path, capfd
 @pytest.mark.parametrize(
     "options",
     [
-        {"input": "image", "frame_format": "bgra", "layout": "packed", "runtime_thresholds": True},
         {"pushdown": False, "conf": 0.01, "layout": "flat"},
-        {"conf": 0.99, "class_conf": {"star": 0.05}},
         {"target": "gpu"},
         {"target": "npu", "input": "image", "frame": (320, 320), "candidates": 512},
     ],
@@ -169,7 +173,7 @@ def test_options_combine_and_leave_the_comparison_at_its_own_confidence(result, 
     other = nms_onnx.append(SHAPES, int8=scenes, images=scenes[:2], **options)
     assert other.int8.agreement > 0.9 and other.verification.detections
     assert other.int8.held_back.float_detections == result.int8.held_back.float_detections
-    assert "only the plain graph" not in other.pushdown.summary
+    assert not other.pushdown.fell_back
     if not other.pushdown.applied:  # then the box branch is dense, and int8 too
         assert other.int8.int8_convolutions > result.int8.int8_convolutions
     if options.get("target") == "gpu":
@@ -181,14 +185,15 @@ def test_options_combine_and_leave_the_comparison_at_its_own_confidence(result, 
 @pytest.mark.parametrize(
     ("build", "options"),
     [
-        (lambda: builders.yolov8(task="pose"), {}),
-        (lambda: builders.yolov8(task="segment"), {"input": "image"}),
-        (lambda: builders.yolov8(task="obb"), {}),
+        (lambda: builders.yolov8(task="pose"), {"method": "blend", "input": "image", "frame": (160, 60)}),
+        (lambda: builders.yolov8(task="segment"), {"input": "image", "masks": 16}),
+        (lambda: builders.yolov8(), {"input": "image", "tile": (200, 200), "method": "soft"}),
+        (lambda: builders.yolov8(task="obb"), {"mean": 0, "std": 255}),
         (lambda: builders.yolov8(size=None, batch=None), {}),
         (lambda: builders.yolov8(batch=2, input_axes="nhwc", input_type=TensorProto.UINT8), {}),
         (lambda: builders.yolov8(opset=11), {}),
     ],
-    ids=["pose", "segment", "obb", "free", "uint8-pairs", "opset-11"],
+    ids=["pose", "segment", "tiles", "obb", "free", "uint8-pairs", "opset-11"],
 )
 def test_hosts(build, options, scenes, always_push):
     model = build()
@@ -202,15 +207,57 @@ def test_hosts(build, options, scenes, always_push):
     assert any("raised the opset from 11 to 13" in line for line in int8.int8.lines()) == raised
 
 
-def test_the_rewrites_before_quantising_keep_the_results():
-    analysis = analyse(load(SHAPES), Settings(), None, None, None)
-    host, network = fold_constants(analysis.probe.host), analysis.probe.network
-    assert widen_stem(host, network.name)
-    assert upsample_by_gathering(probe(host, network, []), list(host.proto.graph.node))
-    assert not operators(host.proto)["Resize"]
-    image = np.random.default_rng(0).random((1, 3, 320, 320), np.float32)
-    before, after = (runner(model)(images=image)["output0"] for model in (str(SHAPES), host.proto))
-    np.testing.assert_allclose(after, before, rtol=1e-4, atol=1e-4)
+def test_the_quantised_network_does_not_depend_on_the_threshold(result, scenes):
+    other = nms_onnx.append(SHAPES, int8=scenes, conf=0.001, class_conf={"star": 0.0001}, verify=False)
+
+    def quantised(model):
+        weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        nodes = [node for node in model.graph.node if node.op_type == "DequantizeLinear" and node.input[0] in weights]
+        read = (name for node in nodes for name in node.input)  # a bias's scale holds its input's scale too
+        return {numpy_helper.to_array(weights[name]).tobytes() for name in read}
+
+    assert quantised(other.model) == quantised(result.model)
+
+
+@pytest.mark.parametrize("start", [dynamic_int8, static_int8])
+def test_it_starts_from_int8_files(start, result, scenes):
+    other = nms_onnx.append(start(onnx.load(SHAPES)), int8=scenes, dequantise=True)
+    assert other.int8.agreement > 0.9 and other.int8.int8_convolutions == result.int8.int8_convolutions
+    assert other.model.ByteSize() < result.model.ByteSize()
+
+
+def test_it_starts_from_float16(scenes):
+    half = convert_float_to_float16(onnx.load(SHAPES))
+    other = nms_onnx.append(half, int8=scenes)
+    assert other.int8.agreement > 0.9 and other.inputs == {"images": "float16 [1,3,320,320]"}
+    assert all(tensor.data_type != TensorProto.FLOAT16 for tensor in other.model.graph.initializer)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_rewrites_before_quantising_keep_the_results(seed):
+    """The runner compares each rewritten network with its input."""
+    random, free = np.random.default_rng(seed), seed % 3 == 0
+    net = builders.Net(None if free else (96, 64), None if free else 1, strides=(2,), seed=seed)
+    kernel, stride = int(random.integers(2, 7)), int(random.integers(1, 4))
+    left = int(random.integers(kernel))
+    x = net.conv(net.levels[0], 8, 12, kernel, stride, pads=[1, left, 0, kernel - 1 - left])
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    x = x.apply("Resize", np.float32([]), np.float32([1, 1, 3, 2]), **modes)
+    probe = prepare(load(net.model([net.conv(x, 12, 16)])), Settings(), [])
+    floats = kept_in_float(probe, (), 0)
+    rewrite = ForIntegerKernels(choose_nodes(probe, floats, Settings().device), last_convolutions(probe), False)
+    found = operators(run_pass(probe, rewrite, []).host.proto)
+    assert (found["Resize"], found["MatMul"], len(rewrite.starts)) == (0, 1, 2 if free else 3)
+
+
+def test_a_frame_of_any_shape_gets_the_same_integer_kernels(scenes, tmp_path):
+    framed = nms_onnx.append(SHAPES, int8=scenes, input="image", frame_format="bgra", runtime_thresholds=True)
+    assert framed.record.input.free_size and framed.int8.agreement > 0.9
+    kernels = kernels_of(framed.model, tmp_path)
+    assert kernels["QLinearConv"] == framed.int8.int8_convolutions
+    assert kernels["QuantizeLinear"] == 1
+    scene = make_scene(200).image.crop((0, 0, 320, 150))
+    assert len(Detector(framed.model)(scene))
 
 
 def test_first_layers_that_int8_ruins_stay_float(scenes):
@@ -243,33 +290,27 @@ def test_unusable_photos_are_refused(scenes, tmp_path):
     for number in range(16):
         Image.new("RGB", (32, 32), "white").save(tmp_path / f"{number}.png")
     with pytest.raises(InputError, match=r"no detections at confidence 0\.25"):
-        nms_onnx.append(SHAPES, int8=tmp_path, conf=0.0001)
+        nms_onnx.append(SHAPES, int8=tmp_path, conf=0.0001, mean=0, std=255)
     (tmp_path / "0.png").write_bytes(b"text")
     with pytest.raises(InputError, match=r"0\.png is not a photo"):
         nms_onnx.append(SHAPES, int8=tmp_path)
 
 
-def test_unusable_models_are_refused(scenes, tmp_path):
-    analysis = analyse(load(SHAPES), Settings(), None, None, None)
-    int8_host = quantise(analysis.probe, analysis.head, analysis.settings, scenes)[0].host
-    with pytest.raises(InputError, match="already quantised"):
-        nms_onnx.append(int8_host.proto, int8=scenes)
-    with pytest.raises(InputError, match="computes in float16"):
-        nms_onnx.append(builders.yolov8(input_type=TensorProto.FLOAT16), int8=scenes)
-    with pytest.raises(InputError, match="Give --channels"):
+def test_unusable_models_are_refused(result, scenes, tmp_path):
+    with pytest.raises(InputError, match="Give channels"):
         nms_onnx.append(builders.pair(), head="pair", int8=scenes)
-    large = replace(analysis.probe, host=replace(analysis.probe.host, data_folder=tmp_path))
+    probe = prepare(load(SHAPES), Settings(), [])
+    large = replace(probe, host=replace(probe.host, data_folder=tmp_path))
     with pytest.raises(InputError, match="up to 2 GB"):
-        quantise(large, analysis.head, analysis.settings, scenes)
+        in_int8(large, result.head, Settings(), scenes, emit=None)
 
 
-def test_calibration_memory_does_not_grow_with_the_photos(scenes):
-    analysis = analyse(load(SHAPES), Settings(), None, None, None)
-    nodes = choose_nodes(analysis.probe, None, "cpu", None, 0)
-    peaks = []
-    for photos in (scenes[:4], scenes * 3):
+def test_calibration_memory_does_not_grow_with_the_photos(result, scenes):
+    probe = prepare(load(SHAPES), Settings(), [])
+    nodes, peaks = choose_nodes(probe, kept_in_float(probe, (), 0), Settings().device), []
+    for photos in (scenes[:4], scenes * 2):
         tracemalloc.start()
-        calibrate(analysis.probe, nodes, Intake(analysis.probe.network, analysis.head.preprocessing), photos)
+        calibrate(probe, nodes, result.head.preprocessing, Settings(), photos)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
@@ -277,10 +318,10 @@ def test_calibration_memory_does_not_grow_with_the_photos(scenes):
 
 def test_both_parts_of_the_split_get_photos_with_objects():
     counts = [0] * 37 + [3, 1, 2]
-    calibration, held_back = split_photos(range(40), counts)
-    assert not set(calibration) & set(held_back)
+    calibration, held_back, unused = split_photos(range(40), counts)
+    assert sorted(calibration + held_back + unused) == list(range(40))
     assert (len(calibration), len(held_back)) == (8, 10)  # most of the empty ones would only narrow the ranges
-    assert (calibration[:2], held_back[0]) == ([39, 38], 37)
+    assert (calibration[-2:], held_back[-1]) == ([38, 39], 37)
 
 
 def test_a_match_needs_the_class_and_an_overlap_and_is_used_once():

@@ -42,7 +42,7 @@ def test_dynamic_int8_runs_in_float_from_a_small_file(dynamic, tmp_path):
     result, as_found = nms_onnx.append(dynamic), nms_onnx.inspect(dynamic, dequantise=False)
     assert operators(as_found.model)["ConvInteger"] and not as_found.pushdown.convolutions
     assert result.pushdown.convolutions and not result.pushdown.fell_back
-    assert with_small_weights(result.model).ByteSize() < 1.2 * dynamic.ByteSize()
+    assert result.model.ByteSize() < 1.2 * dynamic.ByteSize()
     assert_same_objects(result.model, as_found.model)
 
     options = ort.SessionOptions()

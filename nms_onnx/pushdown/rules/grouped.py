@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto
 
+from nms_onnx.host.quantised import dequantiser_of
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.topology import attributes, opset_of
 from nms_onnx.pushdown.cells import Cells
 from nms_onnx.pushdown.rules.rounding import as_quantised
-from nms_onnx.pushdown.steps import Step, Steps
+from nms_onnx.pushdown.steps import Kernel, Step, Steps
 from nms_onnx.pushdown.views import NoRule, View
 
 if TYPE_CHECKING:
@@ -76,4 +77,7 @@ def matmul(steps: Steps, node: NodeProto) -> list[View]:
     if matrix is None or matrix.ndim > 2 or matrix.dtype.kind != "f":
         raise NoRule("it is not a product with one float matrix")
     weights = matrix.reshape(len(matrix), -1).astype(np.float32)
-    return [along_axis(steps, node, view, -1, weights.shape[1], lambda values: values @ weights).view]
+    step = along_axis(steps, node, view, -1, weights.shape[1], lambda values: values @ weights)
+    if dequantiser_of(steps.probe, node.input[1]) and step.view.columns.size == weights.shape[1]:
+        step.kernel = Kernel(1, *weights.shape, groups=1, int8=True)  # it stands for a 1x1 convolution
+    return [step.view]

@@ -13,7 +13,10 @@ from nms_onnx.pushdown.views import NoRule, View
 
 
 def reshape(steps: Steps, node: NodeProto) -> list[View]:
-    return [steps.view(node.input[0]).reshape(*steps.shape(node.output[0]))]
+    view = steps.view(node.input[0]).reshape(*steps.shape(node.output[0]))
+    if ("h",) in view.axes and any("w" in axis and len(axis) > 1 for axis in view.axes):
+        raise NoRule("it makes a wider map")  # whose cells the next convolution starts afresh from
+    return [view]
 
 
 def cast(steps: Steps, node: NodeProto) -> list[View]:

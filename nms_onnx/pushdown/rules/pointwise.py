@@ -73,9 +73,13 @@ def broadcasting(steps: Steps, node: NodeProto) -> list[View]:
         # A value that is the same for every column is fetched once, and broadcast.
         parts = [part[:1] if part is not widest and (part == part[0]).all() else part for part in parts]
         inputs = [part if part.dtype == np.float32 else lowering.rows(part, cells) for part in parts]
-        return lowering.g.op(node.op_type, *inputs)
+        return lowering.g.op(node.op_type, *inputs) if len(inputs) > 1 else inputs[0]
 
-    return [_add(steps, node, like, [each for each in operands if each.dtype != np.float32], emit).view]
+    before = steps.holding(node.input[0])
+    step = _add(steps, node, like, [each for each in operands if each.dtype != np.float32], emit)
+    if node.op_type == "Add" and before and before.kernel and before.kernel.int8:  # an integer product's bias
+        step.fused_with = before
+    return [step.view]
 
 
 def _operand(steps: Steps, name: str, like: View) -> np.ndarray:

@@ -34,7 +34,7 @@ def dequantise(steps: Steps, node: NodeProto) -> list[View]:
     if all(step.rounding == rounding for step, _ in steps.owners(view.columns.ravel())):
         return [view]  # already rounded so, as after a Reshape
     step = add_unary(steps, node, view, rounded, rises=True)
-    step.rounding, step.rounds = rounding, operator
+    step.rounding, step.fused_with = rounding, operator
     return [step.view]
 
 

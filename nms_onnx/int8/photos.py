@@ -1,0 +1,46 @@
+"""The photos of `--int8`: which ones calibrate, which are held back, and how the model is shown them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.media.photos import read_photo
+from nms_onnx.media.sources import Source
+from nms_onnx.spec.settings import Settings
+
+LEAST_PHOTOS = 16
+_HOLD_BACK_EVERY = 4
+_LEAST_CALIBRATED = 8
+
+
+class PhotoSplit(NamedTuple):
+    calibration: list[Source]
+    held_back: list[Source]
+    unused: list[Source]  # they have no detections
+
+
+def split_photos(photos: Sequence[Source], detections: Sequence[int]) -> PhotoSplit:
+    """Both used parts get their share of busy photos. Each keeps the order given, in which a video reads fastest."""
+    order = sorted(range(len(photos)), key=lambda index: -detections[index])
+    rest = [index for place, index in enumerate(order) if place % _HOLD_BACK_EVERY]
+    # Ranges are means over photos, so many empty ones would pull them below what an object needs.
+    wanted = max(_LEAST_CALIBRATED, sum(detections[index] > 0 for index in rest))
+    parts = rest[:wanted], order[::_HOLD_BACK_EVERY], rest[wanted:]
+    return PhotoSplit(*([photos[index] for index in sorted(part)] for part in parts))
+
+
+def as_seen(photo: Source, settings: Settings) -> np.ndarray:
+    """The photo's pixels, cut to the shape of `--frame` if the model takes no other."""
+    pixels = read_photo(photo)
+    if settings.frame is None or settings.tile:
+        return pixels
+    width, height = settings.frame
+    scale = min(pixels.shape[1] / width, pixels.shape[0] / height)
+    return centre_of(pixels, (max(1, round(width * scale)), max(1, round(height * scale))))
+
+
+def centre_of(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """At most `size`, as (width, height)."""
+    left, top = max(0, (pixels.shape[1] - size[0]) // 2), max(0, (pixels.shape[0] - size[1]) // 2)
+    return pixels[top : top + size[1], left : left + size[0]]

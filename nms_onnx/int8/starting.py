@@ -1,0 +1,86 @@
+"""Bringing any network into the form that the quantiser starts from: plain float32, with every constant a weight."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import TensorProto, numpy_helper
+
+from nms_onnx.base.errors import InputError
+from nms_onnx.base.sessions import CPU, reason
+from nms_onnx.host.probe import Probe
+from nms_onnx.ir import topology
+from nms_onnx.ir.builder import FLOAT
+from nms_onnx.ir.editor import Editor
+from nms_onnx.passes.dequantise import in_float
+from nms_onnx.passes.opset import at_opset
+from nms_onnx.passes.runner import Rewritten, run_pass
+
+_PER_CHANNEL_OPSET = 13
+_HALF = TensorProto.FLOAT16
+_INTEGER_OPERATORS = ("Quantize", "DynamicQuantize", "QLinear", "QGemm", "ConvInteger", "MatMulInteger")
+
+
+def ready_to_quantise(probe: Probe, notes: list[str]) -> Probe:
+    probe = in_float(probe, notes)
+    for node in topology.all_nodes(probe.host.proto):
+        if node.op_type.startswith(_INTEGER_OPERATORS):
+            raise InputError(
+                f"{probe.host.label} is quantised in a form that cannot be undone: it holds a {node.op_type} node. "
+                "Leave out --int8, or start from the float model."
+            )
+    probe = run_pass(probe, in_float32, notes)
+    probe = at_opset(probe, _PER_CHANNEL_OPSET, notes)
+    return run_pass(probe, with_constants_folded, notes)
+
+
+def in_float32(probe: Probe) -> Rewritten | None:
+    """A float16 network computed in float32. Its inputs keep their type."""
+    if _HALF not in probe.types.values():
+        return None
+    editor = Editor(probe.host.proto, "float32")
+    for name, tensor in probe.weights.items():
+        if tensor.data_type == _HALF:
+            editor.replace(name, editor.array(name).astype(np.float32))
+    halves = {value.name for value in editor.inputs if value.type.tensor_type.elem_type == _HALF}
+    for node in editor.all_nodes():
+        for key, value in topology.attributes(node).items():
+            if key in ("to", "dtype") and value == _HALF:
+                editor.set_attributes(node, **{key: FLOAT})
+            elif isinstance(value, TensorProto) and value.data_type == _HALF:
+                wide = numpy_helper.from_array(numpy_helper.to_array(value).astype(np.float32))
+                editor.set_attributes(node, **{key: wide})
+        for index, name in enumerate(node.input):
+            if name in halves:
+                editor.set_input(node, index, editor.tensor(name).cast(FLOAT))
+    for output in editor.outputs:
+        if output.type.tensor_type.elem_type == _HALF:
+            output.type.tensor_type.elem_type = FLOAT
+    return Rewritten(editor.finish(), ["what is not int8 is computed in float32 instead of float16"])
+
+
+def with_constants_folded(probe: Probe) -> Rewritten:
+    """Batch normalisation, scales and shifts go inside the convolutions. ONNX Runtime does the work."""
+    with TemporaryDirectory(prefix="nms-onnx-") as folder:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # fatal errors only
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # standard operators only
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        try:
+            ort.InferenceSession(probe.host.proto.SerializeToString(), options, providers=[CPU])
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(
+                f"cannot simplify {probe.host.label} for --int8: {reason(error)}\n"
+                f"Check that {Path(folder).parent} has room for a copy of the model."
+            ) from error
+        return Rewritten(with_nodes_of(probe.host.proto, onnx.load(options.optimized_model_filepath)))
+
+
+def with_nodes_of(model: onnx.ModelProto, rewritten: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` computing as `rewritten` does, without the metadata and imports that tools leave behind."""
+    editor = Editor(model)
+    editor.nodes = list(rewritten.graph.node)
+    editor.weights = {tensor.name: tensor for tensor in rewritten.graph.initializer}
+    return editor.finish()
