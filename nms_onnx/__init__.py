@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError
     from nms_onnx.base.timing import Timing
     from nms_onnx.deploy.triton import TritonModel, write_triton_repository
-    from nms_onnx.int8.quantise import Int8Report
+    from nms_onnx.int8.report import Int8Report
     from nms_onnx.measure.accuracy import evaluate
     from nms_onnx.measure.reports import Accuracy
     from nms_onnx.measure.speed import bench
@@ -46,7 +46,7 @@ _HOMES = {
     "FallbackWarning": "base.errors",
     "Head": "spec.head",
     "InputError": "base.errors",
-    "Int8Report": "int8.quantise",
+    "Int8Report": "int8.report",
     "Preprocessing": "spec.head",
     "Pushdown": "pushdown.plan",
     "Result": "pipeline.results",

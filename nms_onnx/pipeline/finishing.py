@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 
 from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError, in_callers_words
 from nms_onnx.graph.appended import append_nms
@@ -25,10 +26,10 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
     """The model is built once. Only if its fast form fails verification is the plain one built too."""
     probe = analysis.probe
     if request.calibration:
-        from nms_onnx.int8.quantise import quantise  # ONNX Runtime's quantiser is slow to import
+        from nms_onnx.int8.quantise import in_int8  # ONNX Runtime's quantiser is slow to import
 
-        probe, report = quantise(probe, analysis.head, analysis.settings, request.calibration)
-        result = replace(_emitted(analysis, probe, int8=True), int8=report)
+        int8 = in_int8(probe, analysis.head, analysis.settings, request.calibration, partial(_emitted, analysis))
+        probe, result = int8.network, replace(int8.written, int8=int8.report)
     else:
         result = _emitted(analysis, probe, analysis.is_int8)
     if not verify:

@@ -18,7 +18,7 @@ from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 
 if TYPE_CHECKING:
-    from nms_onnx.int8.quantise import Int8Report
+    from nms_onnx.int8.report import Int8Report
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _LEAST_SCORE = 0.1
 _MOST_CANDIDATES = 200
 _MOST_OBJECTS = 5
 _SAME_OBJECT, _NEAR = 0.5, 0.3  # IoU
+_BLANK = 16  # grey levels
 _AT_THE_EDGE = 0.015  # of the box's side
 
 
@@ -43,7 +44,8 @@ class Support(NamedTuple):
 def clearly_stronger(one: Support, other: Support) -> bool:
     """Twice as strong, or a tenth stronger on photo after photo."""
     ours, theirs = one.strength.mean(), other.strength.mean()
-    return ours > 2 * theirs + 0.1 or _leads(one.strength, other.strength, 0.1 * theirs + 0.03)
+    ahead = ours > 2 * theirs + 0.1 or _leads(one.strength, other.strength, 0.1 * theirs + 0.03)
+    return one.finds_objects and ahead
 
 
 def clearly_better(one: Support, other: Support) -> bool:
@@ -73,6 +75,8 @@ class MirrorTest:
         return [Support(*columns) for columns in np.array(rows).transpose(1, 2, 0)]
 
     def _measure(self, pixels: np.ndarray, heads: Sequence[Head]) -> list[tuple[float, float, float]]:
+        if np.ptp(pixels[::8, ::8], axis=(0, 1)).max() < _BLANK:  # its mirror image is the same, junk included
+            return [(0.0, np.nan, 0.0)] * len(heads)
         runs = {}  # heads that prepare photos alike share them
         measures = []
         for head in heads:

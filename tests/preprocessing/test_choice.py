@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from PIL import Image
 
 import nms_onnx
 from nms_onnx import Detector, InputError
@@ -94,6 +95,12 @@ def test_photos_choose_where_the_weights_cannot(scenes):
     choice = chosen(model, head=head, images=scenes)
     assert (choice.preprocessing.std, choice.sources["std"]) == (IMAGENET[1], "the photos")
     assert "strongest detections" in chosen(bundled_model(), images=scenes).evidence[-1]
+
+
+def test_blank_photos_are_no_evidence(tmp_path):
+    for number in range(3):
+        Image.new("RGB", (300, 200), "white").save(tmp_path / f"{number}.png")
+    assert chosen(bundled_model(), images=tmp_path).sources["std"] == "the family"
 
 
 def test_nodes_that_suit_no_usual_scaling_are_refused():
