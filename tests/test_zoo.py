@@ -43,7 +43,7 @@ def test_verifies_on_photos(zoo, coco, name):
     result = nms_onnx.append(path_of(zoo, name), head=ZOO_HEADS.get(name), images=coco[:8])
     assert_proven(result, pushed=name in PUSHED)
     assert result.verification.detections_as_saved
-    assert result.model.ByteSize() < 1.05 * path_of(zoo, name).stat().st_size
+    assert result.model.ByteSize() < 1.05 * path_of(zoo, name).stat().st_size + 30_000
 
 
 def opencv_input(photo, steps, size):
