@@ -30,6 +30,12 @@ def regroup(axes: Axes, shape: Sequence[int]) -> Axes:
         if waiting and waiting[0] == BatchSize(1) and only_features_follow:
             taken.append(waiting.popleft())  # [tokens, batch, features] becomes [tokens x batch, features]
         result.append(tidy(*taken))
+    if any(
+        isinstance(factor, MapSide) for factor in waiting
+    ):  # converters write a Transpose of such a map as a Reshape
+        raise CannotResize(
+            "a map has a single cell at the exported size, which does not show how more would be ordered"
+        )
     if waiting and not result:
         raise CannotResize(_UNCLEAR)
     return (*result[:-1], tidy(*result[-1], *waiting)) if result else ()
