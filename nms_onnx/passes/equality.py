@@ -9,7 +9,8 @@ from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe, Run, probe_feeds, run
 from nms_onnx.ir import topology
 
-_LEAST_SCALE = 0.02  # Sigmoid is only good to 2e-7, however small its result, and a square root magnifies that
+_SIGMOID_ERROR = 2e-7  # however small its result
+_LEAST_SCALE = 0.01
 _MOST_RANKED_ROWS = 5000
 
 
@@ -60,7 +61,9 @@ def compare_outputs(expected: Mapping[str, np.ndarray], got: Mapping[str, np.nda
                 f"the rewritten network's output {name!r} has shape {list(found.shape)}, not {list(wanted.shape)}."
             )
         close = is_close(found, wanted, tolerance)
-        if not close.all() and not (_is_ranked(like, name) and _same_rows(found, wanted, tolerance)):
+        if not close.all() and _follows(like, name, "Sqrt"):  # which magnifies the error of a tiny score
+            close |= np.abs(found * np.abs(found) - wanted * np.abs(wanted)) < _SIGMOID_ERROR
+        if not close.all() and not (_follows(like, name, "TopK") and _same_rows(found, wanted, tolerance)):
             place = tuple(int(index) for index in np.unravel_index(close.argmin(), close.shape))
             raise VerificationError(
                 f"the rewritten network's output {name!r} holds {found[place]:.6g} at {list(place)}, "
@@ -68,9 +71,9 @@ def compare_outputs(expected: Mapping[str, np.ndarray], got: Mapping[str, np.nda
             )
 
 
-def _is_ranked(probe: Probe, output: str) -> bool:
+def _follows(probe: Probe, output: str, op_type: str) -> bool:
     nodes = map(probe.made_by.get, topology.upstream(probe.made_by, [output]))
-    return any(node is not None and node.op_type == "TopK" for node in nodes)
+    return any(node is not None and node.op_type == op_type for node in nodes)
 
 
 def _same_rows(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:

@@ -14,10 +14,9 @@ from nms_onnx.host.probe import Probe, probe, probe_feeds, run
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes.equality import compare_outputs
-from nms_onnx.passes.opset import at_opset, converted
+from nms_onnx.passes.opset import converted
 from nms_onnx.passes.repair import with_scores_recovered
 from nms_onnx.spec import record as metadata
-from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 
 MIN_OPSET = 11
@@ -48,10 +47,6 @@ def tidied(
         return host
     notes += raised.notes
     return host.with_proto(raised.model)
-
-
-def raise_opset(host: Host, network: NetworkInput, wanted: int, notes: list[str]) -> Host:
-    return host if topology.opset_of(host.proto) >= wanted else at_opset(probe(host, network), wanted, notes).host
 
 
 def _names_to_free(model: ModelProto, settings: Settings, notes: list[str]) -> dict[str, str]:

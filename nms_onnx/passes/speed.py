@@ -5,6 +5,7 @@ from collections.abc import Callable
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe
 from nms_onnx.passes.rewrites.channels import widen_channels
+from nms_onnx.passes.rewrites.int8_silu import fuse_dequantised_silu
 from nms_onnx.passes.rewrites.pooling import chain_pools
 from nms_onnx.passes.rewrites.rewriter import Rewriter
 from nms_onnx.passes.rewrites.scales import fold_batch_norms
@@ -21,6 +22,7 @@ REWRITES: dict[str, Rewrite] = {
     "SPP": chain_pools,
     "Split": split_convolutions,
     "upsampling": convolve_before_enlarging,
+    "int8 SiLU": fuse_dequantised_silu,
     "channel padding": widen_channels,
 }
 
