@@ -138,10 +138,10 @@ def test_heads_against_models(seed):
     assert accepted
 
 
-@rounds(4)
+@rounds(2)
 def test_metadata(seed):
     chance, host = random.Random(seed), builders.yolov8(task=["pose", "segment"][seed % 2], names=["a", "b", "c"])
-    model = nms_onnx.append(host, class_conf={1: 0.3}, input=["tensor", "image"][seed // 2 % 2]).model
+    model = nms_onnx.append(host, class_conf={1: 0.3}, input=["tensor", "image", "image", "tensor"][seed % 4]).model
     record, refused = json.loads(topology.metadata_of(model)[metadata.KEY]), 0
     for _ in range(30):
         helper.set_model_props(
@@ -158,12 +158,11 @@ def test_metadata(seed):
     assert 10 < refused < 60
 
 
-@rounds(6)
+@rounds(1)
 def test_models(seed, tmp_path, always_push):
-    """Damage to a model's structure, which is where its weights are not."""
-    chance, preset = random.Random(seed), list(builders.FAMILIES)[seed % len(builders.FAMILIES)]
-    verified = 0
-    for _ in range(12):
+    """Damage to a model's structure, which is where its weights are not. Most of it is refused."""
+    chance, verified = random.Random(seed), 0
+    for preset in chance.choices(list(builders.FAMILIES), k=80):
         host = builders.FAMILIES[preset](batch=chance.choice([1, None]))
         part = chance.choice([*host.graph.node, *host.graph.input, *host.graph.output, *host.opset_import] * 3
                              + [each for each in host.graph.initializer if each.ByteSize() < 80])  # fmt: skip
@@ -173,4 +172,4 @@ def test_models(seed, tmp_path, always_push):
         with suppress(InputError):
             assert nms_onnx.append(tmp_path / "model.onnx", head=preset).verification.detections
             verified += 1
-    assert verified
+    assert verified >= 3

@@ -28,7 +28,8 @@ def spare_graph(host: Host, written: ModelProto, is_tiled: bool) -> GraphProto:
     own = {tensor.name for tensor in network.graph.initializer}
     pieces = _Pieces(builder_for(written, "spare"), [tensor for name, tensor in weights.items() if name not in own])
     for tensor in map(host.unparked, missing):
-        gathered = None if tensor.name in weights or tensor.ByteSize() < _SMALL_BYTES else pieces.gather(tensor)
+        is_small = tensor.ByteSize() < _SMALL_BYTES
+        gathered = None if is_small or tensor.name in weights else _from_pieces(pieces, tensor, network)
         if gathered is None:
             spare.initializer.append(tensor)
         else:
@@ -58,6 +59,23 @@ def restored(written: Host, spare: GraphProto, is_tiled: bool) -> ModelProto:
     editor.inputs = list(spare.input)
     editor.set_outputs(spare.output)
     return editor.finish()
+
+
+def _from_pieces(pieces: "_Pieces", weight: TensorProto, network: ModelProto) -> Tensor | None:
+    """The pieces of an int8 weight are floats, so they are rounded back."""
+    reader = next((node for node in network.graph.node if weight.name in node.input), None)
+    if reader is None or reader.op_type != "DequantizeLinear":
+        return pieces.gather(weight)
+    stored = {tensor.name: tensor for tensor in network.graph.initializer}
+    if len(weight.dims) != 4 or len(reader.input) < 3 or not stored.keys() >= set(reader.input):
+        return None
+    scale, zero = (
+        numpy_helper.to_array(stored[name]).astype(np.float32).reshape(-1, 1, 1, 1) for name in reader.input[1:]
+    )
+    if len(scale) not in (1, weight.dims[0]):
+        return None
+    floats = pieces.gather(numpy_helper.from_array((numpy_helper.to_array(weight) - zero) * scale))
+    return None if floats is None else ((floats / scale).apply("Round") + zero).cast(weight.data_type)
 
 
 def _weights(written: ModelProto) -> dict[str, TensorProto]:

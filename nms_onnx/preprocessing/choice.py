@@ -109,8 +109,9 @@ def _from_evidence(
         raise _refusal(probe, why, [best], has_photos=True)
     if clearly_stronger(support[best_known], support[known[0]]):
         return Candidate(best_known, "the photos", (account,))
-    if best == known[0] and support[best].finds_objects:
-        return candidates[0]._replace(evidence=(*candidates[0].evidence, account))
+    if support[known[0]].finds_objects:
+        agreed = f"no other scaling does clearly better on {len(support[best].strength)} photos"
+        return candidates[0]._replace(evidence=(*candidates[0].evidence, agreed))
     return candidates[0]
 
 

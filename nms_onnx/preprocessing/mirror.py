@@ -113,12 +113,12 @@ def _mirrored(found: Detections, width: int) -> Detections:
     return Detections(np.column_stack([width - x2, y1, width - x1, y2]), found.scores, found.classes)
 
 
-def _objects(found: Detections) -> Detections:
-    return found[greedy_nms(found.boxes, found.scores, found.classes, _NEAR, _MOST_OBJECTS)]
+def _objects(found: Detections, most: int = _MOST_OBJECTS) -> Detections:
+    return found[greedy_nms(found.boxes, found.scores, found.classes, _NEAR, most)]
 
 
 def _strength(plain: Detections, mirrored: Detections) -> float:
-    objects, again = _objects(plain), _objects(mirrored)
+    objects, again = _objects(plain), _objects(mirrored, 4 * _MOST_OBJECTS)  # near-equal scores change places
     scores = [
         min(score, again.scores[iou(box, again.boxes) > _SAME_OBJECT].max(initial=0))
         for box, score in zip(objects.boxes, objects.scores, strict=True)

@@ -92,3 +92,10 @@ def test_format_1_files_take_new_thresholds(file, options):
 def test_a_pushed_format_1_file_refuses_other_changes():
     with pytest.raises(InputError, match="too little of the network to change layout"):
         nms_onnx.append(FORMAT_1 / "pushed.onnx", layout="packed")
+
+
+def test_a_static_int8_file_keeps_no_second_copy_of_its_weights(zoo):
+    original, photo = zoo / "models" / "yolov8n_qdq_320.onnx", zoo / "coco" / "images" / "000000000785.jpg"
+    written = nms_onnx.append(original, verify=False)
+    assert len(metadata_of(written.model)["nms_onnx_source"]) < 0.03 * original.stat().st_size
+    assert_same(nms_onnx.append(written, conf=0.25, verify=False), written, photo)

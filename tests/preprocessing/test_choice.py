@@ -94,7 +94,7 @@ def test_photos_choose_where_the_weights_cannot(scenes):
     head = {"base": "yolov8", "other_preprocessing": [{"mean": IMAGENET[0], "std": IMAGENET[1]}]}
     choice = chosen(model, head=head, images=scenes)
     assert (choice.preprocessing.std, choice.sources["std"]) == (IMAGENET[1], "the photos")
-    assert "strongest detections" in chosen(bundled_model(), images=scenes).evidence[-1]
+    assert "no other scaling does clearly better" in chosen(bundled_model(), images=scenes).evidence[-1]
 
 
 def test_blank_photos_are_no_evidence(tmp_path):
