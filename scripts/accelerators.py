@@ -4,6 +4,7 @@ They show where each node runs and what it computes, and say nothing about speed
 """
 
 import os
+import tempfile
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -81,7 +82,13 @@ def place(model, name):
 def mobile_partitions(model):
     """How many stretches of `model` each mobile provider would take. The checker goes by operator and rank alone."""
     checker = import_module("onnxruntime.tools.mobile_helpers.usability_checker")
-    graph, folder = onnx.shape_inference.infer_shapes(model).graph, Path(checker.__file__).parent
+    with tempfile.TemporaryDirectory() as scratch:  # with constants folded, as the checker's command and a phone do
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath, options.log_severity_level = f"{scratch}/folded.onnx", 3
+        ort.InferenceSession(model.SerializeToString(), options, providers=[CPU])
+        graph = onnx.shape_inference.infer_shapes(onnx.load(options.optimized_model_filepath)).graph
+    folder = Path(checker.__file__).parent
     return {
         name: checker.check_partitioning(graph, checker._SupportedOpsChecker(folder / file), True, rank).num_partitions
         for name, (file, rank) in _CHECKER_LISTS.items()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.graph.decode import Decoded
-from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor, is_one
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
 from nms_onnx.spec.record import CONF_INPUT, IOU_INPUT
 from nms_onnx.spec.settings import Settings
 
@@ -99,10 +99,11 @@ def class_floors(classes: Tensor, thresholds: Thresholds, class_count: Dim) -> T
     """The threshold of each of `classes`."""
     if thresholds.by_class is None:
         return thresholds.conf
+    table = thresholds.by_class
     if not isinstance(class_count, int):
-        last = thresholds.by_class.dim(0) - 1
-        classes = classes.g.where(classes.cast(INT64) < last, classes.cast(INT64), last)
-    return classes.g.op("Gather", thresholds.by_class, classes)
+        numbers, last = table.g.arange(class_count), table.dim(0) - 1
+        table = table.take(table.g.where(numbers < last, numbers, last))
+    return classes.g.op("Gather", table, classes)
 
 
 def _without_nan(scores: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """Verification must fail on graphs that are wrong."""
 
+from copy import deepcopy
+from functools import cache
+
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
@@ -7,7 +10,7 @@ from onnx import helper, numpy_helper
 import nms_onnx
 from nms_onnx import InputError, VerificationError
 from nms_onnx.ir import topology
-from nms_onnx.pipeline import api
+from nms_onnx.pipeline import finishing
 from nms_onnx.pushdown.cells import MapCells
 from tests import builders
 from tests.support import cli, saved
@@ -84,15 +87,69 @@ SABOTAGE = {
 }
 
 
+@cache
+def sound(class_bias):
+    host = builders.yolov8(task="pose", batch=None, class_bias=class_bias)
+    result = nms_onnx.append(host, verify=False)
+    assert nms_onnx.verify(host, result.model).suppressed
+    return host, result
+
+
 @pytest.mark.parametrize("class_bias", [-2.5, -9], ids=["detects on noise", "silent on noise"])
 @pytest.mark.parametrize("name", SABOTAGE)
 def test_sabotage_is_caught(name, class_bias):
-    host = builders.yolov8(task="pose", batch=None, class_bias=class_bias)
-    result, (sabotage, message) = nms_onnx.append(host), SABOTAGE[name]
-    assert nms_onnx.verify(host, result.model).suppressed
-    sabotage(result.model, result.record.taps)
+    (host, result), (sabotage, message) = sound(class_bias), SABOTAGE[name]
+    model = deepcopy(result.model)
+    sabotage(model, result.record.taps)
     with pytest.raises(VerificationError, match=message):
-        nms_onnx.verify(host, result.model)
+        nms_onnx.verify(host, model)
+
+
+def scaled(tensor, factor):
+    return lambda model: spoil(model, tensor, "Mul", np.float32(factor))
+
+
+def with_constant(old, new):
+    def change(model):
+        (tensor,) = (each for each in model.graph.initializer if np.array_equal(numpy_helper.to_array(each), old))
+        tensor.CopyFrom(numpy_helper.from_array(np.float32(new), tensor.name))
+
+    return change
+
+
+def claiming(key, old, new):
+    """The metadata says that the graph does something else."""
+
+    def change(model):
+        (entry,) = (each for each in model.metadata_props if each.key == "nms_onnx")
+        entry.value = entry.value.replace(f'"{key}":"{old}"', f'"{key}":"{new}"')
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("options", "sabotage", "message"),
+    [
+        ({"method": "soft", "sigma": 0.4}, with_constant(-2.5, -2.45), "should be"),
+        ({"method": "soft"}, claiming("method", "soft", "matrix"), "should be"),
+        ({"method": "matrix"}, scaled("det_scores", 1.002), "det_scores"),
+        ({"method": "blend"}, scaled("det_keypoints", 1.001), "det_keypoints"),
+        ({"method": "blend"}, claiming("method", "blend", "greedy"), "det_boxes"),
+        ({"overlap": "diou"}, claiming("overlap", "diou", "iou"), "should be"),
+        ({"method": "none"}, claiming("method", "none", "soft"), "should be"),
+        (
+            {"target": "gpu", "candidates": 200},
+            lambda m: rewire("nms/suppress/Greater", 1, np.float32([0.2]))(m, None),
+            "should be",
+        ),
+    ],
+)
+def test_each_method_is_held_to_its_own_rule(options, sabotage, message):
+    host = builders.yolov8(task="pose")
+    model = nms_onnx.append(host, verify=False, **options).model
+    sabotage(model)
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.verify(host, model)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +197,8 @@ def test_nothing_is_written_when_verification_fails(tmp_path, capsys, monkeypatc
         spoil(model, "det_boxes", "Add", np.float32(1))
         return model, record
 
-    right = api.append_nms
-    monkeypatch.setattr(api, "append_nms", faulty)
+    right = finishing.append_nms
+    monkeypatch.setattr(finishing, "append_nms", faulty)
     (tmp_path / "model_nms.onnx").write_text("earlier")
     outcome = cli(capsys, "append", saved(builders.yolov8(), tmp_path / "model.onnx"), "--force")
     assert (outcome.status, outcome.out) == (1, "")
