@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from scripts import accelerators
 from scripts.engines import ENGINES, missing
 
 
@@ -10,7 +11,7 @@ def require():
     """Skips the test where something is not installed, or fails it if NMS_ONNX_REQUIRE_ALL is set."""
 
     def check(name):
-        if reason := missing(name):
+        if reason := (accelerators.missing if name in accelerators.PLUGINS else missing)(name):
             (pytest.fail if os.environ.get("NMS_ONNX_REQUIRE_ALL") else pytest.skip)(reason)
 
     return check
