@@ -24,6 +24,8 @@ def plan_side(before: Dim, after: Dim, antialias: bool) -> Side:
 
 def resample_by_rows(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
     """Float [B,C,h,w] from uint8 [B,H,W,C], for CPUs: they gather and add whole rows quicker than they run Resize."""
+    if isinstance(across.before, int) and (across.before, down.before) == (across.after, down.after):
+        return image.transpose(0, 3, 1, 2).cast(FLOAT)
     g, band = image.g, (down.after + (_BANDS - 1)) // _BANDS
     rows, row_weights = _taps(g, down, band * _BANDS)  # those past the last row are cut off below
     rows, row_weights = rows.reshape(_BANDS, band, -1), row_weights.reshape(_BANDS, band, 1, -1)
@@ -47,7 +49,9 @@ def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
     first = position.apply("Floor")
     second, share = (first + 1.0).apply("Min", last), position - first
     weights = g.concat([1.0 - share, share], 1) / samples
-    return g.concat([first, second], 1).cast(INT64), weights.unsqueeze(1)
+    # A side that keeps its length has no share for the second pixel, and half the work.
+    needed = g.vector(side.samples) * 2 - g.vector(side.before).equals(g.vector(side.after)).cast(INT64)
+    return g.concat([first, second], 1).cast(INT64).slice(0, needed, 1), weights.slice(0, needed, 1).unsqueeze(1)
 
 
 def resample_planes(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
