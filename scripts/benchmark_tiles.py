@@ -15,6 +15,7 @@ os.environ["YOLO_VERBOSE"] = "False"
 
 import argparse
 import json
+import logging
 import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
@@ -82,6 +83,7 @@ def sahi(model: Path) -> Callable[[np.ndarray], Detections]:
     from sahi import AutoDetectionModel
     from sahi.predict import get_sliced_prediction
 
+    logging.getLogger("sahi").setLevel(logging.ERROR)  # it says for each frame that it merges by NMS
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -9,7 +9,7 @@ from nms_onnx import __version__
 from nms_onnx.graph.decode import decode, score_bound
 from nms_onnx.graph.filter import emit_thresholds
 from nms_onnx.graph.image import Placement, boxes_to_source, declared_frames, emit_image_input, points_to_source
-from nms_onnx.graph.joining import consumer_metadata, finish_model
+from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs
 from nms_onnx.graph.masks import declared_masks, emit_masks
 from nms_onnx.graph.priors import level_shapes
@@ -54,7 +54,7 @@ def append_nms(
         _finish_masks(reader, settings, placement)
         outputs.append(declared_masks(settings, batch))
     record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
-    return finish_model(editor, outputs, record, consumer_metadata(record, editor.metadata)), record
+    return finish_model(editor, outputs, record), record
 
 
 def _editor_for(probe: Probe, settings: Settings) -> Editor:

@@ -1,36 +1,27 @@
 """The last step of writing a model: its threshold inputs, its outputs and its record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from onnx import ModelProto, ValueInfoProto
 
-from nms_onnx.graph.layouts import packed_metadata
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.spec import record as metadata
+from nms_onnx.spec.ultralytics import hides_batch_name, ultralytics_metadata
 
 
-def finish_model(
-    editor: Editor, outputs: Sequence[ValueInfoProto], record: metadata.Record, entries: Mapping[str, str] = {}
-) -> ModelProto:
-    """The edited model, returning only `outputs`, with `record` and `entries` in its metadata."""
+def finish_model(editor: Editor, outputs: Sequence[ValueInfoProto], record: metadata.Record) -> ModelProto:
+    """The edited model, returning only `outputs`, with `record` in its metadata."""
+    if hides_batch_name(record):
+        outputs[0].type.tensor_type.shape.dim[0].ClearField("dim_param")
     editor.set_outputs(outputs)
     _name_in_place(editor, {output.name for output in outputs})
-    editor.metadata |= {**entries, metadata.KEY: metadata.encode(record)}
+    editor.metadata |= {**ultralytics_metadata(record, editor.metadata), metadata.KEY: metadata.encode(record)}
     if record.settings.runtime_thresholds:
         used = {name for node in editor.g.nodes for name in topology.reads(node)}
         editor.inputs += [declared(name, FLOAT, [1]) for name in (record.taps.conf, record.taps.iou) if name in used]
     return editor.finish()
-
-
-def consumer_metadata(record: metadata.Record, found: Mapping[str, str]) -> dict[str, str]:
-    """The entries that other programs read, given those `found` in the model."""
-    if record.settings.layout != "packed":
-        return {}
-    assert record.head and record.input
-    entries = packed_metadata(record.head, record.input, record.names) | {"end2end": "True"}
-    return entries | {"stride": found.get("stride", entries["stride"])}
 
 
 def _name_in_place(editor: Editor, outputs: set[str]) -> None:

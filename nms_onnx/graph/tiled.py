@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from nms_onnx.graph.filter import Candidates, Thresholds, emit_thresholds
 from nms_onnx.graph.image import declared_frames
-from nms_onnx.graph.joining import consumer_metadata, finish_model
+from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import emit_outputs
 from nms_onnx.graph.masks import declared_masks
 from nms_onnx.graph.seams import Tiling, emit_tiling, moved, outlines, scores_at_seams
@@ -42,7 +42,7 @@ def in_tiles(tile_model: ModelProto, tile_record: Record, settings: Settings) ->
     pool = _loop(g, tile_graph, record)
     with g.stage("merge"):
         outputs = _merged(pool, thresholds, head, settings)
-    return finish_model(editor, outputs, record, consumer_metadata(record, editor.metadata)), record
+    return finish_model(editor, outputs, record), record
 
 
 def _taken_out(editor: Editor, shared: dict[str, str]) -> GraphProto:

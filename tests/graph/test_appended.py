@@ -111,7 +111,7 @@ def test_image_input_gives_boxes_in_source_pixels(fit, size):
         builders.yolov8(class_bias=0),
         {"fit": fit, "channels": "bgr", "mean": "10,20,30", "std": "200,220,240"},
     )
-    result = nms_onnx.append(host, input="image", verify=False, **steps)
+    result = nms_onnx.append(host, input="image", trim_padding=False, verify=False, **steps)
     photo = np.full((size[1], size[0], 3), (200, 90, 30), np.uint8)  # one colour, so that resizing is exact
     tensor, placement = preprocess(photo, result.head.preprocessing, result.record.input)
     plain = runner(nms_onnx.append(host, iou=1.0, max_det=1000, verify=False, **steps).model)(images=tensor)
