@@ -53,7 +53,7 @@ def _score_formula(trial: Trial, values: np.ndarray) -> Scores:
     if not are_logits(values):
         has_background = count > 1 and np.allclose(values.sum(axis=1), 1, atol=0.02)
         return Scores(count - 1, background="last") if has_background else Scores(count)
-    if best < 0:
+    if best < (-1 if last_wins else 0):
         return Scores(count, "sigmoid")
     if last_wins:
         return Scores(count - 1, "softmax", "last")

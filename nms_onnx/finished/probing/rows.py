@@ -43,12 +43,14 @@ class RowLayout:
     label: Column | None
     box: tuple[Column, ...]
 
-    def read(self, outputs: Feeds, above: float = 1e-9) -> OwnRows:
-        """The rows whose score is above a threshold, which leaves out padding."""
+    def read(self, outputs: Feeds) -> OwnRows:
+        """The rows, without their padding."""
         scores = self.score.read(outputs)
         classes = self.label.read(outputs) if self.label else np.zeros(len(scores))
         boxes = np.stack([column.read(outputs) for column in self.box], axis=1)
-        real = scores > above
+        if not len(scores) == len(classes) == len(boxes):
+            raise Unreadable("its outputs hold different numbers of rows")
+        real = scores > 1e-9
         return OwnRows(boxes[real], scores[real], classes[real].astype(np.int64))
 
 
@@ -94,8 +96,12 @@ def class_column(score: Column, outputs: Feeds) -> Column | None:
         return not beside, len(np.unique(values)) == 1, -float(values.max()) if np.ptp(values) == 0 else values.max()
 
     others = [each for each in columns_beside(score, outputs) if each.width == 1 or each.output == score.output]
-    whole = [column for column in others if (column.read(outputs)[real] % 1 == 0).all()]
+    whole = [column for column in others if _are_whole(column.read(outputs)[real])]
     return min(whole, key=unlikeness, default=None)
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool((np.isfinite(values) & (values == np.rint(values))).all())
 
 
 def four_in_a_row(columns: list[Column]) -> tuple[Column, ...]:
