@@ -52,7 +52,8 @@ def reopen(
     if cut is None:
         return None
     cut.editor.metadata.pop("end2end", None)  # it is about the outputs that are gone
-    return Reopened(trial.host.with_proto(cut.editor.finish()), _finding(trial, cut), [*notes, *cut.notes], cut, trial)
+    notes = [describe_rules(cut), *notes, *cut.notes]
+    return Reopened(trial.host.with_proto(cut.editor.finish()), _finding(trial, cut, head), notes, cut, trial)
 
 
 def _trial(found: Host, settings: Settings, notes: list[str]) -> Trial:
@@ -67,11 +68,16 @@ def _trial(found: Host, settings: Settings, notes: list[str]) -> Trial:
     return trial
 
 
-def _finding(trial: Trial, cut: Cut) -> Finding:
-    first, *others = likely_preprocessing(trial.flow, cut.head)
+def _finding(trial: Trial, cut: Cut, head: HeadSource | None) -> Finding:
+    """The file shows what its outputs mean, so a preset that the user names only says how it takes photos."""
+    family = read_forms(head)[0] if head is not None and is_preset(head) else None
+    if family and family.head.preprocessing:
+        first, others = family.head.preprocessing, list(family.other_preprocessing)
+    else:
+        first, *others = likely_preprocessing(trial.flow, cut.head)
     name = "final rows" if cut.kept else "detr" if trial.flow.has_queries else "boxes and scores"
     form = Form(replace(cut.head, name=name, preprocessing=first), other_preprocessing=tuple(others))
-    return Finding(form.head, (describe_rules(cut),), True, form)
+    return Finding(form.head, ("its last step shows which values are boxes, scores and classes",), True, form)
 
 
 def _cut(trial: Trial, described: bool, class_count: int | None) -> Cut | None:

@@ -38,13 +38,13 @@ def describe_rules(cut: Cut) -> str:
         parts.append("across classes")
     listed = f" ({', '.join(parts)})" if parts else ""
     if cut.kept:
-        return f"its own selection{listed} stays inside, since {cut.kept.because}"
+        return f"left its own selection{listed} inside, since {cut.kept.because}"
     if own.iou is not None:
         most = own.max_det or Settings().max_det
         capped = (
             f", without its cap of {own.per_class} for each class" if own.per_class and own.per_class < most else ""
         )
-        return f"its own NMS{listed} is replaced{capped}"
+        return f"replaced its own NMS{listed}{capped}"
     if cut.needs_nms:
-        return f"its TopK{listed} only shortens a list that repeats each object, so NMS takes its place"
-    return "it needs no NMS, so none is added unless --iou is given"
+        return f"replaced its TopK{listed}, which only shortens a list that still needs NMS"
+    return "took it as a model that needs no NMS; --iou adds one, against duplicates"

@@ -62,12 +62,17 @@ def test_indices_and_thresholds_that_are_inputs():
 def test_boxes_that_are_decoded_after_a_shortlist():
     model = endings.decoded_after_a_shortlist()
     result, theirs = nms_onnx.append(model), runner(model)(images=IMAGE)
-    assert "is replaced" in result.reasons[0]
+    assert "replaced its own NMS" in result.notes[0]
     assert_same_rows(detections(result), np.column_stack([theirs["dets"][0], theirs["labels"][0]]))
 
 
+def test_a_preset_only_says_how_photos_are_prepared():
+    result = nms_onnx.inspect(endings.by_class(), head="yolox", mean=0, std=255)
+    assert (result.head.boxes.coding, result.head.preprocessing.fit) == ("corners", "top-left")
+
+
 def test_a_cap_for_each_class_is_named():
-    assert "without its cap of 2 for each class" in nms_onnx.inspect(endings.by_class(2)).reasons[0]
+    assert "without its cap of 2 for each class" in nms_onnx.inspect(endings.by_class(2)).notes[0]
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
@@ -77,7 +82,7 @@ def test_fractions_with_y_first_and_classes_from_one(in_loop):
     theirs[:, :4] = theirs[:, [1, 0, 3, 2]] * (SIZE * 2)
     result = nms_onnx.append(model)
     assert_same_rows(detections(result), theirs)
-    assert ("stays inside" in result.reasons[0]) == in_loop
+    assert ("left its own selection" in result.notes[0]) == in_loop
 
 
 def test_boxes_that_are_decoded_only_once_picked(photos):
@@ -125,7 +130,7 @@ def test_two_stages_keep_their_nms_and_take_stricter_options():
     theirs = stacked(runner(model)(images=IMAGE))
     result = nms_onnx.append(model)
     assert_same_rows(detections(result), theirs)
-    assert "'masks'" in result.notes[0]
+    assert "'masks'" in result.notes[1]
     assert_same_rows(detections(nms_onnx.inspect(model, conf=0.4)), theirs, conf=0.4)
     assert len(detections(nms_onnx.inspect(model, iou=0.1))) < len(theirs)
 
