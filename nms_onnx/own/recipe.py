@@ -14,7 +14,6 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.own.spares import restored, spare_graph
 from nms_onnx.spec.head import Head, Section
-from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.record import IMAGE_INPUT, KEY, NetworkInput, Record
 
 RECIPE_KEY = "nms_onnx_source"  # it follows the record's format number
@@ -29,7 +28,6 @@ class Origin(Section, frozen=True):
     input: NetworkInput
     trim_padding: bool | None = None
     small_weights: bool = False  # the file as found stored them as bytes, so ours should too
-    kept: KeptSelection | None = None
 
 
 class _Recipe(Section, frozen=True):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.finished.opening import Reopened
 from nms_onnx.graph.layouts import check_layout
 from nms_onnx.heads.recognition import Finding, UnknownHead, accepted, recognise
 from nms_onnx.host.probe import Probe
@@ -36,9 +35,8 @@ class Analysis:
     names: Names | None
     settings: Settings  # with classes as numbers
     notes: list[str]
-    reopened: Reopened | None  # for a file that came with final detections
     origin: Origin
-    is_int8: bool
+    opened: Opened
 
 
 def analyse(opened: Opened, request: Request) -> Analysis:
@@ -55,9 +53,7 @@ def analyse(opened: Opened, request: Request) -> Analysis:
     _check_target(settings, probe.network)
     names = _class_names(request.names, metadata_of(opened.host.proto), head, notes)
     settings = number_classes(settings, names, head.scores.classes)
-    return Analysis(
-        probe, head, finding.reasons, choice, names, settings, notes, opened.reopened, origin, opened.is_int8
-    )
+    return Analysis(probe, head, finding.reasons, choice, names, settings, notes, origin, opened)
 
 
 def _restoring(opened: Opened, quantises: bool) -> Settings:
@@ -76,8 +72,7 @@ def _restoring(opened: Opened, quantises: bool) -> Settings:
 def _origin(opened: Opened, network: NetworkInput) -> Origin:
     if opened.origin:
         return replace(opened.origin, trim_padding=opened.settings.trim_padding)
-    kept = opened.reopened.kept if opened.reopened else None
-    return Origin(network, opened.settings.trim_padding, holds_int8_weights(opened.host.proto), kept)
+    return Origin(network, opened.settings.trim_padding, holds_int8_weights(opened.host.proto))
 
 
 def _recognised(probe: Probe, request: Request, settings: Settings) -> Finding:

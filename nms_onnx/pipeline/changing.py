@@ -58,9 +58,9 @@ def reopened_own(written: Host, record: Record, request: Request, verify: bool) 
     if request.options.get("input") == "tensor":
         stored = replace(stored, **{key: getattr(Settings(), key) for key in _FRAME_OPTIONS})
     settings = request.over(stored)
-    if origin.kept:
-        origin.kept.refuse_beyond(settings, request.options, written.label)
-    return Opened(network, settings, origin=origin, is_int8=record.int8)
+    if record.kept:
+        record.kept.refuse_beyond(settings, request.options, written.label)
+    return Opened(network, settings, origin=origin, is_int8=record.int8, kept=record.kept)
 
 
 def _check_untouched(network: Host, written: Host, record: Record) -> None:

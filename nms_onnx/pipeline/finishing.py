@@ -4,17 +4,21 @@ import warnings
 from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
+from onnx import helper
+
 from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError, in_callers_words
 from nms_onnx.graph.appended import append_nms
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Probe
+from nms_onnx.ir.topology import metadata_of
 from nms_onnx.own.recipe import RECIPE_KEY, recipe_text
 from nms_onnx.passes.small_weights import with_small_weights
 from nms_onnx.pipeline.analysis import Analysis
 from nms_onnx.pipeline.request import Request
 from nms_onnx.pipeline.results import Result
 from nms_onnx.pushdown.plan import Plan, plain_plan, plan_pushdown
-from nms_onnx.spec.record import Record
+from nms_onnx.spec.record import KEY, Record, encode
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.ultralytics import ultralytics_notes
 from nms_onnx.verification.report import Verification
@@ -31,7 +35,7 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
         int8 = in_int8(probe, analysis.head, analysis.settings, request.calibration, partial(_emitted, analysis))
         probe, result = int8.network, replace(int8.written, int8=int8.report)
     else:
-        result = _emitted(analysis, probe, analysis.is_int8)
+        result = _emitted(analysis, probe, analysis.opened.is_int8)
     if not verify:
         return result
     try:
@@ -49,8 +53,9 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
 def _emitted(analysis: Analysis, probe: Probe, int8: bool = False, plan: Plan | None = None) -> Result:
     plan = plan or plan_pushdown(probe, analysis.head, analysis.settings)
     model, record = append_nms(probe, analysis.head, analysis.settings, analysis.names, plan.make_reader, int8)
+    record = structs.replace(record, kept=analysis.opened.kept)
     recipe = recipe_text(probe.host, probe.host.with_proto(model), record, analysis.origin)
-    model.metadata_props.add(key=RECIPE_KEY, value=recipe)
+    helper.set_model_props(model, metadata_of(model) | {KEY: encode(record), RECIPE_KEY: recipe})
     if analysis.origin.small_weights:
         model = with_small_weights(model)
     return as_result(analysis, probe.host.with_proto(model), record, plan)
@@ -70,8 +75,8 @@ def as_result(analysis: Analysis, host: Host, record: Record, plan: Plan) -> Res
 def verified(result: Result, analysis: Analysis, probe: Probe, request: Request) -> Result:
     report = verify_appended(probe, result.host, result.record, request.photos, OnnxRuntime())
     _check_something_is_found(report, analysis, len(request.photos))
-    if analysis.reopened:
-        report.notes += analysis.reopened.check(request.photos, analysis.head.preprocessing)
+    if analysis.opened.reopened:
+        report.notes += analysis.opened.reopened.check(request.photos, analysis.head.preprocessing)
     return replace(result, verification=report)
 
 

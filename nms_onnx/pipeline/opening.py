@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nms_onnx.finished.opening import Reopened, reopen
+from nms_onnx.heads.files import is_preset
 from nms_onnx.heads.recognition import Finding
 from nms_onnx.host.loading import Host
 from nms_onnx.own.recipe import Origin
 from nms_onnx.pipeline.request import Request
+from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.pairs import PAIR_KEY
 from nms_onnx.spec.settings import Settings, as_defaults
 
@@ -21,6 +23,7 @@ class Opened:
     reopened: Reopened | None = None
     origin: Origin | None = None  # of a network that was taken out of one of our own files
     is_int8: bool = False  # by `--int8`, in such a file
+    kept: KeptSelection | None = None
 
 
 def open_detector(found: Host, request: Request) -> Opened:
@@ -31,8 +34,10 @@ def open_detector(found: Host, request: Request) -> Opened:
     if reopened is None:
         return Opened(found, settings)
     own = reopened.settings_for(_changed(request.settings) | dict(request.options))  # refuses what cannot be honoured
-    finding = reopened.finding if request.head is None and request.anchors is None else None
-    return Opened(reopened.host, settings if request.settings else own, finding, list(reopened.notes), reopened)
+    described = request.anchors is not None or not (request.head is None or is_preset(request.head))
+    finding = None if described else reopened.finding
+    settings = settings if request.settings else own
+    return Opened(reopened.host, settings, finding, list(reopened.notes), reopened, kept=reopened.kept)
 
 
 def _changed(settings: Settings | None) -> dict[str, Any]:

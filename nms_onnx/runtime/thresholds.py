@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.runtime.detections import Detections
@@ -29,6 +30,9 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     given = {
         name: np.float32(getattr(parsed, name)) for name, value in (("conf", conf), ("iou", iou)) if value is not None
     }
+    if record.kept:
+        asked = {name: getattr(parsed, name) for name in given}
+        record.kept.refuse_beyond(structs.replace(saved, **asked), asked, str(label))
     method = METHODS[saved.method]
     if "iou" in given and not method.uses_iou:
         raise InputError(

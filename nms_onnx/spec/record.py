@@ -8,6 +8,7 @@ import msgspec
 from nms_onnx.base.errors import InputError
 from nms_onnx.spec.formats import Table, migrated
 from nms_onnx.spec.head import Head, Section
+from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.pairs import refuse_half
 from nms_onnx.spec.settings import Batch, NetworkSide, Settings
 
@@ -55,6 +56,7 @@ class Record(Section, frozen=True, omit_defaults=False):
     head: Head | None = None  # None for a model from `build`, as is `input`
     input: NetworkInput | None = None
     int8: bool = False
+    kept: KeptSelection | None = None  # the original's own selection, where it is still inside
 
     def __post_init__(self) -> None:
         if self.head and not (
