@@ -1,10 +1,9 @@
 """Reading the int8 forms that quantisers write, as the float operators and values that they stand for."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
@@ -62,20 +61,10 @@ def float_form(node: NodeProto) -> tuple[str, dict[str, object]]:
     return node.op_type.removeprefix("QLinear"), options
 
 
-def unfused(node: NodeProto, as_float: Callable[[Operand], str], output: str) -> NodeProto:
-    """The float operator, on the float tensors that `as_float` gives for the node's operands."""
-    op_type, options = float_form(node)
-    return helper.make_node(op_type, list(map(as_float, operands(node))), [output], **options)
-
-
 def moved_alike(node: NodeProto, values: Tensor) -> list[Tensor]:
     """What one of the MOVERS makes of `values` in the place of its first input."""
     others = map(values.g.tensor, node.input[1:])
     return values.g.op_outputs(node.op_type, len(node.output), values, *others, **attributes(node))
-
-
-def dequantiser(operand: Operand) -> NodeProto:
-    return helper.make_node("DequantizeLinear", operand, [f"{operand[0]} (float)"])
 
 
 def real_values(integers: np.ndarray, scale: np.ndarray, zero: np.ndarray | None, axis: int) -> np.ndarray:

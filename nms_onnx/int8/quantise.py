@@ -105,20 +105,6 @@ def in_int8(
     return Quantised(converted.network, int8_model, report)
 
 
-def quantise(probe: Probe, head: Head, settings: Settings, photos: Sequence[Source]) -> tuple[Probe, Int8Report]:
-    def emit(network: Probe, int8: bool) -> _Plain:
-        model, record = append_nms(network, head, settings, None, int8=int8)
-        return _Plain(network.host.with_proto(model), record)
-
-    result = in_int8(probe, head, settings, photos, emit)
-    return result.network, result.report
-
-
-class _Plain(NamedTuple):
-    host: Host
-    record: Record
-
-
 def check_agreement(float_probe: Probe, written: Host, record: Record, photos: Sequence[Source]) -> str:
     """A sentence on how a saved int8 model agrees with its original. Raises VerificationError if it does so badly."""
     assert record.head is not None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.graph.reading import Rows
-from nms_onnx.ir.builder import INT32, INT64, Dim, Tensor, is_one
+from nms_onnx.ir.builder import INT32, Dim, Tensor, is_one
 from nms_onnx.pushdown.views import Level
 
 
@@ -31,11 +31,6 @@ class MapCells:
     def index(self) -> Tensor:
         """[n]: each cell's place in the flattened map."""
         return self.mask.reshape(-1).nonzero()
-
-    @property
-    def row_numbers(self) -> Tensor:
-        """int32 [B x H x W]: at each cell of the set, its row, counted from 1."""
-        return self.mask.reshape(-1).cast(INT32).apply("CumSum", 0)
 
     def neighbours(self, offsets: np.ndarray) -> tuple["MapCells", Tensor]:
         """The cells at `offsets` [taps,2] from these, and [n,taps] their rows from 1, or 0 beyond the border."""
@@ -95,19 +90,26 @@ class StackCells:
     @cached_property
     def _order(self) -> Tensor:
         """[n]: where each passing box lies among the levels' joined rows."""
-        g, places = self.rows.mask.g, []
-        before: Tensor | int = 0
-        for level, cells in zip(self._levels, self.levels, strict=True):
-            ends = cells.row_numbers.cast(INT64) * level.anchors  # just past each cell's last box
-            anchors = g.constant(np.arange(-level.anchors, 0)) + before
-            batch = cells.size.batch
-            if level.anchors_first or level.anchors == 1:
-                place = ends.reshape(batch, 1, -1) + anchors.unsqueeze(1)
-            else:
-                place = ends.unsqueeze(1) + anchors
-            places.append(place.reshape(batch, -1))
-            before = ends.take([-1]) + before
-        return g.concat(places, 1).reshape(-1).take(self.index)
+        g, starts = self.rows.mask.g, level_starts(self._levels, self._sizes)
+        numbers = [
+            _box_numbers(level, cells, start, starts[-1])
+            for level, cells, start in zip(self._levels, self.levels, starts, strict=False)
+        ]
+        joined = g.concat(numbers, 0)
+        places = g.arange(joined.apply("Shape")).cast(INT32)
+        by_box = self.rows.mask.reshape(-1).cast(INT32).apply("ScatterElements", joined, places)
+        return by_box.take(self.index)
+
+
+def _box_numbers(level: Level, cells: MapCells, start: Dim, per_image: Dim) -> Tensor:
+    """Image x N + box, for every anchor of each of `cells`. The level's boxes `start` there among an image's."""
+    g, area = cells.mask.g, cells.size.height * cells.size.width
+    cell_step, anchor_step = (1, area) if level.anchors_first else (level.anchors, 1)
+    first = cells.index * cell_step
+    if not is_one(cells.size.batch):
+        first = first + cells.index // area * (per_image - area * cell_step)
+    anchors = g.constant(np.arange(level.anchors)) * anchor_step + start
+    return first + start if level.anchors == 1 else (first.unsqueeze(1) + anchors).reshape(-1)
 
 
 Cells = MapCells | StackCells

@@ -1,16 +1,31 @@
 """Small detectors in the int8 forms that ONNX Runtime's own tools write."""
 
+from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 
 from nms_onnx.demo.scenes import make_scene
 
 SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
+
+
+def operators(model):
+    return Counter(node.op_type for node in model.graph.node)
+
+
+def kernels_of(model, folder):
+    """The operators that ONNX Runtime runs."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "optimised.onnx")
+    ort.InferenceSession(model.SerializeToString(), options)
+    return operators(onnx.load(options.optimized_model_filepath))
 
 
 def scene_tensor(seed, size=(320, 320)):

@@ -4,13 +4,11 @@ import subprocess
 import sys
 import tempfile
 import tracemalloc
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -32,7 +30,7 @@ from nms_onnx.passes.runner import run_pass
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.settings import Settings
 from tests import builders
-from tests.int8.quantisers import SHAPES, dynamic_int8, static_int8
+from tests.int8.quantisers import SHAPES, dynamic_int8, kernels_of, operators, static_int8
 from tests.support import cli, runner, saved
 
 
@@ -47,10 +45,6 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def result(scenes):
     return nms_onnx.append(SHAPES, int8=scenes)
-
-
-def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
 
 
 def integer_weights(model):
@@ -96,14 +90,6 @@ def test_report(result):
     assert report.int8_bytes < 0.8 * report.float_bytes
     assert "2.00x SLOWER" in replace(report, speedup=0.5).lines()[2]
     assert "2.00x as fast" in replace(report, speedup=2).lines()[2]
-
-
-def kernels_of(model, folder):
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(folder / "optimised.onnx")
-    ort.InferenceSession(model.SerializeToString(), options)
-    return operators(onnx.load(options.optimized_model_filepath))
 
 
 def test_every_quantised_convolution_runs_on_an_integer_kernel(result, tmp_path):

@@ -1,7 +1,5 @@
 """Files that are already int8: computed in float, or pushed down as they are."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -12,19 +10,17 @@ from nms_onnx import Detector, VerificationError
 from nms_onnx.demo.scenes import make_scene
 from nms_onnx.host.loading import load
 from nms_onnx.int8.agreement import count_matches
+from nms_onnx.ir.editor import Editor
 from nms_onnx.passes import dynamic_int8 as dynamic_pass
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.small_weights import with_small_weights
 from nms_onnx.spec.settings import Settings
+from nms_onnx.verification.strays import rounds_rows
 from tests import builders
-from tests.int8.quantisers import SHAPES, dynamic_int8, scene_tensor, static_int8
+from tests.int8.quantisers import SHAPES, dynamic_int8, kernels_of, operators, scene_tensor, static_int8
 from tests.support import runner
 
 SMALL = (96, 64)
-
-
-def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
 
 
 def assert_same_objects(model, other):
@@ -125,3 +121,29 @@ def test_small_weights_keep_their_values(seed):
     found = runner(small)(images=scene_tensor(0, SMALL))
     np.testing.assert_allclose(found["output0"], on_steps, rtol=3e-7)
     np.testing.assert_array_equal(found["output1"], anything)
+
+
+def test_verification_forgives_a_stray_box_but_not_a_wrong_layer(always_push):
+    model = static_int8(builders.yolov8(), size=SMALL, op_types_to_quantize=["Conv"])
+    written = nms_onnx.inspect(model, conf=0.01).model
+    assert rounds_rows(load(written)) and not rounds_rows(load(nms_onnx.inspect(model, pushdown=False).model))
+
+    def damaged(rows):
+        """With the results of a last box convolution shifted in its first `rows`."""
+        editor = Editor(written)
+        product = next(node for node in reversed(editor.nodes) if node.op_type == "Gemm")
+        name, shifts = product.output[0], np.arange(editor.array(product.input[2]).size, dtype=np.float32) % 3 * 3
+        values = editor.detach(name)
+        first = (editor.g.arange(values.dim(0)) < rows).cast(onnx.TensorProto.FLOAT).unsqueeze(1)
+        editor.replace(name, values + first * shifts)
+        return editor.finish()
+
+    assert "a few boxes differ" in " ".join(nms_onnx.verify(model, damaged(1)).notes)
+    with pytest.raises(VerificationError, match="more than the tolerance"):
+        nms_onnx.verify(model, damaged(1000))
+
+
+def test_a_float_silu_between_int8_layers_is_fused(tmp_path):
+    model = static_int8(builders.yolov8(), size=SMALL, op_types_to_quantize=["Conv"])
+    as_found, ours = (kernels_of(nms_onnx.append(model, pushdown=each).model, tmp_path) for each in (False, True))
+    assert ours["QuickGelu"] > as_found["QuickGelu"] == 0

@@ -54,6 +54,9 @@ def softmax(steps: Steps, node: NodeProto) -> list[View]:
         background = np.delete(groups, wanted, axis=1)
         if not background.size:
             return None
+        if groups.size == 2:  # one product is far quicker than cutting two columns out of narrow rows
+            signs = np.where(np.arange(2) == wanted[0], 1, -1).astype(np.float32)
+            return (lowering.rows(groups[0], None) @ signs[:, None]).apply("Sigmoid")
         return (lowering.largest(groups[:, wanted]) - lowering.rows(background[0, :1], None)).apply("Sigmoid")
 
     apply = as_quantised(steps, node, lambda values: values.apply(node.op_type, axis=1))
