@@ -1,1 +1,1 @@
-"""Getting a model to where it runs: int8 and Triton."""
+"""Getting a model onto a server."""

@@ -1,4 +1,4 @@
-"""Adding a written model to a model repository of Triton Inference Server (docs/targets.md)."""
+"""Adding a written model to a model repository of Triton Inference Server (docs/consumers.md)."""
 
 import re
 import tempfile
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import PathLike
+from nms_onnx.base.files import PathLike, atomic_writer
 from nms_onnx.base.text import visible
-from nms_onnx.deploy.triton_config import config_text, why_unbatched
+from nms_onnx.deploy.triton_config import config_text, why_unbatched, without_scalar_inputs
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.host.saving import save
 from nms_onnx.ir.topology import metadata_of
@@ -46,6 +46,7 @@ def write_triton_repository(
         raise InputError(f"--max-batch cannot be {max_batch!r}: expected 0 to the limit of {limits.MAX_BATCH:,}.")
     if max_batch and obstacle:
         raise InputError(f"Triton cannot batch {host.label}: {obstacle} Or leave out --max-batch.")
+    host = host.with_proto(without_scalar_inputs(host.proto))
     texts = {"config.pbtxt": config_text(host.proto, record, name, max_batch)}
     if record.names:
         texts["labels.txt"] = "".join(f"{visible(each)}\n" for each in record.names)
@@ -70,7 +71,8 @@ def _write_folder(folder: Path, host: Host, texts: dict[str, str]) -> None:
             (draft / "1").mkdir(parents=True)
             save(host, draft / "1" / "model.onnx")
             for file, text in texts.items():
-                (draft / file).write_bytes(text.encode())
+                with atomic_writer(draft / file, host.files) as stream:  # class names are as private as the model
+                    stream.write(text.encode())
             draft.rename(folder)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}. Give a writable folder with room.") from error

@@ -7,6 +7,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.host.inputs import declared_shape, required_inputs
+from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.record import Record
 
 _TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF16", "BOOL": "BOOL"} | {
@@ -16,21 +17,42 @@ _TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF1
 
 def why_unbatched(model: ModelProto, record: Record) -> str | None:
     """Why Triton cannot join requests to this model and what to change, or None if it can."""
+    if record.settings.tile:
+        return "a model with --tile takes one frame at a time."
     if record.settings.layout == "flat":
         return "the flat layout's rows cannot be split by request. Use --layout tensors or packed."
     if record.settings.runtime_thresholds:
         return "one threshold would serve every request in a batch. Write it without --runtime-thresholds."
+    if record.input and record.input.batch and record.settings.device.needs_constant_shapes:
+        return f"--target {record.settings.target} fixes the batch. Write it with --target gpu --batch free."
+    if record.input and record.input.batch:
+        return f"its batch is fixed at {record.input.batch}. Run `nms-onnx append` on it with --batch free."
     for value in (*model.graph.input, *model.graph.output):
         if declared_shape(value)[:1] != [None]:
-            return f"{value.name!r} has no free batch axis. Export it with one, and do not fix it when adding NMS."
+            advice = "Export the model with one" if record.input else "Run `nms-onnx build` without --shape"
+            return f"{value.name!r} has no free batch axis. {advice}."
     return None
+
+
+def without_scalar_inputs(model: ModelProto) -> ModelProto:
+    """The model, taking each scalar as a vector of one. Triton can send no other to a model that it does not batch."""
+    scalars = [x for x in required_inputs(model) if x.type.tensor_type.HasField("shape") and not declared_shape(x)]
+    if not scalars:
+        return model
+    editor = Editor(model)
+    for value in scalars:
+        vector = editor.cut(editor.g.fresh_name("vector"), value.type.tensor_type.elem_type, [1])
+        editor.replace(value.name, vector.squeeze(0))
+        editor.rename({value.name: editor.g.fresh_name("scalar"), vector.name: value.name})
+    return editor.finish()
 
 
 def config_text(model: ModelProto, record: Record, name: str, max_batch: int) -> str:
     required = {value.name for value in required_inputs(model)}
     lines = [f"name: {_quoted(name)}", 'backend: "onnxruntime"', f"max_batch_size: {max_batch}"]
     for value in model.graph.input:
-        lines.append(f"input {{ {_tensor(value, max_batch)}{' optional: true' * (value.name not in required)} }}")
+        optional = "" if value.name in required else " optional: true"
+        lines.append(f"input {{ {_tensor(value, max_batch)}{optional} }}")
     # No label_filename: Triton would look up an output's positions in it, and ours are ranks, not classes.
     lines += [f"output {{ {_tensor(value, max_batch)} }}" for value in model.graph.output]
     if max_batch:
@@ -48,7 +70,7 @@ def _tensor(value: ValueInfoProto, max_batch: int) -> str:
     if kind is None or not declared.HasField("shape"):
         raise InputError(f"Triton needs a numeric type and a rank for {value.name!r}. Export the model with both.")
     dims = [size or -1 for size in declared_shape(value)][1 if max_batch else 0 :]
-    shape = f"dims: {dims}" if dims else "dims: [1] reshape { }"  # Triton's way to say "no further axes"
+    shape = f"dims: {dims}" if dims else "dims: [1] reshape { }"  # Triton's way to say "only the batch axis"
     return f"name: {_quoted(value.name)} data_type: TYPE_{kind} {shape}"
 
 

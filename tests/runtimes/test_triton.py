@@ -1,4 +1,4 @@
-"""Triton itself is not run: each config is parsed with tritonclient's schema and compared with what the model does."""
+"""Each config is parsed with tritonclient's schema and compared with its model. scripts/check_triton.py serves them."""
 
 import errno
 import json
@@ -38,6 +38,7 @@ def assert_describes_model(config, folder):
 
     def shape(tensor):
         assert tensor.dims, "Triton refuses empty dims"
+        assert config.max_batch_size or not tensor.HasField("reshape"), "and an empty reshape without batching"
         batch = [config.max_batch_size] if config.max_batch_size else []
         return [*batch, *(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)]
 
@@ -55,6 +56,7 @@ def assert_describes_model(config, folder):
         ({}, {}),
         ({"task": "pose"}, {"input": "image"}),
         ({"task": "segment", "size": None}, {"layout": "packed"}),
+        ({"task": "segment", "batch": 1}, {"masks": 8, "batch": "free", "input": "image"}),
         ({"input_type": TensorProto.FLOAT16}, {"target": "gpu"}),
     ],
 )
@@ -87,7 +89,9 @@ def test_a_further_input_with_no_axes_of_its_own(tmp_path, read_config, shape, m
 @pytest.mark.parametrize(
     ("host", "options", "reason"),
     [
-        ({"batch": 1}, {}, "no free batch axis"),
+        ({"batch": 1}, {}, "--batch free"),
+        ({"batch": 1}, {"target": "npu"}, "--target gpu --batch free"),
+        ({}, {"input": "image", "tile": 48}, "one frame at a time"),
         ({}, {"layout": "flat"}, "flat layout"),
         ({}, {"runtime_thresholds": True}, "--runtime-thresholds"),
     ],
@@ -128,6 +132,18 @@ def test_the_command_adds_to_a_repository_and_replaces_nothing(tmp_path, capsys)
     assert sorted(path.name for path in repository.iterdir()) == ["my_detector", "other"]
 
 
+def test_the_advice_to_free_the_batch_works(tmp_path):
+    freed = nms_onnx.append(appended({"batch": 1}), batch="free", verify=False)
+    assert write_triton_repository(freed, tmp_path).max_batch == 8
+
+
+def test_no_file_is_more_readable_than_the_model(tmp_path):
+    model = saved(appended(names=["a", "b", "c"]), tmp_path / "private.onnx")
+    model.chmod(0o600)
+    folder = write_triton_repository(model, tmp_path / "repository").folder
+    assert [path.stat().st_mode & 0o777 for path in folder.rglob("*.*")] == [0o600] * 3
+
+
 def test_bad_input(tmp_path):
     model = appended()
     for options in ({"name": "../up"}, {"name": ".."}, {"name": ""}, {"max_batch": -1}, {"max_batch": 10**6}):
@@ -145,7 +161,7 @@ def test_a_full_disk_leaves_no_half_written_model(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("pathlib.Path.write_bytes", full)
+    monkeypatch.setattr("os.fsync", full)
     with pytest.raises(InputError, match="No space left"):
         write_triton_repository(appended(), tmp_path)
     assert not list(tmp_path.iterdir())
