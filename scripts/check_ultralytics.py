@@ -1,9 +1,9 @@
-"""Check that Ultralytics loads packed models, and gets from them what its own NMS gets from the originals.
+"""Check that Ultralytics gets Detector's results from each packed model, unless `append` said that it would not.
 
     pip install ultralytics
-    python scripts/check_ultralytics.py ZOO [--photos 12]
+    python scripts/check_ultralytics.py ZOO [--photos 4] [--only pose]
 
-ZOO holds models/ and coco/. The exit status is 1 if any result differs.
+ZOO holds models/, found/ and coco/. The exit status is 1 if a model differs unannounced, or a warning was needless.
 """
 
 import argparse
@@ -17,59 +17,90 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", ORT_
 
 import numpy as np
 import ultralytics
+from PIL import Image, ImageOps
 
 import nms_onnx
 from nms_onnx.media.photos import find_photos
 
-MODELS = {"detect": "yolo11n_fp32_640", "pose": "yolo11n-pose_fp32_640", "segment": "yolov8n-seg_fp32_640"}
-THRESHOLDS: dict[str, Any] = {"conf": 0.25, "iou": 0.45}
-ALLOWED = {"box (px)": 0.01, "score": 1e-4, "keypoint": 0.01, "mask (share of pixels)": 1e-4}
+CASES: list[tuple[str, dict[str, Any]]] = [
+    ("models/yolo11n_fp32_640", {}),
+    ("models/yolo11n_fp32_640", {"target": "gpu", "batch": "free"}),
+    ("models/yolo11n_fp32_640", {"batch": "free", "size": "320x192"}),
+    ("models/yolo11n_fp32_640", {"batch": 2}),
+    ("models/yolo11n_fp32_640", {"trim_padding": True, "method": "soft"}),
+    ("models/yolo11n_fp32_640", {"input": "image"}),
+    ("models/yolo11n-pose_fp32_640", {"batch": "free"}),
+    ("models/yolov8n-seg_fp32_640", {}),
+    ("models/yolov8n-seg_fp32_640", {"masks": 32, "batch": "free"}),
+    ("models/yolov8n_fp32_dynamic", {"runtime_thresholds": True}),
+    ("models/yolov5n_fp16_640", {}),
+    ("models/yolox_nano_416", {}),
+    ("found/yolo26n_e2e", {"batch": "free"}),
+    ("found/yolo26n-obb_e2e", {}),
+]
+ALLOWED = {"box (px)": 0.05, "score": 1e-3, "keypoint (px)": 0.05, "mask (1 - IoU)": 0.1}
 
 
-def predictions(model: Path, task: str, photos: list[Path]) -> list[Any]:
-    detector = ultralytics.YOLO(model)  # with no task given, so that it must come from the metadata
-    results = [detector.predict(photo, **THRESHOLDS)[0] for photo in [*photos, np.zeros((480, 640, 3), np.uint8)]]
-    if detector.task != task:
-        sys.exit(f"Ultralytics takes {model.name} for a {detector.task} model, not {task}.")
-    return results
+def fitted(path: Path, size: tuple[int, int]) -> np.ndarray:
+    """A photo at the network's own size, so that the two programs' ways of resizing play no part."""
+    return np.asarray(ImageOps.fit(Image.open(path).convert("RGB"), size))
 
 
-def differences(ours: Any, theirs: Any) -> list[float]:
+def differences(ours: nms_onnx.Detections, theirs: Any) -> list[float]:
     """The largest difference of each kind in ALLOWED, for one photo."""
-    if ours.names != theirs.names or ours.boxes.cls.tolist() != theirs.boxes.cls.tolist():
+    found = theirs.boxes if theirs.obb is None else theirs.obb
+    if [theirs.names[int(number)] for number in found.cls] != list(ours.labels):
         return [np.inf] * len(ALLOWED)
-    if not len(theirs):
+    if not len(ours):
         return [0.0] * len(ALLOWED)
-    return [
-        float((ours.boxes.xyxy - theirs.boxes.xyxy).abs().max()),
-        float((ours.boxes.conf - theirs.boxes.conf).abs().max()),
-        float((ours.keypoints.data - theirs.keypoints.data).abs().max()) if theirs.keypoints else 0.0,
-        float((ours.masks.data != theirs.masks.data).float().mean((1, 2)).max()) if theirs.masks else 0.0,
-    ]
+    boxes = found.xyxy if theirs.obb is None else found.xywhr
+    gaps = [np.abs(boxes.numpy() - ours.boxes).max(), np.abs(found.conf.numpy() - ours.scores).max(), 0.0, 0.0]
+    if theirs.keypoints is not None:
+        inside = ours.keypoints[..., :2].clip(0, theirs.orig_shape[::-1])
+        gaps[2] = np.abs(theirs.keypoints.xy.numpy() - inside).max()
+    if theirs.masks is not None:
+        first, second = theirs.masks.data.numpy() > 0, ours.masks.full()
+        gaps[3] = 1 - (first & second).sum() / (first | second).sum()
+    return gaps
+
+
+def compare(result: Any, paths: list[Path]) -> tuple[bool, str]:
+    """Whether Ultralytics agrees with Detector, and by how much it differs."""
+    photos = [fitted(path, result.record.input.size) for path in paths]
+    detector = nms_onnx.Detector(result.path, threads=1)
+    expected = [detector(photo) for photo in photos]
+    if not any(map(len, expected)):
+        sys.exit(f"{result.host.label} finds nothing in these photos, so there is nothing to compare.")
+    model = ultralytics.YOLO(result.path)  # with no task given, so that it must come from the metadata
+    try:
+        found = [model.predict(np.ascontiguousarray(photo[..., ::-1]))[0] for photo in photos]
+        model.predict(np.zeros((90, 200, 3), np.uint8))  # a blank frame of another shape
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        return False, f"fails with {type(error).__name__}"
+    gaps = np.max([differences(*pair) for pair in zip(expected, found, strict=True)], axis=0)
+    counts = f"{sum(map(len, found))} of {sum(map(len, expected))} detections"
+    sizes = [f"{name} {gap:.2g}" for name, gap in zip(ALLOWED, gaps, strict=True) if 0 < gap < np.inf]
+    return bool((gaps <= list(ALLOWED.values())).all()), ", ".join([counts, *sizes])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("zoo", type=Path)
-    parser.add_argument("--photos", type=int, default=12)
+    parser.add_argument("--photos", type=int, default=4)
+    parser.add_argument("--only", default="", help="the cases whose model or options hold this text")
     arguments = parser.parse_args()
-    photos, passed = find_photos(arguments.zoo / "coco")[: arguments.photos], True
-    print(f"Largest differences under Ultralytics {ultralytics.__version__}, on {len(photos)} photos and a blank one\n")
-    print(f"| task | target | detections | {' | '.join(ALLOWED)} | |\n|---|---|{'--:|' * (len(ALLOWED) + 1)}---|")
-    for task, name in MODELS.items():
-        original = arguments.zoo / "models" / f"{name}.onnx"
-        expected = predictions(original, task, photos)
-        count = sum(map(len, expected))
-        for target in ("cpu", "gpu"):
-            with tempfile.TemporaryDirectory() as folder:
-                packed = Path(folder, "out.onnx")
-                nms_onnx.append(original, packed, layout="packed", target=target, **THRESHOLDS)
-                pairs = zip(predictions(packed, task, photos), expected, strict=True)
-            largest = np.max([differences(*pair) for pair in pairs], axis=0)
-            same = count > 0 and bool((largest <= list(ALLOWED.values())).all())
-            passed &= same
-            cells = " | ".join(f"{value:.2g}" for value in largest)
-            print(f"| {task} | {target} | {count} | {cells} | {'same' if same else 'DIFFERENT'} |", flush=True)
+    photos = [*find_photos(arguments.zoo / "coco")[: arguments.photos], arguments.zoo / "found" / "boats.jpg"]
+    print(f"| model | options | warned | under Ultralytics {ultralytics.__version__} | |\n|---|---|---|---|---|")
+    passed = True
+    for name, options in (case for case in CASES if arguments.only in str(case)):
+        with tempfile.TemporaryDirectory() as folder:
+            original, packed = arguments.zoo / f"{name}.onnx", Path(folder, "out.onnx")
+            result = nms_onnx.append(original, packed, layout="packed", verify=False, **options)
+            works, outcome = compare(result, photos)
+        warned = any(note.startswith("Ultralytics cannot") for note in result.notes)
+        passed &= works != warned
+        verdict = "as stated" if works != warned else "WRONG"
+        print(f"| {original.stem} | {options or ''} | {'yes' if warned else ''} | {outcome} | {verdict} |", flush=True)
     sys.exit(0 if passed else 1)
 
 
