@@ -5,14 +5,11 @@
 ZOO holds models/, found/ and coco/. The exit status is 1 if a model fails or differs.
 """
 
-import os
-import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
-from elsewhere import KINDS, SMALL, Case, check, parser_for
+from elsewhere import KINDS, SMALL, Case, check, make_venv, parser_for
 
 FAMILIES = [
     Case("models/yolo11n-pose_fp32_640", SMALL | {"input": "image", "method": "blend"}),
@@ -29,20 +26,13 @@ FAMILIES = [
 ]
 
 
-def install(version: str, folder: Path) -> Path:
-    venv.create(folder)
-    python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
-    subprocess.run([*pip, "--no-deps", f"onnxruntime=={version}", "numpy"], check=True)
-    return python
-
-
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--version", default="1.20.1")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        passed = check([install(arguments.version, Path(folder))], KINDS + FAMILIES, arguments)
+        python = make_venv(Path(folder), f"onnxruntime=={arguments.version}", "numpy")
+        passed = check([python], KINDS + FAMILIES, arguments)
     sys.exit(0 if passed else 1)
 
 

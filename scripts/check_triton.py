@@ -3,7 +3,7 @@
     pip install ".[runtimes]"
     python scripts/check_triton.py [FOLDER]
 
-NVIDIA's nvidia-pytriton wheel holds the server, and is installed in FOLDER or a temporary one. It has no ONNX Runtime
+NVIDIA's nvidia-pytriton wheel holds the server, and gets a venv in FOLDER or a temporary one. It has no ONNX Runtime
 back end, so triton_backend.py stands in for that. The configs are served unchanged, on 127.0.0.1 only.
 """
 
@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import tritonclient.grpc as triton
+from elsewhere import make_venv
 from onnx import ModelProto
 from tritonclient.utils import np_to_triton_dtype
 
@@ -72,7 +73,7 @@ def with_masks() -> ModelProto:
     editor = Editor(load(DEMO).proto)
     name = editor.outputs[0].name
     rows = editor.detach(name)
-    editor.replace(name, editor.g.concat([rows, rows.slice(0, 3, 1) / 100], 1))
+    editor.replace(name, editor.g.concat([rows, rows.slice(0, 3, 1) * 0.01], 1))
     editor.g.named(editor.tensor("images").apply("MaxPool", kernel_shape=[4, 4], strides=[4, 4]) - 0.6, "prototypes")
     editor.set_outputs([declared(name, FLOAT), declared("prototypes", FLOAT)])
     editor.metadata["task"] = "segment"
@@ -81,11 +82,9 @@ def with_masks() -> ModelProto:
 
 def install(folder: Path) -> Path:
     """The server's own folder. Its Python back end was built for NumPy 1."""
-    server = folder / "pytriton" / "tritonserver"
+    server = folder / "lib" / f"python{sysconfig.get_python_version()}" / "site-packages/pytriton/tritonserver"
     if not server.exists():
-        wheels = ["nvidia-pytriton==0.7.0", "numpy<2", f"onnxruntime=={version('onnxruntime')}"]
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
-        subprocess.run([*pip, *wheels], check=True)
+        make_venv(folder, "nvidia-pytriton==0.7.0", "numpy<2", f"onnxruntime=={version('onnxruntime')}")
     stub = server / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
     shutil.copy(stub, server / "backends" / "python")
     (server / "backends" / "onnxruntime").mkdir(exist_ok=True)
@@ -108,7 +107,10 @@ def serving(folder: Path, repository: Path) -> Iterator[triton.InferenceServerCl
         "grpc-port": port,
     }
     command = [server / "bin" / "tritonserver", *(f"--{key}={value}" for key, value in options.items())]
-    paths = {"PYTHONPATH": folder, "PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+    paths = {  # the back end takes its packages from the first Python on PATH
+        "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
+    }
     log = repository.with_name("triton.log")
     with log.open("w") as stream:
         process = subprocess.Popen(command, env=os.environ | paths, stdout=stream, stderr=stream)

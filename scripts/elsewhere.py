@@ -1,8 +1,11 @@
 """Running every kind of graph under another Python, and comparing its detections with this machine's."""
 
 import argparse
+import os
 import subprocess
+import sys
 import tempfile
+import venv
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +30,7 @@ class Case(NamedTuple):
 
 KINDS = [
     *(Case(DEMO, {"method": method}) for method in ("greedy", "soft", "matrix", "blend", "none")),
-    *(Case(DEMO, {"method": method, "target": "gpu", "candidates": 256}) for method in ("greedy", "soft", "blend")),
+    *(Case(DEMO, {"method": method, "target": "gpu", "candidates": 256}) for method in ("greedy", "matrix", "blend")),
     Case(DEMO, {"overlap": "ios", "multi_label": True, "layout": "flat"}),
     Case(DEMO, {"overlap": "diou", "runtime_thresholds": True, "batch": "free", "size": "free"}),
     Case(DEMO, {"int8": True}),
@@ -63,6 +66,15 @@ for folder in map(pathlib.Path, sys.argv[1:]):
 """
 
 
+def make_venv(folder: Path, *wheels: str) -> Path:
+    """The Python of a new venv that holds `wheels`, without what they depend on."""
+    venv.create(folder)
+    python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", "--no-deps"]
+    subprocess.run([*pip, *wheels], check=True)
+    return python
+
+
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("zoo", type=Path)
@@ -87,13 +99,13 @@ def _stage(case: Case, zoo: Path, folder: Path) -> list[dict[str, np.ndarray]]:
     folder.mkdir()
     if case.model == DEMO:
         original = Path(__file__).parents[1] / "models" / "shapes.onnx"
-        photos = [folder / f"{seed}.bmp" for seed in range(4 if "int8" in case.options else 1)]
+        photos = [folder / f"{seed}.bmp" for seed in range(16 if "int8" in case.options else 1)]
         for seed, path in enumerate(photos):
             make_scene(seed, zoom=3).image.crop((0, 0, 947, 611)).save(path)  # odd sizes need real interpolation
     else:
         original = zoo / f"{case.model}.onnx"
         first = zoo / ("found/boats.jpg" if "obb" in case.model else "coco/images/000000001000.jpg")
-        photos = [first, *sorted((zoo / "coco" / "images").iterdir())[:7]]
+        photos = [first, *sorted((zoo / "coco" / "images").iterdir())[:16]]
     options = case.options | ({"int8": photos} if "int8" in case.options else {})
     result = nms_onnx.append(original, folder / "model.onnx", verify=False, **options)
     intake, session = intake_of(result.record, original), open_session(folder / "model.onnx", threads=1)

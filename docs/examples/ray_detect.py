@@ -24,6 +24,7 @@ SCHEMA = pa.schema(
         "labels": pa.list_(pa.string()),
         "scores": pa.list_(pa.float32()),
         "boxes": pa.list_(pa.list_(pa.float32())),
+        "capped": pa.bool_(),
         "inexact": pa.bool_(),
     }
 )
@@ -43,7 +44,13 @@ class Detect:
             found = self.detector(path)
         except InputError as error:  # one damaged photo should not end the job
             return {"error": str(error)}
-        return {"labels": found.labels, "scores": found.scores, "boxes": found.boxes.tolist(), "inexact": found.inexact}
+        return {
+            "labels": found.labels,
+            "scores": found.scores,
+            "boxes": found.boxes.tolist(),
+            "capped": found.capped,  # --max-det was reached, so the photo may hold more
+            "inexact": found.inexact,
+        }
 
 
 def detect_all(model: Path, photos: Path, workers: int) -> ray.data.Dataset:

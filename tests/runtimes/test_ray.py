@@ -39,23 +39,24 @@ def test_ray_gives_the_same_detections_as_detect(require, tmp_path, capsys):
     require("ray")
     photos = tmp_path / "photos"
     photos.mkdir()
-    for seed in range(40):  # more than one task's worth
+    for seed in range(32):  # with the two below, more than one task's worth
         make_scene(seed).image.save(photos / f"{seed}.jpg")
     Image.new("RGB", (64, 64), "lavender").save(photos / "blank.png")
     (photos / "damaged.jpg").write_bytes(b"not a photo")
-    model = nms_onnx.append(ROOT / "models" / "shapes.onnx", tmp_path / "nms.onnx", verify=False).path
+    model = nms_onnx.append(ROOT / "models" / "shapes.onnx", tmp_path / "nms.onnx", max_det=15, verify=False).path
 
-    run_on_local_ray(ROOT / "docs" / "examples" / "ray_detect.py", model, photos, tmp_path / "results")
+    run_on_local_ray(ROOT / "docs" / "examples" / "ray_detect.py", model, photos, tmp_path / "results", "--workers=1")
     lines = [line for path in (tmp_path / "results").iterdir() for line in path.read_text().splitlines()]
     rows = {Path(row["path"]).name: row for row in map(json.loads, lines)}
-    assert len(lines) == len(rows) == 42
+    assert len(lines) == len(rows) == 34
     assert "damaged.jpg" in rows.pop("damaged.jpg")["error"] and rows["blank.png"]["labels"] == []
 
     expected = json.loads(cli(capsys, "detect", model, photos, "--json", "-", "--threads", 1).out)
-    assert len(expected) > 300
+    assert len(expected) > 300 and {row["capped"] for row in rows.values()} == {False, True}
     for name, row in rows.items():
         own = [each for each in expected if Path(each["file_name"]).name == name]
         assert row["labels"] == [each["category_name"] for each in own]
+        assert row["capped"] == (len(own) == 15)
         np.testing.assert_allclose(row["scores"], [each["score"] for each in own], atol=1e-5)
         boxes = [[x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in row["boxes"]]
         np.testing.assert_allclose(boxes, [each["bbox"] for each in own], atol=0.006)

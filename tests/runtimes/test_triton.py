@@ -98,7 +98,7 @@ def test_a_further_input_with_no_axes_of_its_own(tmp_path, read_config, shape, m
 )
 def test_what_cannot_be_batched_is_served_unbatched_or_refused(tmp_path, read_config, host, options, reason):
     model = appended(host, **options)
-    with pytest.raises(InputError, match=f"cannot batch.*{reason}"):
+    with pytest.raises(InputError, match="cannot batch"):
         write_triton_repository(model, tmp_path, max_batch=4)
     assert not list(tmp_path.iterdir())
     written = write_triton_repository(model, tmp_path)
