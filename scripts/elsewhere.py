@@ -40,7 +40,7 @@ KINDS = [
     Case(DEMO, {"input": "image", "target": "gpu", "candidates": 256}),
     Case(DEMO, {"input": "image", "target": "npu", "candidates": 256, "frame": "1280x720"}),
     Case(YOLO, SMALL),
-    Case(YOLO, SMALL | {"int8": True}),
+    Case(YOLO, {"size": 416, "int8": True}),
     Case(YOLO, SMALL | {"input": "image", "method": "soft"}),
     Case(SEGMENT, SMALL | {"input": "image", "masks": 32}),
     Case(SEGMENT, SMALL | {"input": "image", "masks": 32, "tile": "480x480"}),
@@ -105,7 +105,7 @@ def _stage(case: Case, zoo: Path, folder: Path) -> list[dict[str, np.ndarray]]:
     else:
         original = zoo / f"{case.model}.onnx"
         first = zoo / ("found/boats.jpg" if "obb" in case.model else "coco/images/000000001000.jpg")
-        photos = [first, *sorted((zoo / "coco" / "images").iterdir())[:16]]
+        photos = [first, *sorted((zoo / "coco" / "images").iterdir())[:40]]
     options = case.options | ({"int8": photos} if "int8" in case.options else {})
     result = nms_onnx.append(original, folder / "model.onnx", verify=False, **options)
     intake, session = intake_of(result.record, original), open_session(folder / "model.onnx", threads=1)
