@@ -55,6 +55,7 @@ class _Entrant:
 
     def speed(self, timing: Timing) -> Speed:
         size, settings = sorted(self._sizes, key=np.prod)[len(self._sizes) // 2], self._intake.settings
+        size = self._intake.network.size if settings.tile else size
         return Speed(**vars(timing), size=size, resizes=settings.input == "image", tiled=bool(settings.tile))
 
 

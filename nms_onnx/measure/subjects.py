@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from onnx import ModelProto
@@ -11,6 +12,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.finished.probing.flow import Flow
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.ir.topology import metadata_of
+from nms_onnx.own.recipe import Origin, network_of
 from nms_onnx.passes.repair import with_scores_recovered
 from nms_onnx.pipeline.api import append
 from nms_onnx.runtime.detector import Detector
@@ -35,6 +37,12 @@ class Subject:
     def head(self) -> Head:
         assert self.record.head
         return self.record.head
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """None for a file of the first release in which only thresholds can be changed."""
+        found = network_of(self.host, self.record)
+        return found[1] if found else None
 
     def detector(self, proto: ModelProto, providers: Sequence[str] | str | None, threads: int | None) -> Detector:
         """Runs `proto`, which is this model or a changed copy."""
@@ -95,10 +103,7 @@ def _as_found(name: str, model: Model, options: Mapping[str, Any], ours: Mapping
 def _departures(found: Host, subject: Subject) -> Iterator[str]:
     """Where the figures are not those of the file as it is."""
     if Flow(found.proto).suppressors:
-        yield (
-            f"it has NMS of its own, whose settings are used (IoU {subject.record.settings.iou:g}). "
-            "AP is measured with its confidence threshold lowered, where the file allows that."
-        )
+        yield f"it has NMS of its own, and is scored with it, at an IoU of {subject.record.settings.iou:g}."
     repaired = with_scores_recovered(found.proto)
     if repaired:
         yield f"it is scored as `append` repairs it, which may be far better than it is: {repaired.notes[0]}."

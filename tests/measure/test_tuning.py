@@ -13,9 +13,10 @@ from nms_onnx import InputError, evaluate
 from nms_onnx.datasets.labels import open_data_set
 from nms_onnx.demo.scenes import NAMES, make_scene
 from nms_onnx.measure.labelled import class_maps
-from nms_onnx.measure.subjects import appended
+from nms_onnx.measure.subjects import appended, open_subjects
 from nms_onnx.measure.tuning import api
 from nms_onnx.measure.tuning.api import tune
+from nms_onnx.measure.tuning.rules import family, rules_to_try
 from nms_onnx.measure.tuning.search import ENOUGH_LABELS
 from tests import patches
 from tests.support import cli
@@ -147,3 +148,24 @@ def test_what_cannot_be_done_is_refused_before_the_run(tmp_path, scenes):
     ]:
         with pytest.raises(InputError, match=cause):
             tune(DEMO, data=scenes, **options)
+
+
+def test_a_written_model_is_tuned_and_loses_thresholds_that_it_no_longer_needs(tmp_path):
+    data, model = rectangles(tmp_path, 20, [0.6] * 3), patches.saved(tmp_path / "m.onnx", class_conf="red=0.1")
+    tuning = tune(model, data=data, output=tmp_path / "tuned.onnx", threads=1)
+    assert (tuning.before.options["class_conf"], tuning.tuned.quality.f1) == ({"red": 0.1}, 100)
+    assert evaluate(tuning.path, data=data)[0].quality == tuning.tuned.quality
+
+
+def test_only_rules_that_a_model_can_take_are_tried():
+    def families(model):
+        (subject,) = open_subjects({"model": model}, {})
+        return {family(rule) for rule in rules_to_try(subject, {})}
+
+    usual, gpu, rotated = (
+        families(onnx.load_from_string(patches.appended(**options)))
+        for options in ({}, {"target": "gpu"}, {"task": "obb"})
+    )
+    assert usual - gpu == {("soft", "iou")}
+    assert usual - rotated == {("blend", "iou"), ("greedy", "ios"), ("greedy", "diou")}
+    assert families(Path(__file__).parents[1] / "fixtures/format-1/appended.onnx") == {("greedy", "iou")}

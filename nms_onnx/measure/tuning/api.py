@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,7 +13,6 @@ from nms_onnx.base.errors import InputError, in_callers_words
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets.dataset import DataSet
 from nms_onnx.datasets.labels import Images, open_data_set
-from nms_onnx.graph.selection import check_method
 from nms_onnx.heads.files import HeadSource
 from nms_onnx.host.loading import Model, load
 from nms_onnx.host.saving import check_destination
@@ -26,15 +24,14 @@ from nms_onnx.measure.tuning.chart import check_chart_path, save_chart
 from nms_onnx.measure.tuning.pool import Pool
 from nms_onnx.measure.tuning.readings import Reading, choose_reading
 from nms_onnx.measure.tuning.report import Tried, Tuning
-from nms_onnx.measure.tuning.rules import Rule, rule_of, rules_to_try
+from nms_onnx.measure.tuning.rules import allows, rule_of, rules_to_try
 from nms_onnx.measure.tuning.search import Goal
 from nms_onnx.measure.tuning.sweeping import PARTS, Sweep
 from nms_onnx.pipeline.api import append
-from nms_onnx.pipeline.opening import Opened, open_detector
+from nms_onnx.pipeline.opening import open_detector
 from nms_onnx.pipeline.request import read_request
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
-from nms_onnx.spec.settings import as_defaults, parse_settings
 
 _LEVELS = np.arange(1, 100) / 100
 
@@ -75,16 +72,14 @@ def tune(
         check_chart_path(Path(draw), output)
     given = {"head": head, "anchors": anchors, "names": names, **options}
     given = {key: value for key, value in given.items() if value is not None}
-    record, opened, readings = stored_record(found), None, list[Reading]()
+    record, readings = stored_record(found), list[Reading]()
     if record is None:
-        opened = open_detector(found, request)
-        reading, readings = choose_reading(opened, request, data_set)
+        reading, readings = choose_reading(open_detector(found, request), request, data_set)
         given = reading | given
     subject = Subject(found.label, found, record) if record and not given else appended(found.label, model, given)
     (classes,) = class_maps([subject], data_set)
-    allows = partial(_allows, subject, opened)
-    levels = np.array([level for level in _LEVELS.tolist() if allows({"conf": level})])
-    rules = rules_to_try(subject.record.settings, len(classes.places), request.options, allows)
+    levels = np.array([level for level in _LEVELS.tolist() if allows(subject, {"conf": level})])
+    rules = rules_to_try(subject, request.options)
     pool, skipped = _pool(subject, classes, data_set, providers, threads)
     tuning = _choose(subject, pool, Sweep(pool, classes, subject.record.settings, rules, levels, goal), goal)
     notes = (*data_set.notes, *class_notes(subject, classes, data_set), *tuning.notes)
@@ -96,7 +91,7 @@ def tune(
         skipped=tuple(skipped),
     )
     if draw is not None:
-        save_chart(Path(draw), tuning)
+        save_chart(Path(draw), tuning, next(filter(Path.exists, data_set.photos)))
     return tuning if output is None else replace(tuning, path=append(model, output, force=force, **tuning.options).path)
 
 
@@ -107,18 +102,6 @@ def _goal(precision: float | None, recall: float | None) -> Goal:
         if wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
             raise InputError(f"--{name} cannot be {wanted!r}: expected a share above 0 and up to 1, such as 0.9.")
     return Goal(precision, recall)
-
-
-def _allows(subject: Subject, opened: Opened | None, options: Rule) -> bool:
-    """Whether `append` would give this model these options."""
-    own = subject.record.settings
-    try:
-        check_method(parse_settings(options, as_defaults(own)), subject.head.task.rotated)
-        if opened and opened.reopened:
-            opened.reopened.settings_for(options)
-    except InputError:
-        return False
-    return not (own.tile and "method" in options)
 
 
 def _pool(

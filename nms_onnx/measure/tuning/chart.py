@@ -20,7 +20,8 @@ def check_chart_path(path: Path, output: PathLike | None) -> None:
         raise InputError(f"--draw would replace {path}, which it did not draw. Choose another name.")
 
 
-def save_chart(path: Path, tuning: Tuning) -> None:
+def save_chart(path: Path, tuning: Tuning, photo: Path) -> None:
+    """Only those who can read `photo`, one of the data set's, can read the picture."""
     curve, before = tuning.curves["tuned"], tuning.curves["before"]
     by_conf = [
         Line("F1 before", _GREY, before.conf, before.f1),
@@ -39,4 +40,5 @@ def save_chart(path: Path, tuning: Tuning) -> None:
         Panel("confidence threshold", "%", 1, by_conf, f1_dots),
         Panel("recall, %", "precision, %", 100, trade, trade_dots),
     ]
-    save_picture(path, draw_panels(panels, f"{tuning.photos:,} photos. The dots are the settings before and after."))
+    title = f"{tuning.photos:,} photos. The dots are the settings before and after."
+    save_picture(path, draw_panels(panels, title), photo)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, get_args
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.datasets.dataset import DataSet
@@ -57,8 +57,8 @@ def choose_reading(opened: Opened, request: Request, data: DataSet) -> tuple[dic
             f"{probe.host.label} finds none of the labelled objects, however it is read. Check that the labels are of "
             "what it detects, or describe its outputs in a file: see docs/heads.md."
         )
-    assert winner.head.preprocessing
-    options = asdict(winner.head.preprocessing) | ({"head": winner.head.name} if unknown else {})
+    options = {"head": winner.head.name} if unknown else {}
+    options |= {key: getattr(winner.head.preprocessing, key) for key in KEYS}
     ranking = sorted(entrants, key=lambda each: (-each.photos, -each.standing))
     return options, [
         Reading(each.head.name, str(each.head.preprocessing), 100 * each.fit, each.photos) for each in ranking

@@ -1,10 +1,13 @@
 """The ways of resolving overlaps that are tried, each as options of `append`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from nms_onnx.base.errors import InputError
+from nms_onnx.graph.selection import check_method
+from nms_onnx.measure.subjects import Subject
 from nms_onnx.spec.methods import METHODS
-from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.settings import Settings, as_defaults, parse_settings
 
 Rule = dict[str, Any]
 
@@ -26,10 +29,9 @@ def rule_of(settings: Settings) -> Rule:
     return {key: getattr(settings, key) for key in KEYS if key == "method" or matters.get(key, method.compares_boxes)}
 
 
-def rules_to_try(
-    own: Settings, class_count: int, given: Mapping[str, Any], allows: Callable[[Rule], bool]
-) -> list[Rule]:
+def rules_to_try(subject: Subject, given: Mapping[str, Any]) -> list[Rule]:
     """The model's own rule, and then every other that it can have. An option that the user has `given` stays."""
+    own = subject.record.settings
     rules: list[Rule] = [
         {"method": method, "overlap": overlap, "iou": iou}
         for (method, overlap), thresholds in _IOU_THRESHOLDS.items()
@@ -38,16 +40,32 @@ def rules_to_try(
     rules += [
         {"method": method, "overlap": "iou", "sigma": sigma} for method in ("soft", "matrix") for sigma in _SIGMAS
     ]
-    across_classes = (False, True) if class_count > 1 else (own.agnostic,)
+    across_classes = (False, True) if subject.head.scores.classes != 1 else (own.agnostic,)
     rules = [rule | {"agnostic": agnostic} for agnostic in across_classes for rule in rules] + [{"method": "none"}]
     fixed = {key: given[key] for key in KEYS if key in given}
     if "method" in fixed:
         rules = [rule for rule in rules if rule["method"] == fixed["method"]]
     tried = [rule_of(own)]
     for rule in (rule | fixed for rule in rules):
-        if rule not in tried and allows(rule):
+        if rule not in tried and allows(subject, rule):
             tried.append(rule)
     return tried
+
+
+def allows(subject: Subject, options: Rule) -> bool:
+    """Whether `append` would give this model these options, and the sweep can tell what they would do."""
+    own, origin = subject.record.settings, subject.origin
+    try:
+        settings = parse_settings(options, as_defaults(own))
+        check_method(settings, subject.head.task.rotated)
+        if origin and origin.kept:
+            origin.kept.refuse_beyond(settings, options, subject.name)
+    except InputError:
+        return False
+    changed = {key for key in KEYS if getattr(settings, key) != getattr(own, key)}
+    if own.tile:
+        return not changed
+    return origin is not None or changed <= {"iou"}
 
 
 def family(rule: Rule) -> tuple[str, str]:
