@@ -47,11 +47,12 @@ def describe_input(model: ModelProto, size: tuple[int, int] | None = None) -> Ne
     return network
 
 
-def enforce_limits(network: NetworkInput) -> None:
-    limits.enforce("the input's longer side", max(network.size), limits.MAX_NETWORK_SIDE)
-    limits.enforce("the batch", network.batch or 1, limits.MAX_BATCH)
-    pixels = (network.batch or 1) * network.size[0] * network.size[1]
-    limits.enforce("batch x height x width", pixels, limits.MAX_NETWORK_PIXELS)
+def enforce_limits(network: NetworkInput, size: tuple[int, int] | None = None, batch: int | None = None) -> None:
+    """On `network`, with `size` and `batch` in place of its own where they are given."""
+    (width, height), batch = size or network.size, batch or network.batch or 1
+    limits.enforce("the input's longer side", max(width, height), limits.MAX_NETWORK_SIDE)
+    limits.enforce("the batch", batch, limits.MAX_BATCH)
+    limits.enforce("batch x height x width", batch * width * height, limits.MAX_NETWORK_PIXELS)
 
 
 def has_free_side(model: ModelProto, network: NetworkInput) -> bool:

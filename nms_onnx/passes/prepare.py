@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.host.inputs import describe_input, exported_size, has_free_side
+from nms_onnx.host.inputs import describe_input, enforce_limits, exported_size, has_free_side
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
@@ -18,12 +18,13 @@ from nms_onnx.spec.settings import Settings
 
 
 def prepare(found: Host, settings: Settings, notes: list[str]) -> Probe:
-    """Probe a regular copy of `found`, that takes the size and batch of `settings`. Changes go into `notes`."""
+    """A probed, regular copy of `found` that takes the size and batch of `settings`. Changes go into `notes`."""
     _refuse_our_own(found)
     probe = dequantise(regular(found, settings, notes), settings, notes)
     probe = run_pass(probe, plain_assignments, notes)
     probe = _as_declared(probe, found, settings, notes)
     size, batch = settings.size, settings.batch
+    enforce_limits(probe.network, settings.fixed_size, settings.fixed_batch)
     if batch not in (None, 1, probe.network.batch):
         batch = "free"  # until the last step, so that the others need not run whole batches
     if settings.input == "image" and size != "free":

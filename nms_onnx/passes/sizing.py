@@ -29,7 +29,7 @@ def resized(probe: Probe, notes: list[str], size: WantedSize = None, batch: Want
     """
     network = probe.network
     fixed_size, fixed_batch = (None if size == "free" else size), (None if batch == "free" else batch)
-    enforce_limits(replace(network, size=fixed_size or network.size, batch=fixed_batch or network.batch))
+    enforce_limits(network, fixed_size, fixed_batch)
     frees_size = not network.free_size and size not in (None, network.size)
     frees_batch = network.batch is not None and batch not in (None, network.batch)
     if frees_size or frees_batch:
@@ -91,9 +91,9 @@ def _freed(probe: Probe, size: bool, batch: bool, notes: list[str]) -> Probe:
         )
         raise CannotResize(error.reason, message) from error
     if size:
-        notes.append(f"freed the size, which was fixed at {network.size[0]}x{network.size[1]}")
+        notes.append(f"rewrote the shapes that held only for {network.size[0]}x{network.size[1]}")
     if batch:
-        notes.append(f"freed the batch, which was fixed at {network.batch}")
+        notes.append(f"rewrote the shapes that held only for a batch of {network.batch}")
     return result
 
 

@@ -220,6 +220,11 @@ def test_a_size_is_rounded_up_to_the_stride(exported):
     assert "rounded the size up from 200x100 to 208x112: each side must be a multiple of 16" in notes
 
 
+def test_a_size_and_batch_past_the_limit_are_refused_before_they_run():
+    with pytest.raises(nms_onnx.InputError, match="past the limit"):
+        probed(builders.yolov8(), size=(8192, 8192), batch=64)
+
+
 def test_a_size_that_is_declared_free_is_freed():
     model = simplified(builders.yolov5(size=(320, 320)))
     for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
