@@ -43,7 +43,7 @@ def replace_selection(trial: Trial) -> Cut:
     )
     rules = find_rules(trial, harness)
     agreed = on_planted_pairs(harness, rules)
-    if not agreed.holds:
+    if not (agreed.holds and agreed.same):
         raise Unreadable(f"it keeps other boxes than plain NMS does ({agreed.same} of {agreed.total} are the same)")
     real = scores.read(trial)[:, origins.used].astype(np.float32)
     repeats = not trial.flow.has_queries and repeats_boxes(harness, sigmoid(real) if scores.logits else real)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.finished.assembling import NO_EXTRAS, describe_extras, returned
+from nms_onnx.finished.assembling import NO_EXTRAS, Extras, describe_extras, returned
 from nms_onnx.finished.cut import Cut, left_out_note
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
 from nms_onnx.finished.probing.boxes import box_form
@@ -22,7 +22,7 @@ from nms_onnx.finished.probing.rows import (
 )
 from nms_onnx.finished.probing.rules import CROWD, OwnRules, least_score, own_cap, own_confidence, own_iou
 from nms_onnx.finished.probing.scores import as_fed, score_chains
-from nms_onnx.finished.probing.trial import Trial, Unreadable
+from nms_onnx.finished.probing.trial import Experiment, Trial, Unreadable
 from nms_onnx.host.probe import Feeds
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Tensor
@@ -35,16 +35,10 @@ _MOST_ROWS = 1000  # where the file shows no cap of its own
 
 def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
     """`why` says why the selection stays. `class_count` is known from elsewhere, if at all."""
-    planted: list[str] = []
-    with suppress(Unreadable):
-        planted = [chain[-1] for chain in score_chains(trial)]
-    experiment = trial.experiment(trial.flow.outputs, planted)
+    planted, experiment, score_columns = _where_to_plant(trial)
     crowd = _crowd(trial, planted, MARKS)
     outputs = experiment(crowd)
-    if not (marked := marked_scores(outputs) if planted else []):
-        planted, crowd, experiment = [], {}, trial.experiment(trial.flow.outputs)
-        outputs = experiment({})
-    layout = _layout(marked or likely_scores(outputs), outputs)
+    layout = _layout(score_columns, outputs)
     if not (layout.label or trial.flow.suppressors):
         raise Unreadable("its rows hold no class")
 
@@ -61,17 +55,12 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
     conf = own_confidence(trial, comes_through) if planted else least_score(trial)
     slots = len(layout.score.read(outputs)) // trial.batch
     max_det = own_cap(trial, slots)
-    classes = class_count or (_class_count(trial, layout, int(rows.classes.max())) if layout.label else 1)
+    classes = class_count or (_class_count(trial, layout, rows.classes) if layout.label else 1)
+    classes = max(classes, int(rows.classes.max()) + 1)
 
     editor = Editor(trial.host.proto, "rows")
     extra = _extra_columns(layout, outputs)
-    extras = NO_EXTRAS
-    if extra:
-        values = np.stack([column.read(outputs) for column in (*layout.box, *extra)], axis=1)
-        values = values[layout.score.read(outputs) > 0]
-        extras = describe_extras(trial, values[:, 4:], values[:, :4], form)
-        if not extras.fields:  # they may be part of the score
-            raise Unreadable(f"nothing shows what the {len(extra)} other values in each of its rows mean")
+    extras = _described(trial, layout, extra, outputs, form) if extra else NO_EXTRAS
     table = _table(trial, editor, layout, extra, max_det or max(_MOST_ROWS, slots))
     output = returned(editor, ("box", "objectness", "class_id", *extras.fields), table, "rows")
     editor.set_outputs([*output.names, *filter(None, [extras.masks.prototypes])])
@@ -81,6 +70,17 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
     rules = OwnRules(conf, own_iou(trial), max_det)
     head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
     return Cut(editor, head, rules, notes, kept=KeptSelection(why, conf, rules.iou, max_det))
+
+
+def _where_to_plant(trial: Trial) -> tuple[list[str], Experiment, list[Column]]:
+    """The tensors whose scores come out unchanged, if any; a way to run the model with them; where scores come out."""
+    with suppress(Unreadable):
+        names = [chain[-1] for chain in score_chains(trial)]
+        experiment = trial.experiment(trial.flow.outputs, names)
+        if names and (marked := marked_scores(experiment(_crowd(trial, names, MARKS)))):
+            return names, experiment, marked
+    experiment = trial.experiment(trial.flow.outputs)
+    return [], experiment, likely_scores(experiment({}))
 
 
 def _crowd(trial: Trial, names: list[str], scores: np.ndarray) -> Feeds:
@@ -112,21 +112,34 @@ def _extra_columns(layout: RowLayout, outputs: Feeds) -> list[Column]:
     return after if any(column.read(outputs).any() for column in after) else []
 
 
+def _described(trial: Trial, layout: RowLayout, extra: list[Column], outputs: Feeds, form: Boxes) -> Extras:
+    values = np.stack([column.read(outputs) for column in (*layout.box, *extra)], axis=1)
+    values = values[layout.score.read(outputs) > 0]
+    extras = describe_extras(trial, values[:, 4:], values[:, :4], form)
+    if not extras.fields:  # they may be part of the score
+        raise Unreadable(f"nothing shows what the {len(extra)} other values in each of its rows mean")
+    return extras
+
+
 def _form(boxes: np.ndarray) -> Boxes:
     """Final rows lie in no grid that could show their order. Only TensorFlow's are fractions, and it puts y first."""
     form = box_form(boxes, in_grid=False)
     return replace(form, order="yx" if (form.coding, form.units) == ("corners", "fractions") else "xy")
 
 
-def _class_count(trial: Trial, layout: RowLayout, highest: int) -> int:
-    """Enough for any class number: those of the widest layer of probabilities that the scores come from."""
+def _class_count(trial: Trial, layout: RowLayout, seen: np.ndarray) -> int:
+    """Enough for any class number, judged by the widest layer of probabilities that the scores come from."""
     feeding = topology.upstream(trial.flow.made_by, [layout.score.output], stop=trial.flow.body)
-    layers = [node for node in trial.flow.tail if node.op_type in ("Softmax", "Sigmoid") and node.output[0] in feeding]
-    shapes = [trial.shape(node.output[0]) for node in layers]
-    widths = [shape[1] if len(shape) == 4 else shape[-1] for shape in shapes if len(shape) > 1]
-    if not widths:
+    counts = []
+    for node in trial.flow.tail:
+        shape = trial.shape(node.output[0])
+        if node.op_type in ("Softmax", "Sigmoid") and node.output[0] in feeding and len(shape) > 1:
+            width = shape[1] if len(shape) == 4 else shape[-1]
+            may_count_from_one = node.op_type == "Sigmoid" and seen.min() > 0  # a softmax has a column for 0
+            counts.append(width + 1 if may_count_from_one else width)
+    if not counts:
         raise Unreadable("nothing shows how many classes it has, unless --names lists them")
-    return max(*widths, highest + 1)
+    return max(counts)
 
 
 def _table(trial: Trial, editor: Editor, layout: RowLayout, extra: list[Column], count: int) -> Tensor:

@@ -19,10 +19,8 @@ class Tally(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        return (
-            self.total - self.same <= max(1.0, (1 - _LEAST_AGREEMENT) * self.total)
-            and (self.same or not self.total) > 0
-        )
+        allowed = max(1.0, (1 - _LEAST_AGREEMENT) * self.total) if self.same else 0
+        return self.total - self.same <= allowed
 
     def plus(self, other: "Tally") -> "Tally":
         return Tally(self.same + other.same, self.total + other.total)

@@ -93,7 +93,9 @@ def class_column(score: Column, outputs: Feeds) -> Column | None:
     def unlikeness(column: Column) -> tuple[bool, bool, float]:
         values = column.read(outputs)[real]
         beside = column.width == 1 or (column.output == score.output and abs(column.index - score.index) == 1)
-        return not beside, len(np.unique(values)) == 1, -float(values.max()) if np.ptp(values) == 0 else values.max()
+        if np.ptp(values) == 0:  # a lone class may be numbered 1, while the first image is always 0
+            return not beside, True, -values.max()
+        return not beside, False, values.max()  # a box's index runs higher
 
     others = [each for each in columns_beside(score, outputs) if each.width == 1 or each.output == score.output]
     whole = [column for column in others if _are_whole(column.read(outputs)[real])]

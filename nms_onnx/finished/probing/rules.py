@@ -74,9 +74,8 @@ def find_rules(trial: Trial, harness: Harness) -> OwnRules:
     if threshold is None and harness.count([(one, first, 0.97), (other, first, 0.95)]) == 1:
         threshold = max((value for value in thresholds(trial) if value != conf), default=conf)
     agnostic = first != last and harness.count([(one, first, 0.97), (other, last, 0.95)]) == 1
-    multi_label = (
-        first != last and harness.count([(harness.survivor, first, 0.97), (harness.survivor, last, 0.95)]) == 2
-    )
+    two_classes = [(harness.survivor, first, 0.97), (harness.survivor, last, 0.95)]
+    multi_label = first != last and harness.count(two_classes) == 2
     pairs = harness.random.integers((0, first), (len(harness.boxes), last + 1), (CROWD, 2))
     crowd = [(box, label, harness.random.uniform(0.9, 1)) for box, label in pairs]
     max_det = harness.slots or own_cap(trial, harness.count(crowd))
