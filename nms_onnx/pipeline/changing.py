@@ -8,7 +8,8 @@ from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.heads.recognition import recognise
 from nms_onnx.host.inputs import declared_shape
 from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Probe, Run, probe
+from nms_onnx.host.measuring import probe
+from nms_onnx.host.probe import Probe, Run
 from nms_onnx.own.recipe import network_of
 from nms_onnx.own.thresholds import cannot_change, with_thresholds
 from nms_onnx.pipeline.analysis import analyse
