@@ -38,12 +38,13 @@ def append_nms(
     make_reader: MakeReader = Reader,
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
-    if settings.tile:
-        one_tile = append_nms(probe, head, tile_settings(settings), names, make_reader, int8)
-        return in_tiles(*one_tile, settings)
+    tiled = settings if settings.tile else None
+    settings = tile_settings(tiled) if tiled else settings
     editor, network = _editor_for(probe, settings), probe.network
     g, batch = editor.g, _declared_batch(editor, network)
-    placement = _take_frames(editor, settings, head, network, batch) if settings.input == "image" else None
+    placement = None
+    if settings.input == "image":
+        placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
     reader = make_reader(g, probe, head, measure_extent(g, probe, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
     _, selection, taps = emit_selection(_source(reader), thresholds, settings)
@@ -54,7 +55,8 @@ def append_nms(
         _finish_masks(reader, settings, placement)
         outputs.append(declared_masks(settings, batch))
     record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
-    return finish_model(editor, outputs, record), record
+    model = finish_model(editor, outputs, record)
+    return in_tiles(model, record, tiled) if tiled else (model, record)
 
 
 def _editor_for(probe: Probe, settings: Settings) -> Editor:
@@ -69,12 +71,12 @@ def _declared_batch(editor: Editor, network: NetworkInput) -> int | str:
     return network.batch or value.type.tensor_type.shape.dim[0].dim_param
 
 
-def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, batch: int | str) -> Placement:
+def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, is_tile: bool) -> Placement:
     """Put `image` in the place of the network's own input."""
     assert head.preprocessing
-    position = [value.name for value in editor.inputs].index(network.name)
+    position, batch = [value.name for value in editor.inputs].index(network.name), _declared_batch(editor, network)
     with editor.g.stage("image"):
-        tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network)
+        tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network, is_tile)
     editor.replace(network.name, tensor)
     editor.inputs.insert(position, declared_frames(settings, batch))
     return placement

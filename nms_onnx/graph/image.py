@@ -6,12 +6,13 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
 from nms_onnx.graph.decode import move_points
-from nms_onnx.graph.resampling import plan_side, resample_by_rows, resample_planes
+from nms_onnx.graph.resampling import plan_side, resample_by_rows, resample_if_needed, resample_planes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import declared
 from nms_onnx.spec.head import LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput
 from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.targets import Target
 
 
 class Placement(NamedTuple):
@@ -29,34 +30,41 @@ def declared_frames(settings: Settings, batch: int | str) -> ValueInfoProto:
 
 
 def emit_image_input(
-    g: Builder, settings: Settings, steps: Preprocessing, network: NetworkInput
+    g: Builder, settings: Settings, steps: Preprocessing, network: NetworkInput, is_tile: bool
 ) -> tuple[Tensor, Placement]:
     """The network's input, computed from `image` [B,H,W,3 or 4]."""
     image, colours = g.tensor(IMAGE_INPUT), settings.frame_format
     batch = network.batch or image.dim(0)
     placement = _place(g, settings.frame or (image.dim(2), image.dim(1)), network, steps.fit)
-    (new_width, new_height), (left, top), (width, height) = placement[1:]
-
     across, down = (plan_side(*pair, settings.antialias) for pair in zip(*placement[:2], strict=True))
     resample = resample_by_rows if settings.device.tuned_for_cpu_kernels else resample_planes
-    planes = resample(image, batch, len(colours), across, down)
-    order = [colours.index(colour) for colour in (steps.channels if network.channels == 3 else "rgb")]
-    if order != list(range(len(colours))):
-        if settings.device.arithmetic_only:
-            planes = g.concat([planes.slice(channel, channel + 1, 1) for channel in order], 1)
-        else:
-            planes = planes.take(order, 1)
+    planes = (resample_if_needed if is_tile else resample)(image, batch, len(colours), across, down)
+    planes = _in_order(planes, colours, steps.channels if network.channels == 3 else "rgb", settings.device)
     if steps.fit != "stretch":
-        right, bottom = width - new_width - left, height - new_height - top
-        if settings.device.arithmetic_only:
-            planes = _between(planes, [batch, 3, new_height, new_width], 3, left, right, steps.pad)
-            planes = _between(planes, [batch, 3, new_height, width], 2, top, bottom, steps.pad)
-        else:
-            planes = planes.pad([0, 0, top, left], [0, 0, bottom, right], float(steps.pad))
+        planes = _padded(planes, batch, placement, steps.pad, settings.device)
+    width, height = placement.padded
     planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network)
     if network.axes.endswith("hwc"):
         planes = planes.transpose(0, 2, 3, 1)
     return planes if network.axes[0] == "n" else planes.squeeze(0), placement
+
+
+def _in_order(planes: Tensor, given: str, wanted: str, device: Target) -> Tensor:
+    if given == wanted:
+        return planes
+    order = [given.index(colour) for colour in wanted]
+    if device.arithmetic_only:
+        return planes.g.concat([planes.slice(channel, channel + 1, 1) for channel in order], 1)
+    return planes.take(order, 1)
+
+
+def _padded(planes: Tensor, batch: Dim, placement: Placement, value: int, device: Target) -> Tensor:
+    _, (new_width, new_height), (left, top), (width, height) = placement
+    right, bottom = width - new_width - left, height - new_height - top
+    if not device.arithmetic_only:
+        return planes.pad([0, 0, top, left], [0, 0, bottom, right], float(value))
+    wide = _between(planes, [batch, 3, new_height, new_width], 3, left, right, value)
+    return _between(wide, [batch, 3, new_height, width], 2, top, bottom, value)
 
 
 def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Dim, value: int) -> Tensor:

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from onnx import helper
 
 from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor, is_one
+from nms_onnx.ir.editor import declared
 
 # The frame becomes float a band of rows at a time, which keeps 1080p in the cache and 8K out of a gigabyte.
 _BANDS = 8
@@ -38,6 +40,18 @@ def resample_by_rows(image: Tensor, batch: Dim, channels: int, across: Side, dow
         upright = narrower.reshape(batch, across.after, -1).transpose(0, 2, 1)
         bands.append(upright.reshape(batch, channels, band, across.after))
     return g.concat(bands, 2).slice(0, down.after, 2)
+
+
+def resample_if_needed(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
+    """The same behind an If, for tiles: most have the network's size, and their model has control flow anyway."""
+    g, as_it_is, resized = image.g, image.g.subgraph(), image.g.subgraph()
+    results = (
+        as_it_is.tensor(image.name).transpose(0, 3, 1, 2).cast(FLOAT),
+        resample_by_rows(resized.tensor(image.name), batch, channels, across, down),
+    )
+    yes, no = (helper.make_graph(x.g.nodes, g.fresh_name("branch"), [], [declared(x.name, FLOAT)]) for x in results)
+    fits = g.vector(across.before).equals(g.vector(across.after)) & g.vector(down.before).equals(g.vector(down.after))
+    return g.op("If", fits, then_branch=yes, else_branch=no)
 
 
 def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
