@@ -166,7 +166,7 @@ class _Trial:
         extra, cap = self.subject.head.task.extra, self.settings.max_det
         if extra and len(self.measures) == 1:
             yield f"only upright boxes are scored, since the labels have no {extra} like the model's."
-        kept = self.subject.origin and self.subject.origin.kept
+        kept = self.subject.record.kept
         if kept and (kept.conf or 0) > CONFIDENCE:
             yield f"it drops scores below {kept.conf:g} in a step that cannot be changed, which lowers its AP."
         if self.events["full"]:

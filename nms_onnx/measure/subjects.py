@@ -12,7 +12,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.finished.probing.flow import Flow
 from nms_onnx.host.loading import Host, Model, load
 from nms_onnx.ir.topology import metadata_of
-from nms_onnx.own.recipe import Origin, network_of
+from nms_onnx.own.recipe import network_of
 from nms_onnx.passes.repair import with_scores_recovered
 from nms_onnx.pipeline.api import append
 from nms_onnx.runtime.detector import Detector
@@ -39,10 +39,9 @@ class Subject:
         return self.record.head
 
     @cached_property
-    def origin(self) -> Origin | None:
-        """None for a file of the first release in which only thresholds can be changed."""
-        found = network_of(self.host, self.record)
-        return found[1] if found else None
+    def can_be_rebuilt(self) -> bool:
+        """In some files of the first release only the thresholds can be changed."""
+        return network_of(self.host, self.record) is not None
 
     def detector(self, proto: ModelProto, providers: Sequence[str] | str | None, threads: int | None) -> Detector:
         """Runs `proto`, which is this model or a changed copy."""

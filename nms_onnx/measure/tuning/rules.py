@@ -54,18 +54,18 @@ def rules_to_try(subject: Subject, given: Mapping[str, Any]) -> list[Rule]:
 
 def allows(subject: Subject, options: Rule) -> bool:
     """Whether `append` would give this model these options, and the sweep can tell what they would do."""
-    own, origin = subject.record.settings, subject.origin
+    own, kept = subject.record.settings, subject.record.kept
     try:
         settings = parse_settings(options, as_defaults(own))
         check_method(settings, subject.head.task.rotated)
-        if origin and origin.kept:
-            origin.kept.refuse_beyond(settings, options, subject.name)
+        if kept:
+            kept.refuse_beyond(settings, options, subject.name)
     except InputError:
         return False
     changed = {key for key in KEYS if getattr(settings, key) != getattr(own, key)}
     if own.tile:
         return not changed
-    return origin is not None or changed <= {"iou"}
+    return changed <= {"iou"} or subject.can_be_rebuilt
 
 
 def family(rule: Rule) -> tuple[str, str]:
