@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nms_onnx.finished.probing.checking import Tally
+from nms_onnx.finished.probing.checking import SameRows
 from nms_onnx.finished.probing.rows import OwnRows
 from nms_onnx.finished.probing.rules import OwnRules
 from nms_onnx.host.probe import Feeds
@@ -20,7 +20,7 @@ class Cut:
     notes: list[str]
     needs_nms: bool = False
     read: Callable[[Feeds], OwnRows] | None = None  # the original's own detections, in pixels, from its outputs
-    agreed: Tally | None = None  # with them, on planted scores
+    agreed: SameRows | None = None  # with them, on planted scores
     kept: KeptSelection | None = None
 
 

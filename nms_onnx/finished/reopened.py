@@ -7,7 +7,7 @@ from typing import Any
 from nms_onnx.base.errors import VerificationError
 from nms_onnx.finished.cut import Cut
 from nms_onnx.finished.options import settings_for
-from nms_onnx.finished.probing.checking import Tally, agreement
+from nms_onnx.finished.probing.checking import SameRows, agreement
 from nms_onnx.finished.probing.trial import Trial
 from nms_onnx.heads.matching import Finding
 from nms_onnx.host.loading import Host
@@ -56,8 +56,8 @@ class Reopened:
             result += f" and {agreed.same} of {agreed.total} from photos"
         return [f"{result} are the same"]
 
-    def _on_photos(self, photos: Sequence[Any], steps: Preprocessing) -> Tally:
-        cut, trial, network, total = self._cut, self._trial, self._trial.network, Tally()
+    def _on_photos(self, photos: Sequence[Any], steps: Preprocessing) -> SameRows:
+        cut, trial, network, total = self._cut, self._trial, self._trial.network, SameRows()
         assert cut.read is not None
         sessions = [(host, host.session(optimise=False)) for host in (trial.host, self.host)]
         for photo in photos:

@@ -13,7 +13,7 @@ _LOWEST_COMPARED = 0.05  # below this, a file's shortlists by class or by level 
 _LEAST_AGREEMENT = 0.9  # NMS in the file may round an overlap at the threshold the other way, or break ties otherwise
 
 
-class Tally(NamedTuple):
+class SameRows(NamedTuple):
     same: int = 0
     total: int = 0  # on the side that has more
 
@@ -22,11 +22,11 @@ class Tally(NamedTuple):
         allowed = max(1.0, (1 - _LEAST_AGREEMENT) * self.total) if self.same else 0
         return self.total - self.same <= allowed
 
-    def plus(self, other: "Tally") -> "Tally":
-        return Tally(self.same + other.same, self.total + other.total)
+    def plus(self, other: "SameRows") -> "SameRows":
+        return SameRows(self.same + other.same, self.total + other.total)
 
 
-def agreement(theirs: OwnRows, boxes: np.ndarray, scores: np.ndarray, rules: OwnRules) -> Tally:
+def agreement(theirs: OwnRows, boxes: np.ndarray, scores: np.ndarray, rules: OwnRules) -> SameRows:
     """`theirs` has corners in pixels, or a rotated box's first four values, as `boxes` [N,4 or 5] has."""
     floor = max(rules.conf or 0, _LOWEST_COMPARED)
     ours = _selected(boxes, scores, rules, floor)
@@ -38,7 +38,7 @@ def agreement(theirs: OwnRows, boxes: np.ndarray, scores: np.ndarray, rules: Own
     missed = ~close.any(axis=1) & (theirs.scores > floor + MARK_TOLERANCE)
     added = ~close.any(axis=0) & (ours.scores > floor + MARK_TOLERANCE)
     same = int(close.any(axis=0).sum())
-    return Tally(same, same + int(max(missed.sum(), added.sum())))
+    return SameRows(same, same + int(max(missed.sum(), added.sum())))
 
 
 def _selected(boxes: np.ndarray, scores: np.ndarray, rules: OwnRules, conf: float) -> OwnRows:
@@ -55,9 +55,9 @@ def _selected(boxes: np.ndarray, scores: np.ndarray, rules: OwnRules, conf: floa
     return OwnRows(boxes[kept.box_index], kept.scores, kept.classes)
 
 
-def on_planted_pairs(harness: Harness, rules: OwnRules) -> Tally:
+def on_planted_pairs(harness: Harness, rules: OwnRules) -> SameRows:
     """On pairs of boxes that overlap by more or less than the threshold, in one class or in two."""
-    total, random = Tally(), harness.random
+    total, random = SameRows(), harness.random
     for _ in range(6):
         scores = np.zeros((len(harness.boxes), harness.classes.stop), np.float32)
         values = iter(random.permutation(np.arange(40, 255, 2)) / 256)
