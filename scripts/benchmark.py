@@ -1,13 +1,13 @@
 """Time appended models against the files as found, and print the tables of docs/performance.md.
 
     python scripts/benchmark.py ZOO [--chart docs/speed.svg] [--threads 2] [--only yolo11n] [--stress]
+    python scripts/benchmark.py ZOO --goals [export dynamic static faces] --runs 32     # a few rows, each in seconds
 
 ZOO holds models/, peers/ and coco/images/. Each row is one interleaved run of `nms_onnx.bench` on real photos.
 """
 
 import argparse
 import multiprocessing
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from html import escape
@@ -15,17 +15,22 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from zoo_heads import HEADS
 
 import nms_onnx
 from nms_onnx.base.sessions import open_session
-from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor
 from nms_onnx.pipeline.results import Result
 from nms_onnx.verification.tapping import with_confidence
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support import ZOO_HEADS
-
 PEER = "peers/yolo11n_ultralytics_nms.onnx"
+AS_FOUND = "the file as found, without NMS"
+GOALS = {
+    "export": ["yolo11n_fp32_640"],
+    "dynamic": ["yolov8n_int8dyn_opset11"],
+    "static": ["yolov8n_qdq_320", "yolo11n-face_qdq_640"],
+    "faces": ["blazeface_128", "yunet_n_dynamic", "retinaface_mnet025"],
+}
 CHARTED = {
     "yolo11n-pose_fp32_640": "YOLO11n-pose",
     "yolo11n_fp32_640": "YOLO11n",
@@ -41,35 +46,46 @@ CHARTED = {
 
 def scores_alone(result: Result) -> onnx.ModelProto:
     """The floor: the model cut down to which boxes pass, and to its prototypes if it has any."""
-    model = topology.copy_of(result.model)
-    kept = [output for output in model.graph.output if output.name == "mask_prototypes"]
-    model.graph.ClearField("output")
-    model.graph.output.extend(kept)
-    model.graph.output.add(name=result.record.taps.candidates["mask"])
-    topology.prune(model.graph)
-    return model
+    editor = Editor(result.model)
+    kept = [output.name for output in editor.outputs if output.name == "mask_prototypes"]
+    editor.set_outputs([*kept, result.record.taps.candidates["mask"]])
+    return editor.finish()
 
 
 def model_table(paths: list[Path], options: argparse.Namespace) -> dict[str, float]:
     print("| Model | As found, ms | With NMS, ms | Speed | `--no-pushdown` | Scores alone |\n|---|--:|--:|--:|--:|--:|")
     ratios = {}
     for path in paths:
-        head = ZOO_HEADS.get(path.stem)
-        try:
-            result = nms_onnx.append(path, head=head)
-        except nms_onnx.InputError:
-            continue  # it needs no NMS
+        head = HEADS.get(path.stem)
+        result = nms_onnx.append(path, head=head)
         plain = nms_onnx.append(path, head=head, pushdown=False, verify=False)
         models = {"found": path, "ours": result.model, "plain": plain.model, "floor": scores_alone(result)}
         for batch in (1, 4) if "yolov8n" in path.stem and result.record.input.batch is None else (1,):
             found, ours, unpushed, floor = timed(models, options, batch)
             ratios.setdefault(path.stem, ours.ratio)
+            label = path.stem if batch == 1 else f"{path.stem}, batch {batch}"
             print(
-                f"| {path.stem}{f', batch {batch}' * (batch > 1)} | {found.median_ms:.2f} | {ours.median_ms:.2f} "
+                f"| {label} | {found.median_ms:.2f} | {ours.median_ms:.2f} "
                 f"| **{ours.ratio:.2f}x** | {unpushed.ratio:.2f}x | {floor.ratio:.2f}x |",
                 flush=True,
             )
     return ratios
+
+
+def goal_table(groups: list[str], options: argparse.Namespace) -> None:
+    print("| Model | Against | Its time, ms | Ours, ms | Speed |\n|---|---|--:|--:|--:|")
+    for group in groups:
+        for name in GOALS[group]:
+            path = options.zoo / "models" / f"{name}.onnx"
+            label, other = (
+                ("Ultralytics' export with NMS", options.zoo / PEER) if group == "export" else (AS_FOUND, path)
+            )
+            model = nms_onnx.append(path, head=HEADS.get(name), verify=False).model
+            theirs, ours = timed({"other": other, "ours": model}, options)
+            print(
+                f"| {name} | {label} | {theirs.median_ms:.2f} | {ours.median_ms:.2f} | **{ours.ratio:.2f}x** |",
+                flush=True,
+            )
 
 
 def timed(models: dict, options: argparse.Namespace, batch: int = 1) -> list:
@@ -78,14 +94,13 @@ def timed(models: dict, options: argparse.Namespace, batch: int = 1) -> list:
 
 
 def stress_table(options: argparse.Namespace) -> None:
-    """YOLO11n against its peer, and as more and more cells pass."""
+    """YOLO11n as more and more cells pass."""
     path = options.zoo / "models/yolo11n_fp32_640.onnx"
     pushed, plain = nms_onnx.append(path), nms_onnx.append(path, pushdown=False)
     everything = {
         name: with_confidence(each.model, each.record, 0.0) for name, each in (("plain", plain), ("ours", pushed))
     }
     cases = {
-        "confidence 0.25, over Ultralytics' NMS export": (options.zoo / PEER, pushed.model),
         "confidence 0.001, over the file as found": (path, nms_onnx.append(path, conf=0.001).model),
         "every cell passing, over `--no-pushdown`": tuple(everything.values()),
     }
@@ -139,11 +154,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the names of the models to time")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--runs", type=int, default=128)
-    parser.add_argument(
-        "--stress", action="store_true", help="also time YOLO11n against its peer and at low thresholds"
-    )
+    parser.add_argument("--stress", action="store_true", help="also time YOLO11n at low thresholds")
     parser.add_argument("--chart", type=Path, help="write the README's chart here")
+    parser.add_argument("--goals", nargs="*", choices=GOALS, help="time only these groups of models; default: all four")
     options = parser.parse_args()
+    if options.goals is not None:
+        goal_table(options.goals or list(GOALS), options)
+        return
     paths = sorted((options.models or options.zoo / "models").glob("*.onnx"))
     ratios = model_table([path for path in paths if any(part in path.name for part in options.only)], options)
     if options.stress:

@@ -1,18 +1,19 @@
-"""Measure `append --int8` on the zoo: speed on one thread, AP on photos that it never saw, agreement and size.
+"""Measure `append --int8` on the zoo: speed on one thread, and AP on photos that it never saw.
 
-    pip install faster-coco-eval
-    python scripts/benchmark_int8.py ZOO                       # everything
-    python scripts/benchmark_int8.py ZOO --no-ap yolo11n_fp32_640
-    python scripts/benchmark_int8.py ZOO --splits 1,2,3,4 yolo11n_fp32_640 yolov8n_fp32_640
+    python scripts/benchmark_int8.py ZOO speed [MODEL...]          against the file as found, and against float
+    python scripts/benchmark_int8.py ZOO dynamic                   from a dynamic int8 file
+    python scripts/benchmark_int8.py ZOO release --release FOLDER  against the int8 of that checkout of nms-onnx
+    python scripts/benchmark_int8.py ZOO frame                     against Ultralytics' predict; pip install ultralytics
+    python scripts/benchmark_int8.py ZOO accuracy [MODEL...] [--splits 1,2,3,4] [--input image] [--peer]
 
-A split gives 32 of the zoo's photos to the quantiser, and measures on the others. Speed is against Ultralytics' own
-export with NMS where the zoo has one, and otherwise against the bare float file, which does no NMS at all.
+ZOO holds models/, peers/ and coco/. A split gives 32 of its photos to the quantiser, and measures on the others.
 """
 
 import argparse
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import subprocess
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,35 +21,82 @@ from typing import Any
 import numpy as np
 import onnx
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from zoo_heads import HEADS
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.base.timing import Timing, interleave
-from nms_onnx.measure.accuracy import evaluate
+from nms_onnx.base.timing import interleave
 from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.intake import Intake, intake_of
 
 GIVEN = 32
-PEERS = {"yolo11n_fp32_640": "yolo11n_ultralytics_nms.onnx"}
-COMPARED = ("yolo11n_fp32_640", "yolov8n_fp32_640")  # also quantised by Ultralytics' recipe
-MODELS: dict[str, str | None] = {  # with the head, where the file does not settle it
-    **dict.fromkeys(COMPARED),
-    **dict.fromkeys(("yolov8n_fp32_dynamic", "yolov8n-seg_fp32_640", "yolo11n-pose_fp32_640", "yolov5n_fp32_640")),
-    "yolov5n_fp32_3heads": "yolov5-raw",
-    "yolov5n_fp16_640": None,
-    "yolox_nano_416": None,
-    "nanodet_m_320": "nanodet",
-    "picodet_s_320": "picodet",
-    "fastestdet_352": None,
-    "ultraface_rfb320_decoded": None,
-    "ultraface_rfb320_priors": "ultraface-priors",
-    "yunet_n_dynamic": None,
-    "retinaface_mnet025": "retinaface",
-    "blazeface_128": "blazeface",
-}
+YOLO11N, DYNAMIC = "yolo11n_fp32_640", "yolov8n_int8dyn_opset11"
 COCO_CLASSES = 80
-HEADER = ("Model", "Split", "Form", "Agreement", "AP", "Change", "ms", "Speed", "MB")
+SPEED_HEADER = "| Model | Against | Its time, ms | `--int8`, ms | Speed |\n|---|---|--:|--:|--:|"
+
+
+def path_of(zoo: Path, name: str) -> Path:
+    return zoo / "models" / f"{name}.onnx"
+
+
+def split_of(zoo: Path, number: int = 1) -> tuple[list[Path], list[Path]]:
+    """The photos given to the quantiser, and the others."""
+    photos = find_photos(zoo / "coco" / "images")
+    given = photos[(number - 1) * GIVEN : number * GIVEN]
+    return given, [photo for photo in photos if photo not in given]
+
+
+def appended(zoo: Path, name: str, **options: Any) -> Result:
+    return nms_onnx.append(path_of(zoo, name), head=HEADS.get(name), verify=False, **options)
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def race(name: str, others: dict[str, Any], options: argparse.Namespace) -> None:
+    given, unseen = split_of(options.zoo)
+    models = {"int8": appended(options.zoo, name, int8=given).model, **others}
+    ours, *timings = nms_onnx.bench(models, unseen, runs=options.runs)
+    for label, other in zip(others, timings, strict=True):
+        print_row(name, label, f"{other.median_ms:.1f}", f"{ours.median_ms:.1f}", f"{1 / other.ratio:.2f}x")
+
+
+def speed(options: argparse.Namespace) -> None:
+    print(SPEED_HEADER)
+    for name in options.models or [YOLO11N]:
+        others = {"the file as found": path_of(options.zoo, name), "`append`": appended(options.zoo, name).model}
+        race(name, others, options)
+
+
+def dynamic(options: argparse.Namespace) -> None:
+    print(SPEED_HEADER)
+    race(DYNAMIC, {"the file as found": path_of(options.zoo, DYNAMIC)}, options)
+
+
+def release(options: argparse.Namespace) -> None:
+    code = "import sys, nms_onnx; nms_onnx.append(sys.argv[1], sys.argv[2], int8=sys.argv[3:], verify=False)"
+    with TemporaryDirectory() as folder:
+        earlier = Path(folder, "earlier.onnx")
+        arguments = [path_of(options.zoo, YOLO11N), earlier, *split_of(options.zoo)[0]]
+        subprocess.run([sys.executable, "-c", code, *map(Path.resolve, arguments)], cwd=options.release, check=True)
+        print(SPEED_HEADER)
+        race(YOLO11N, {"that release's `--int8`": earlier}, options)
+
+
+def frame(options: argparse.Namespace) -> None:
+    from benchmark_detector import frames, ultralytics  # it needs Ultralytics, which nothing else here does
+
+    model = appended(options.zoo, YOLO11N, int8=split_of(options.zoo)[0], input="image", frame_format="bgr")
+    calls = {
+        "peer": ultralytics(options.zoo / "peers/yolo11n_ultralytics_nms.onnx", threads=1),
+        "ours": nms_onnx.Detector(model, threads=1, channels="bgr"),
+    }
+    unseen = frames(options.zoo, (1280, 720), GIVEN + options.runs)[GIVEN:]
+    theirs, ours = interleave(calls, [np.ascontiguousarray(each[..., ::-1]) for each in unseen]).values()
+    print(SPEED_HEADER)
+    times = f"{theirs.median_ms:.1f}", f"{ours.median_ms:.1f}"
+    print_row("yolo11n, 1280x720 frame to boxes", "Ultralytics' `predict` on its export", *times, f"{ours.ratio:.2f}x")
 
 
 class Feeder(CalibrationDataReader):
@@ -59,88 +107,58 @@ class Feeder(CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def ultralytics_recipe(path: Path, intake: Intake, photos: Sequence[Path]) -> onnx.ModelProto:
+def ultralytics_recipe(path: Path, photos: Sequence[Path]) -> onnx.ModelProto:
     """What Ultralytics 8.4.190 does for ONNX: ONNX Runtime's defaults, on the nodes that multiply matrices only.
 
     Those defaults are QDQ, min-max ranges, and int8 with one scale a tensor for weights and activations alike.
     """
     wanted = [node.name for node in onnx.load(path).graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
+    feeder = Feeder(intake_of(nms_onnx.inspect(path).record, path), photos)
     with TemporaryDirectory() as folder:
-        target = Path(folder, "int8.onnx")
-        quantize_static(onnx.load(path), target, Feeder(intake, photos), nodes_to_quantize=wanted)
-        return onnx.load(target)
+        quantize_static(onnx.load(path), Path(folder, "int8.onnx"), feeder, nodes_to_quantize=wanted)
+        return nms_onnx.append(Path(folder, "int8.onnx"), verify=False).model  # AP needs NMS
 
 
-def timings(models: dict[str, onnx.ModelProto], intake: Intake, photos: Sequence[Path]) -> dict[str, Timing]:
-    calls: dict[str, Callable[[Any], object]] = {
-        form: partial(open_session(model.SerializeToString(), threads=1).run, None) for form, model in models.items()
-    }
-    return interleave(calls, ({intake.name: intake.prepare(read_photo(photo))[0]} for photo in photos))
-
-
-def rows(name: str, split: int, arguments: argparse.Namespace) -> Iterator[tuple[object, ...]]:
-    zoo: Path = arguments.zoo
-    path, photos = zoo / "models" / f"{name}.onnx", find_photos(zoo / "coco" / "images")
-    given = photos[split * GIVEN : (split + 1) * GIVEN]
-    unseen = [photo for photo in photos if photo not in given]
-    append: Callable[..., Result] = partial(nms_onnx.append, head=MODELS[name])
-    plain = append(path)
-    try:
-        ours = append(path, int8=given)
-    except (nms_onnx.InputError, nms_onnx.VerificationError) as error:
-        cause = str(error).replace(str(path), name).partition(". ")[0]
-        yield name, split + 1, f"refused: {cause}", *[""] * (len(HEADER) - 3)
-        return
-    assert ours.int8 is not None
-    intake, held_back = intake_of(plain.record, name), ours.int8.held_back
-    form = f"`--int8`, {ours.int8.int8_convolutions} of {ours.int8.convolutions} convolutions"
-    peer = zoo / "peers" / PEERS[name] if name in PEERS else None
-    timed = {"Ultralytics' float export with NMS" if peer else "float, without NMS": onnx.load(peer or path)}
-    scored = {"`append`": plain.model, form: ours.model}
-    timed |= scored
-    if name in COMPARED and not arguments.no_peer:
-        theirs = "Ultralytics' int8 recipe, without NMS"
-        timed[theirs] = ultralytics_recipe(path, intake, given)
-        scored[theirs] = append(timed[theirs], verify=False).model  # AP needs NMS
-    speeds = timings(timed, intake, unseen[: arguments.runs]) if arguments.runs else {}
-    aps = {}
-    if plain.head.scores.classes == COCO_CLASSES and not arguments.no_ap:
-        aps = {each.name: each.ap or 0.0 for each in evaluate(scored, unseen, zoo / "coco/instances.json", threads=1)}
-    for label, model in timed.items():
-        agreement = f"{held_back.percent}% of {held_back.float_detections}" if label == form else ""
-        ap = f"{aps[label]:.1f}" if label in aps else ""
-        change = f"{aps[label] - aps['`append`']:+.1f}" if label in aps and label != "`append`" else ""
-        speed = (f"{speeds[label].median_ms:.1f}", f"{speeds[label].ratio:.2f}x") if speeds else ("", "")
-        yield name, split + 1, label, agreement, ap, change, *speed, f"{model.ByteSize() / 1e6:.2f}"
-
-
-def print_row(cells: Sequence[object]) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+def accuracy(options: argparse.Namespace) -> None:
+    print("| Model | Split | int8 convolutions | Agreement | Float MB | int8 MB | Float AP | int8 AP | Peer's AP |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    for name in options.models or [YOLO11N]:
+        plain = appended(options.zoo, name, input=options.input)
+        for number in map(int, options.splits.split(",")):
+            given, unseen = split_of(options.zoo, number)
+            ours = appended(options.zoo, name, int8=given, input=options.input)
+            models = {"float": plain.model, "int8": ours.model}
+            if options.peer:
+                models["peer"] = ultralytics_recipe(path_of(options.zoo, name), given)
+            aps = dict.fromkeys(("float", "int8", "peer"), "")
+            if plain.head.scores.classes == COCO_CLASSES:
+                scored = nms_onnx.evaluate(models, unseen, options.zoo / "coco/instances.json", threads=1)
+                aps |= {each.name: f"{each.ap:.1f}" for each in scored}
+            report = ours.int8
+            assert report is not None
+            sizes = (f"{size / 1e6:.2f}" for size in (report.float_bytes, report.int8_bytes))
+            share = f"{report.int8_convolutions} of {report.convolutions}"
+            print_row(name, number, share, f"{report.held_back.percent}%", *sizes, *aps.values())
 
 
 def main() -> None:
+    tables = {table.__name__: table for table in (speed, dynamic, release, frame, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("zoo", type=Path, help="the folder that holds models/, peers/ and coco/")
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: all of {', '.join(MODELS)}")
-    parser.add_argument("--splits", default="1", help="which to run, from 1 to 4, such as 1,2 (default: 1)")
-    parser.add_argument("--runs", type=int, default=40, help="photos to time on; 0 for none (default: 40)")
-    parser.add_argument("--no-ap", action="store_true", help="leave out AP, which takes most of the time")
-    parser.add_argument("--no-peer", action="store_true", help="leave out Ultralytics' int8 recipe")
-    arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.models) - MODELS.keys():
-        parser.error(f"there is no model {min(unknown)}")
-    if not set(splits := arguments.splits.split(",")) <= set("1234"):
+    parser.add_argument("zoo", type=Path)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: {YOLO11N}")
+    parser.add_argument("--runs", type=int, default=40, help="photos to time on")
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier nms-onnx")
+    parser.add_argument("--splits", default="1", help="which to score, from 1 to 4, such as 1,2")
+    parser.add_argument("--input", choices=("tensor", "image"), default="tensor", help="of the models to score")
+    parser.add_argument("--peer", action="store_true", help="also score Ultralytics' int8 recipe")
+    options = parser.parse_intermixed_args()
+    if not set(options.splits.split(",")) <= set("1234"):
         parser.error("--splits takes numbers from 1 to 4, separated by commas")
+    if options.table == "release" and not (options.release and (options.release / "nms_onnx").is_dir()):
+        parser.error("give the checkout of an earlier nms-onnx with --release")
     logging.disable(logging.WARNING)  # quantize_static's advice
-    for title, names in (("Compared", COMPARED), ("Other models", [name for name in MODELS if name not in COMPARED])):
-        if chosen := [name for name in names if name in (arguments.models or MODELS)]:
-            print(f"\n### {title}\n")
-            print_row(HEADER)
-            print_row(["---", "--:", "---", *["--:"] * (len(HEADER) - 3)])
-            for name in chosen:
-                for split in splits:
-                    for row in rows(name, int(split) - 1, arguments):
-                        print_row(row)
+    tables[options.table](options)
 
 
 if __name__ == "__main__":
