@@ -27,7 +27,7 @@ from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.speed import sped_up
 from nms_onnx.spec.settings import Settings
 
-ROUNDS = {"yolo11n_fp32_640": 7, "yolox_nano_416": 15, "nanodet_m_320": 21, "blazeface_128": 150}
+ROUNDS = {"yolo11n_fp32_640": 7, "yolox_nano_416": 15, "nanodet_m_320": 21, "yunet_n_dynamic": 11, "blazeface_128": 150}
 
 
 class OrtEngine:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from nms_onnx.host.loading import Host
@@ -20,7 +21,7 @@ def parked(host: Host) -> Host:
     sizes = [tensor.ByteSize() for tensor in tensors]
     if sum(sizes) < LARGE_MODEL_BYTES:
         return host
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for tensor in (tensor for tensor, size in zip(tensors, sizes, strict=True) if size >= LARGE_TENSOR_BYTES):
         place = f"parked-{len(arrays)}"
         arrays[place] = numpy_helper.to_array(tensor)

@@ -10,7 +10,8 @@ from onnx import ModelProto, inliner
 from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.host.inputs import declare_input, describe_input, forget_output_shapes, required_inputs
 from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Probe, probe, probe_feeds, run
+from nms_onnx.host.measuring import probe
+from nms_onnx.host.probe import Probe, probe_feeds, run
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes.equality import compare_outputs

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from onnx import ModelProto
 
 from nms_onnx.base.errors import InputError, VerificationError
-from nms_onnx.host.probe import Probe, probe
+from nms_onnx.host.measuring import probe
+from nms_onnx.host.probe import Probe
 from nms_onnx.passes.equality import same_outputs
 from nms_onnx.spec.record import NetworkInput
 

@@ -90,10 +90,10 @@ def _freed(probe: Probe, size: bool, batch: bool, notes: list[str]) -> Probe:
             f"Leave out {option}, or export the model again with the {what} that you need."
         )
         raise CannotResize(error.reason, message) from error
-    if size:
-        notes.append(f"rewrote the shapes that held only for {network.size[0]}x{network.size[1]}")
+    held = [f"{network.size[0]}x{network.size[1]}"] if size else []
     if batch:
-        notes.append(f"rewrote the shapes that held only for a batch of {network.batch}")
+        held.append(f"a batch of {network.batch}")
+    notes.append(f"rewrote the shapes that held only for {' and '.join(held)}")
     return result
 
 

@@ -6,9 +6,11 @@ from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Probe
 from nms_onnx.passes.rewrites.channels import widen_channels
 from nms_onnx.passes.rewrites.int8_silu import fuse_dequantised_silu
+from nms_onnx.passes.rewrites.joined import activate_before_joining
 from nms_onnx.passes.rewrites.pooling import chain_pools
 from nms_onnx.passes.rewrites.rewriter import Rewriter
 from nms_onnx.passes.rewrites.scales import fold_batch_norms
+from nms_onnx.passes.rewrites.siblings import merge_siblings
 from nms_onnx.passes.rewrites.splits import split_convolutions
 from nms_onnx.passes.rewrites.upsampling import convolve_before_enlarging
 from nms_onnx.passes.runner import Rewritten, run_pass
@@ -23,6 +25,8 @@ REWRITES: dict[str, Rewrite] = {
     "Split": split_convolutions,
     "upsampling": convolve_before_enlarging,
     "int8 SiLU": fuse_dequantised_silu,
+    "activation": activate_before_joining,
+    "narrow outputs": merge_siblings,
     "channel padding": widen_channels,
 }
 

@@ -13,7 +13,7 @@ class Lengths:
         self.measured_at = dict(zip("wh", measured_at, strict=True))
 
     def of(self, axis: Axis) -> Dim:
-        return prod(map(self._of_factor, axis))  # type: ignore[type-var]
+        return prod(map(self._of_factor, axis))
 
     def _of_factor(self, factor: Factor) -> Dim:
         if isinstance(factor, int):

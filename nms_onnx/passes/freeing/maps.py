@@ -88,8 +88,8 @@ def resize(t: Tracker, node: NodeProto) -> Axes:
         raise CannotResize("it resizes its input to a set size itself")
     axes = tuple(_resized_axis(t, before, place, length) for place, length in enumerate(after))
     scales = np.divide(after, t.probe.shape(node.input[0]))
-    whole = all(map(float.is_integer, np.log2(scales))) and list(map(varies, axes)) == list(map(varies, before))
-    if whole and all(_in_proportion(*pair) == axis for *pair, axis in zip(before, after, axes, strict=True)):
+    doubles_or_halves = not (np.log2(scales) % 1).any()
+    if doubles_or_halves and tuple(map(_in_proportion, before, after)) == axes:  # then no shape need be computed
         del node.input[3:]
         t.editor.set_input(node, 2, scales.astype(np.float32))
     else:

@@ -47,7 +47,7 @@ def movements(freed: Probe, shifted: Host, shift: dict[str, int]) -> dict[str, D
 def in_same_units(t: Tracker, fractions: dict[str, Directions]) -> None:
     """Turn fractions of the exported size into fractions of the size at hand."""
     sides = t.editor.g.vector(1, t.lengths.of_input("w"), t.lengths.of_input("h")).cast(FLOAT)
-    factors = t.editor.g.op("Div", np.float32([1, *t.probe.network.size]), sides)
+    factors = t.editor.g.op("Div", np.array([1, *t.probe.network.size], np.float32), sides)
     for name, directions in fractions.items():
         factor = factors.take(_by_column(t, name, directions)).cast(t.probe.types.get(name, FLOAT))
         t.editor.replace(name, t.editor.detach(name) * factor)
