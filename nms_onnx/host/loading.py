@@ -17,7 +17,7 @@ from nms_onnx.host.memory import release_freed_memory
 from nms_onnx.ir import topology
 from nms_onnx.ir.joining import joined
 from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE, check_pair
-from nms_onnx.spec.record import Record, read_record
+from nms_onnx.spec.record import KEY, Record, read_record
 
 ONE_FILE_BYTES = 2**31 - 2**27  # a protobuf holds 2 GB, and our nodes need room
 _SMALL_TENSOR_BYTES = 2**22
@@ -166,6 +166,12 @@ def load_written(model: Model) -> tuple[Host, Record]:
     """A model that nms-onnx wrote, and what it records about itself."""
     host = load(model)
     return host, read_record(topology.metadata_of(host.proto), host.label)
+
+
+def stored_record(host: Host) -> Record | None:
+    """What a model records about itself, or None if nms-onnx did not write it."""
+    metadata = topology.metadata_of(host.proto)
+    return read_record(metadata, host.label) if KEY in metadata else None
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:
