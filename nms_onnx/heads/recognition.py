@@ -9,7 +9,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.heads.advice import advice
 from nms_onnx.heads.files import HeadSource, candidate_presets, is_preset, read_forms
 from nms_onnx.heads.matching import Finding, Matcher, meaning
-from nms_onnx.heads.refusals import refuse_final_outputs, refuse_rounded_scores
+from nms_onnx.heads.refusals import refuse_classifiers, refuse_rounded_scores
 from nms_onnx.heads.shapes import Mismatch, Stage, describe_outputs, level_boxes
 from nms_onnx.heads.trace import trace
 from nms_onnx.host.probe import Probe
@@ -29,7 +29,7 @@ class UnknownHead(InputError):
 def recognise(probe: Probe, source: HeadSource | None = None, anchors: Any = None) -> Finding:
     """The model's head: `source` once it is checked, or else the only one that the file allows."""
     if source is None or is_preset(source):
-        refuse_final_outputs(probe)  # a user's own description knows better
+        refuse_classifiers(probe)  # a user's own description knows better
     if source is None:
         return accepted(probe, _identify(Matcher(probe, trace(probe)), anchors))
     matcher = Matcher(probe, None if isinstance(source, Head) else trace(probe))  # its builder has read the graph

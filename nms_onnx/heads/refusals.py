@@ -7,7 +7,7 @@ from nms_onnx.passes.repair import COARSE, shared_step
 from nms_onnx.spec.head import Head
 
 
-def refuse_final_outputs(probe: Probe) -> None:
+def refuse_classifiers(probe: Probe) -> None:
     shapes = [probe.shape(name) for name in probe.outputs]
     if all(len(shape) in (2, 4) and shape[0] == probe.runs[0].batch and set(shape[2:]) <= {1} for shape in shapes):
         raise InputError(
