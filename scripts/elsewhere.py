@@ -100,8 +100,9 @@ def _stage(case: Case, zoo: Path, folder: Path) -> list[dict[str, np.ndarray]]:
     if case.model == DEMO:
         original = Path(__file__).parents[1] / "models" / "shapes.onnx"
         photos = [folder / f"{seed}.bmp" for seed in range(16 if "int8" in case.options else 1)]
+        height = 611 if case.options.get("input") == "image" else 947  # odd sizes need real interpolation
         for seed, path in enumerate(photos):
-            make_scene(seed, zoom=3).image.crop((0, 0, 947, 611)).save(path)  # odd sizes need real interpolation
+            make_scene(seed, zoom=3).image.crop((0, 0, 947, height)).save(path)
     else:
         original = zoo / f"{case.model}.onnx"
         first = zoo / ("found/boats.jpg" if "obb" in case.model else "coco/images/000000001000.jpg")
