@@ -12,6 +12,7 @@ from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.media.sources import Source
 from nms_onnx.reference.decode import decode
 from nms_onnx.reference.preprocess import Placement, place, preprocess
+from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, detector_cases, steps_of
@@ -22,6 +23,7 @@ from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.selection import compare_output
 from nms_onnx.verification.tiles import check_merging, one_tile
 
+_ROOT_OF_SIGMOID_ERROR = 5e-4  # Sigmoid is only good to 2e-7, however small its result
 _GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
 _MASK_LEVELS = {FLOAT32.name: 2, FLOAT16.name: 32}  # of 255. In float16 a sample's position is coarse.
 
@@ -39,6 +41,8 @@ def verify_appended(
     assert head and network
     halves = TensorProto.FLOAT16 in original.types.values()
     tolerance = FLOAT16 if halves or not runtime.full_precision else FLOAT32
+    if tolerance is FLOAT32 and _takes_roots(original, head):
+        tolerance = FLOAT32._replace(score=(_ROOT_OF_SIGMOID_ERROR, FLOAT32.score[1]))
     if record.settings.tile:
         report = verify_appended(original, *one_tile(appended, record), photos, runtime, same_network)
         check_merging(original, appended, record, photos, runtime, tolerance, report)
@@ -70,6 +74,12 @@ def verify_appended(
     with located("verification failed"):
         checker.check_crowd(case, outputs, placement)
     return report
+
+
+def _takes_roots(original: Probe, head: Head) -> bool:
+    """Whether a score may be a root of a product of sigmoids, as in FCOS."""
+    in_graph = any(node.op_type == "Sqrt" for node in original.made_by.values())
+    return in_graph or min(head.scores.objectness_power, head.scores.class_power) < 1
 
 
 def _check_masks(checker: Checker, case: Case, outputs: Feeds, placement: Placement) -> None:
