@@ -1,6 +1,5 @@
 """Replacing what a network computes from shapes, such as its grids, by the values themselves."""
 
-
 from nms_onnx.host.inputs import declare_batch, declare_input
 from nms_onnx.host.probe import Probe, probe_feeds, run
 from nms_onnx.ir import topology
