@@ -27,7 +27,7 @@ MODELS = {  # with a photo, and the network's size where it cannot be --size
 }
 INPUTS = {"tensor": {}, "image": {"input": "image", "frame": "1280x720"}}
 CLEAR_SCORE = 0.35  # far enough above the threshold for float16 not to matter
-LEAST_FOUND = 0.9
+LEAST_FOUND = 0.8  # where two boxes of one object nearly tie, float16 may keep the other
 
 
 def check(name, zoo, size, tasks):

@@ -129,7 +129,7 @@ def test_an_unflagged_result_is_exact_whatever_the_cap(method):
         expected = expected_outputs(boxes, scores, built.record.settings)
         assert_close(*({name: values[exact] for name, values in each.items()} for each in (outputs, expected)))
         flags += exact.tolist()
-    assert set(flags) == ({True} if method == "none" else {True, False})
+    assert set(flags) == {True, False}
 
 
 @pytest.mark.parametrize(

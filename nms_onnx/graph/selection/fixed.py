@@ -28,21 +28,22 @@ class _Outcome(NamedTuple):
 
 def select_fixed(problem: Problem) -> Selection:
     g, settings, batch = problem.g, problem.settings, problem.sizes.batch
-    best = shortlist(problem, settings.candidates if problem.method.compares_boxes else settings.max_det)
+    needed = settings.candidates if problem.method.compares_boxes else settings.max_det
+    best = shortlist(problem, min(settings.candidates, needed))
     count = min(settings.max_det, best.size)
     if problem.method.uses_iou:
         outcome = _greedy(problem, best, count)
     elif problem.method is MATRIX:
         outcome = _matrix(problem, best, count)
     else:
-        outcome = _all(best)
+        outcome = _all(best, settings.max_det)
 
     def padded(values: Tensor, value: float) -> Tensor:
         return values if count == settings.max_det else values.pad([0, 0], [0, settings.max_det - count], value)
 
     # A blank goes after each image's T entries, where the places past the last detection point.
     index = padded(outcome.places, float(best.size)).cast(INT32) + first_rows(g, batch, best.size + 1)
-    blank = best.valid.slice(0, 1, 1) * 0.0
+    blank = _zero(best)
 
     def picked(values: Tensor, blank: Tensor) -> Tensor:
         return g.concat([values, blank], 1).reshape(-1).take(index)
@@ -63,9 +64,11 @@ def select_fixed(problem: Problem) -> Selection:
     return with_blends(problem, selection, outcome.means, rows * padded(real, 0.0).cast(INT32))
 
 
-def _all(best: Shortlist) -> _Outcome:
+def _all(best: Shortlist, limit: int) -> _Outcome:
     places = best.valid * _numbers(best.valid.g, best.size) + (1.0 - best.valid) * float(best.size)
-    return _Outcome(places, best.scores, best.valid.slice(0, 1, 1) * 0.0)
+    if best.overflowed is None or best.size == limit:
+        return _Outcome(places, best.scores, _zero(best))
+    return _Outcome(places, best.scores, best.overflowed)
 
 
 def _greedy(problem: Problem, best: Shortlist, count: int) -> _Outcome:
@@ -109,7 +112,7 @@ def _matrix(problem: Problem, best: Shortlist, count: int) -> _Outcome:
     final, index = scores.top(count)
     places = g.where(final > 0.0, _numbers(g, best.size).take(index), float(best.size))
     if best.left_out is None:
-        return _Outcome(places, scores, final.slice(0, 1, 1).apply("Clip", 0.0, 0.0))
+        return _Outcome(places, scores, _zero(best))
     last = final.slice(count - 1, count, 1) if count == problem.settings.max_det else 0.0
     return _Outcome(places, scores, (best.left_out > last).cast(FLOAT))
 
@@ -129,6 +132,11 @@ def _rivalry(problem: Problem, best: Shortlist) -> Tensor:
         classes = best.classes.cast(FLOAT)
         return before * _same(classes.unsqueeze(2), classes.unsqueeze(1))
     return before * best.classes.unsqueeze(2).equals(best.classes.unsqueeze(1)).cast(FLOAT)
+
+
+def _zero(best: Shortlist) -> Tensor:
+    """[B,1]."""
+    return best.valid.slice(0, 1, 1) * 0.0
 
 
 def _numbers(g: Builder, count: int) -> Tensor:
