@@ -9,7 +9,6 @@ from nms_onnx.graph.filter import with_blank_row
 from nms_onnx.graph.selection import Selection
 from nms_onnx.ir.builder import FLOAT, INT32, Tensor
 from nms_onnx.spec.head import Head
-from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.tasks import DETECT
 
@@ -87,18 +86,3 @@ def _flat(packed: Tensor, scores: Tensor, limit: int) -> Tensor:
     g, flat_scores = packed.g, scores.reshape(-1)
     images = (g.arange(flat_scores.dim(0)) // limit).cast(FLOAT).unsqueeze(1)
     return g.concat([images, packed.reshape(-1, 6)], 1).take(flat_scores.apply("NonZero").squeeze(0))
-
-
-def packed_metadata(head: Head, network: NetworkInput, names: tuple[str, ...] | None) -> dict[str, str]:
-    """What Ultralytics reads to load a packed model, as the Python literals that it expects."""
-    labels = names or tuple(map(str, range(head.scores.classes or 0)))
-    entries = {
-        "task": head.task.name,
-        "names": repr(dict(enumerate(labels))),
-        "imgsz": repr([network.size[1], network.size[0]]),
-        "stride": repr(max(head.grid.strides, default=32)),
-        "batch": repr(network.batch or 1),
-    }
-    if head.task.has_keypoints:
-        entries["kpt_shape"] = repr([head.keypoints.count, head.keypoints.values])
-    return entries

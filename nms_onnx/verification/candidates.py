@@ -27,6 +27,12 @@ FLOAT32 = Tolerance("float32", score=(2e-6, 5e-4), coordinate=(0.005, 3e-5), coe
 FLOAT16 = Tolerance("float16", score=(1e-3, 2e-2), coordinate=(0.5, 5e-3), coefficient=(0.02, 1e-2))
 
 
+class BoxDiffers(VerificationError):
+    def __init__(self, box: int, message: str) -> None:
+        super().__init__(message)
+        self.box = box
+
+
 class Tapped(NamedTuple):
     """One image's candidates in the graph. `boxes` and `extras` have a row for each."""
 
@@ -104,9 +110,10 @@ def _compare_sets(got: Candidates, truth: Decoded, settings: Settings, tolerance
         excused &= np.isfinite(truth.boxes[boxes]).all(axis=1)
         if not excused.all():
             i = int(np.argmin(excused))
-            raise VerificationError(
+            raise BoxDiffers(
+                boxes[i],
                 f"box {boxes[i]}, class {classes[i]} {'is' if is_extra else 'is not'} a candidate in the graph, "
-                f"but the original scores it {scores[i]:.6g} against a threshold of {thresholds[classes[i]]:.6g}."
+                f"but the original scores it {scores[i]:.6g} against a threshold of {thresholds[classes[i]]:.6g}.",
             )
 
 
@@ -122,8 +129,9 @@ def _gap(what: str, boxes: np.ndarray, got: np.ndarray, expected: np.ndarray, al
         wrong = ~(difference <= allowed[0] + allowed[1] * size)
     if wrong.any():
         row, column = np.argwhere(wrong)[0]
-        raise VerificationError(
+        raise BoxDiffers(
+            boxes[row],
             f"the {what} of box {boxes[row]} has {got[row, column]:.7g} where the original gives "
-            f"{expected[row, column]:.7g}: more than the tolerance."
+            f"{expected[row, column]:.7g}: more than the tolerance.",
         )
     return float(difference.max())

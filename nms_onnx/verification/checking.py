@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from copy import copy
 
 import numpy as np
-from msgspec.structs import replace
-from onnx import numpy_helper
 
 from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.host.loading import Host
@@ -23,9 +21,9 @@ from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
 from nms_onnx.verification.samples import generated_candidates
 from nms_onnx.verification.selection import SelectionCheck, compare_output
-from nms_onnx.verification.tapping import from_candidates, stored_constant, with_taps
-
-_LOWERED_CANDIDATES = 300
+from nms_onnx.verification.strays import compare_but_for_strays, rounds_rows
+from nms_onnx.verification.tapping import from_candidates, with_taps
+from nms_onnx.verification.thresholds import StoredThresholds, lowered, passing_everything
 
 
 class _Located(VerificationError):
@@ -46,52 +44,25 @@ class Checker:
         self, host: Host, record: Record, runtime: Runtime, tolerance: Tolerance, report: Verification
     ) -> None:
         self.record, self.tolerance, self.report = record, tolerance, report
+        self._compare_candidates = compare_but_for_strays if rounds_rows(host) else compare_candidates
         taps = record.taps
         self._method = METHODS[record.settings.method]
         self._iou_unproven = self._method.uses_iou  # until the graph has suppressed at another IoU too
-        thresholds = [
-            name for name in (taps.conf, taps.iou if self._method.uses_iou else None, taps.class_conf) if name
-        ]
-        inner = [
-            *taps.candidates.values(),
-            *([record.input.name] if record.input and record.settings.input == "image" else []),
-        ]
+        inner = list(taps.candidates.values())
+        if record.input and record.settings.input == "image":
+            inner.append(record.input.name)
         with located("verification failed on the file itself"):
             if not {"boxes", "scores"} <= taps.candidates.keys():
                 raise VerificationError("its metadata does not name the candidate tensors.")
-            self._stored = {name: numpy_helper.to_array(stored_constant(host.proto, name)) for name in thresholds}
-            self._check_constants()
-            tapped = with_taps(host.proto, inner, thresholds)
+            self._thresholds = StoredThresholds(host.proto, record)
+            tapped = with_taps(host.proto, inner, self._thresholds.feeds(record.settings))
         self._host, self._runtime = host, runtime
         self._as_saved: Runner = runtime.open(host)
         self._tapped: Runner = runtime.open(host.with_proto(tapped))
 
-    def _check_constants(self) -> None:
-        settings, taps = self.record.settings, self.record.taps
-        expected = self._threshold_values(settings)
-        if not taps.class_conf and (settings.classes or settings.class_conf):
-            raise VerificationError("its settings have per-class thresholds, but its graph has none.")
-        for name, values in expected.items():
-            if not np.array_equal(self._stored[name], values):
-                held, recorded = (
-                    np.array2string(each, precision=6, threshold=12) for each in (self._stored[name], values)
-                )
-                raise VerificationError(
-                    f"the constant {name!r} holds {held}, but the recorded settings give {recorded}."
-                )
-
-    def _threshold_values(self, settings: Settings) -> Feeds:
-        taps = self.record.taps
-        values = {taps.conf: np.array([settings.conf], np.float32)}
-        if self._method.uses_iou:
-            values[taps.iou] = np.array([settings.iou], np.float32)
-        if taps.class_conf:
-            values[taps.class_conf] = class_thresholds(replace(settings, conf=-1), len(self._stored[taps.class_conf]))
-        return values
-
     def run(self, case: Case, settings: Settings) -> Feeds:
         """The tapped copy's outputs under the thresholds of `settings`."""
-        return self._tapped(case.feeds | self._threshold_values(settings))
+        return self._tapped(case.feeds | self._thresholds.feeds(settings))
 
     def check(self, case: Case, outputs: Feeds, truth: Sequence[Decoded] | None, placement: Placement | None) -> None:
         """Check one case, given the tapped `outputs` at the recorded settings. `truth` is the original's decoding."""
@@ -104,13 +75,13 @@ class Checker:
         # Where nothing is detected and suppressed, the run above proves nothing.
         if case.blank or (found and self.is_exercised and report.lowest_conf is not None):
             return
-        for lowered in self._lowered(case, truth):
+        for lenient in lowered(settings, self._scores(case, truth)):
             before = self._evidence
-            with located(f"with the thresholds lowered to conf {lowered.conf:.3g}, iou {lowered.iou:.3g}"):
-                self._compare(case, self.run(case, lowered), truth, lowered, placement)
-            report.lowest_conf = min(lowered.conf, 1 if report.lowest_conf is None else report.lowest_conf)
+            with located(f"with the thresholds lowered to conf {lenient.conf:.3g}, iou {lenient.iou:.3g}"):
+                self._compare(case, self.run(case, lenient), truth, lenient, placement)
+            report.lowest_conf = min(lenient.conf, 1 if report.lowest_conf is None else report.lowest_conf)
             if self._evidence > before:
-                self._iou_unproven &= lowered.iou == settings.iou
+                self._iou_unproven &= lenient.iou == settings.iou
                 if not self._iou_unproven:
                     return
 
@@ -159,39 +130,17 @@ class Checker:
         images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             with located(f"in image {number}"):
-                compare_candidates(image, decoded, settings, self.tolerance, self.report)
+                self._compare_candidates(image, decoded, settings, self.tolerance, self.report)
         self.report.images += case.batch
         return self._selection(settings, placement).compare(outputs, images, self.report)
 
     def _selection(self, settings: Settings, placement: Placement | None) -> SelectionCheck:
         return SelectionCheck(self.record, settings, self.tolerance, self._runtime.orders_ties, placement)
 
-    def _lowered(self, case: Case, truth: Sequence[Decoded] | None) -> Iterator[Settings]:
-        """Ever more lenient settings. Another IoU also shows that the graph really reads that constant."""
-        settings = self.record.settings
-        everything = replace(settings, conf=0.0, classes=None, class_conf={})
+    def _scores(self, case: Case, truth: Sequence[Decoded] | None) -> list[np.ndarray]:
+        """Those that would compete in each image, were there no threshold."""
+        settings = passing_everything(self.record.settings)
         if truth is None:
-            images = tapped_candidates(self.run(case, everything), self.record.taps, case.batch, everything)
-            scores = [image.pairs.scores for image in images]
-        else:
-            scores = [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]
-        if settings.device.caps_candidates:  # no image overflows
-            count = min(_LOWERED_CANDIDATES, max(settings.candidates // 2, 1))
-            conf = max(_threshold_passing(each, count) for each in scores)
-        else:  # every image has candidates
-            count = _LOWERED_CANDIDATES
-            conf = min(_threshold_passing(each, count) for each in scores)
-        conf = min(settings.conf, conf)
-        yield settings.at_confidence(conf)
-        yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)
-        yield replace(everything, conf=conf, iou=0.01)
-        yield replace(everything, conf=min(_threshold_passing(each, 20 * count) for each in scores), iou=0.0)
-
-
-def _threshold_passing(scores: np.ndarray, count: int) -> float:
-    """A threshold that about `count` of `scores` exceed, and at least the best."""
-    scores = scores[scores > 0]
-    cut = np.partition(scores, -count - 1)[-count - 1] if len(scores) > count else scores.min(initial=1) / 2
-    if len(scores) and cut == scores.max():
-        cut = scores[scores < cut].max(initial=0)
-    return min(float(cut), 1.0)
+            images = tapped_candidates(self.run(case, settings), self.record.taps, case.batch, settings)
+            return [image.pairs.scores for image in images]
+        return [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]

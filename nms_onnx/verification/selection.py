@@ -51,7 +51,7 @@ class SelectionCheck(NamedTuple):
             except VerificationError as error:
                 failures.append(error)
                 continue
-            for number in np.flatnonzero(~flagged):
+            for number in np.flatnonzero(~flagged).tolist():
                 _count(images[number], kept[number], settings, report)
             return sum(len(each.rows) for each in kept)
         raise failures[0]

@@ -13,7 +13,6 @@ from nms_onnx.spec.methods import GREEDY, MATRIX, NONE, SOFT, refusal
 from nms_onnx.spec.settings import Settings
 
 __all__ = ["Selection", "Sizes", "check_method", "select", "select_again"]
-Form = Sizes
 
 
 def check_method(settings: Settings, rotated: bool) -> None:

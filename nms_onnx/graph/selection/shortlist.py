@@ -42,22 +42,14 @@ def first_rows(g: Builder, batch: Dim, length: Dim) -> Tensor | int:
 
 def shortlist(problem: Problem, size: int) -> Shortlist:
     g, candidates, labels = problem.g, problem.candidates, problem.labels
-    batch, boxes = problem.sizes.batch, problem.sizes.boxes
+    batch, boxes, late = problem.sizes.batch, problem.sizes.boxes, filters_late(problem.settings)
     if isinstance(boxes, int) and boxes == -1:
         boxes = candidates.boxes.dim(0) // batch
-    pairs, late = boxes * labels, filters_late(problem.settings)
-    scores = candidates.scores
-    if not (late and is_one(batch)):
-        scores = scores.reshape(batch, -1)
+    pairs, taken = boxes * labels, size + 1  # one more, to see an overflow
     if isinstance(pairs, int):
-        size = min(size, pairs)
-        taken = min(size + 1, pairs)  # one more, to see an overflow
-        scores, index = scores.top(taken)
-        position = counting(g, pairs).take(index)
-    else:
-        taken = size + 1
-        scores, index = scores.pad([0, 0], [0, taken]).top(taken)
-        position = counting(g, pairs + taken).take(index) * (scores > 0.0).cast(INT32)
+        size, taken = min(size, pairs), min(taken, pairs)
+    scores = candidates.scores if late and is_one(batch) else candidates.scores.reshape(batch, -1)
+    scores, position = _highest(scores, pairs, taken)
     valid = (scores > (problem.thresholds.conf if late else 0.0)).cast(FLOAT)
     scores = scores * valid
 
@@ -69,12 +61,23 @@ def shortlist(problem: Problem, size: int) -> Shortlist:
         table = counting(g, problem.sizes.classes).take(candidates.classes)
         classes = table.take(rows, 1 if late else 0).reshape(batch, taken)
     chosen = _valid_boxes(problem, rows, valid.unsqueeze(2))
-    columns = [valid, scores, (rows + np.int32(1)) * valid.cast(INT32), classes, chosen]
+    rows = (rows + np.int32(1)) * valid.cast(INT32)
     if taken == size:
-        return Shortlist(size, *columns, None, None)
+        return Shortlist(size, valid, scores, rows, classes, chosen, None, None)
     left_out, overflowed = scores.slice(size, taken, 1), valid.slice(size, taken, 1)
-    valid, scores, rows, classes, chosen = (_first(problem, column, size) for column in columns)
+    valid, scores, rows, classes, chosen = (
+        _first(problem, each, size) for each in (valid, scores, rows, classes, chosen)
+    )
     return Shortlist(size, valid, scores, rows, classes, chosen, left_out, overflowed)
+
+
+def _highest(scores: Tensor, length: Dim, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` highest of `scores` [B,length], and their positions. A free length may be less than `count`."""
+    if isinstance(length, int):
+        scores, index = scores.top(count)
+        return scores, counting(scores.g, length).take(index)
+    scores, index = scores.pad([0, 0], [0, count]).top(count)
+    return scores, counting(scores.g, length + count).take(index) * (scores > 0.0).cast(INT32)
 
 
 def _first(problem: Problem, values: Tensor, count: int) -> Tensor:
