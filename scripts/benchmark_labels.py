@@ -33,16 +33,16 @@ print(result.ap, int(re.search("VmHWM:(.*) kB", open("/proc/self/status").read()
 
 
 def time_tuning(zoo: Path, name: str) -> str:
-    """The run ends when `_pool` returns, and all that follows is the sweep."""
-    model, marks, pool = nms_onnx.append(zoo / f"models/{name}.onnx", verify=False), [], api._pool
+    """The run ends when `gather` returns, and all that follows is the sweep."""
+    model, marks, gather = nms_onnx.append(zoo / f"models/{name}.onnx", verify=False), [], api.gather
 
-    def timed_pool(*arguments: object) -> object:
+    def timed_gather(*arguments: object) -> object:
         marks.append(time.perf_counter())
-        result = pool(*arguments)
+        result = gather(*arguments)
         marks.append(time.perf_counter())
         return result
 
-    with mock.patch.object(api, "_pool", timed_pool):
+    with mock.patch.object(api, "gather", timed_gather):
         tuning = api.tune(model, zoo / "coco/images", zoo / "coco/instances.json", threads=1)
     run, sweep = marks[1] - marks[0], time.perf_counter() - marks[1]
     figures = " | ".join(f"{each.f1:.1f}" for each in (tuning.before.quality, tuning.tuned.quality, tuning.held_out))

@@ -60,7 +60,8 @@ def _draw_panel(pen: ImageDraw.ImageDraw, panel: Panel, left: int) -> None:
     key = right
     for line in panel.lines:
         points = [at(x, y) for x, y in zip(line.x, line.y, strict=True) if x is not None and y is not None]
-        pen.line(points, line.colour, 2 * _SMOOTHING, joint="curve")
+        if len(points) > 1:
+            pen.line(points, line.colour, 2 * _SMOOTHING, joint="curve")
     for line in reversed(panel.lines):
         pen.text((key, top - 1.4 * _TEXT), line.name, line.colour, anchor="rm")
         key -= pen.textlength(line.name) + _TEXT

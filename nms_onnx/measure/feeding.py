@@ -10,8 +10,7 @@ from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.heads.recognition import UnknownHead
 from nms_onnx.host.inputs import describe_input
-from nms_onnx.host.loading import Host, Model
-from nms_onnx.measure.subjects import stored_record
+from nms_onnx.host.loading import Host, Model, stored_record
 from nms_onnx.pipeline.api import inspect
 from nms_onnx.runtime.intake import Intake, intake_of
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing

@@ -10,15 +10,14 @@ from onnx import ModelProto
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.finished.probing.flow import Flow
-from nms_onnx.host.loading import Host, Model, load
-from nms_onnx.ir.topology import metadata_of
+from nms_onnx.host.loading import Host, Model, load, stored_record
 from nms_onnx.own.recipe import network_of
 from nms_onnx.passes.repair import with_scores_recovered
 from nms_onnx.pipeline.api import append
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import intake_of
 from nms_onnx.spec.head import Head
-from nms_onnx.spec.record import KEY, Record, read_record
+from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS
 
 _AS_FOUND: dict[str, Any] = dict.fromkeys(("dequantise", "pushdown", "trim_padding", "antialias"), False)
@@ -49,11 +48,6 @@ class Subject:
         detector = Detector(model, providers=providers, threads=threads, data_folder=self.host.data_folder)
         detector.label = self.name
         return detector
-
-
-def stored_record(host: Host) -> Record | None:
-    metadata = metadata_of(host.proto)
-    return read_record(metadata, host.label) if KEY in metadata else None
 
 
 def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> list[Subject]:

@@ -102,7 +102,7 @@ def test_the_sweep_counts_what_the_saved_model_would(scenes, model, settings):
         appended("demo", DEMO, model | settings | {"pushdown": False}),
         open_data_set(None, None, scenes, None),
     )
-    pool, _ = api._pool(subject, *class_maps([subject], data), data, None, 1)
+    pool, _ = api.gather(subject, *class_maps([subject], data), data, None, 1)
     (result,) = evaluate(subject.host.proto, data=scenes, threads=1)
     assert pool.tally(subject.record.settings).quality() == result.quality
     assert 20 < result.quality.f1 < 100
@@ -169,3 +169,20 @@ def test_only_rules_that_a_model_can_take_are_tried():
     assert usual - gpu == {("soft", "iou")}
     assert usual - rotated == {("blend", "iou"), ("greedy", "ios"), ("greedy", "diou")}
     assert families(Path(__file__).parents[1] / "fixtures/format-1/appended.onnx") == {("greedy", "iou")}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"task": "obb"}, {"task": "pose", "layout": "packed"}, {"task": "segment"}, {"runtime_thresholds": True}],
+)
+def test_any_kind_of_model_is_tuned_even_on_one_photo(tmp_path, options):
+    tuning = tune(patches.saved(tmp_path / "m.onnx", **options), data=rectangles(tmp_path, 1, [0.6] * 3), threads=1)
+    assert (tuning.tuned.quality.f1, tuning.held_out, "fewer than 5 photos" in tuning.notes[0]) == (100, None, True)
+
+
+def test_a_model_that_finds_nothing_stays_as_it_is(tmp_path):
+    data = write_set(tmp_path, [Image.new("RGB", (96, 64))] * 5, [[[0, 1, 1, 9, 9]]] * 5, patches.NAMES)
+    tuning = tune(patches.saved(tmp_path / "m.onnx"), data=data, draw=tmp_path / "curves.png")
+    assert (tuning.tuned, astuple(tuning.before.quality)) == (tuning.before, (None, 0, 0, 1))
+    with pytest.raises(InputError, match="finds none of the labelled objects"):
+        tune(patches.bare(), data=data, head=HEAD)

@@ -14,26 +14,27 @@ from nms_onnx.base.files import PathLike
 from nms_onnx.datasets.dataset import DataSet
 from nms_onnx.datasets.labels import Images, open_data_set
 from nms_onnx.heads.files import HeadSource
-from nms_onnx.host.loading import Model, load
+from nms_onnx.host.loading import Model, load, stored_record
 from nms_onnx.host.saving import check_destination
+from nms_onnx.measure.counting import Quality
 from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_notes, photo_labels
 from nms_onnx.measure.overlaps import measures_for, scoring_library
-from nms_onnx.measure.subjects import Subject, appended, stored_record
+from nms_onnx.measure.subjects import Subject, appended
 from nms_onnx.measure.tuning.candidates import sightings
 from nms_onnx.measure.tuning.chart import check_chart_path, save_chart
 from nms_onnx.measure.tuning.pool import Pool
 from nms_onnx.measure.tuning.readings import Reading, choose_reading
 from nms_onnx.measure.tuning.report import Tried, Tuning
 from nms_onnx.measure.tuning.rules import allows, rule_of, rules_to_try
-from nms_onnx.measure.tuning.search import Goal
-from nms_onnx.measure.tuning.sweeping import PARTS, Sweep
+from nms_onnx.measure.tuning.search import PARTS, Goal
+from nms_onnx.measure.tuning.sweeping import Sweep
 from nms_onnx.pipeline.api import append
 from nms_onnx.pipeline.opening import open_detector
 from nms_onnx.pipeline.request import read_request
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
 
-_LEVELS = np.arange(1, 100) / 100
+_LEVELS = [percent / 100 for percent in range(1, 100)]
 
 
 def tune(
@@ -78,15 +79,20 @@ def tune(
         given = reading | given
     subject = Subject(found.label, found, record) if record and not given else appended(found.label, model, given)
     (classes,) = class_maps([subject], data_set)
-    levels = np.array([level for level in _LEVELS.tolist() if allows(subject, {"conf": level})])
-    rules = rules_to_try(subject, request.options)
-    pool, skipped = _pool(subject, classes, data_set, providers, threads)
-    tuning = _choose(subject, pool, Sweep(pool, classes, subject.record.settings, rules, levels, goal), goal)
-    notes = (*data_set.notes, *class_notes(subject, classes, data_set), *tuning.notes)
-    tuning = replace(
-        tuning,
-        options=given | tuning.options,
+    pool, skipped = gather(subject, classes, data_set, providers, threads)
+    levels = np.array([level for level in _LEVELS if allows(subject, {"conf": level})])
+    sweep = Sweep(pool, classes, subject.record.settings, rules_to_try(subject, request.options), levels, goal)
+    notes = [*data_set.notes, *class_notes(subject, classes, data_set)]
+    before, tuned, held_out = _decide(subject, pool, sweep, notes)
+    tuning = Tuning(
+        options=given | tuned.options,
+        before=before,
+        tuned=tuned,
+        held_out=held_out,
+        methods=tuple(_tried(subject, pool, sweep.options(pick)) for pick in sweep.best_of_each_method()),
+        curves={"before": sweep.curve(before.options), "tuned": sweep.curve(tuned.options)},
         readings=tuple(readings),
+        photos=pool.photo_count,
         notes=tuple(map(in_callers_words, notes)),
         skipped=tuple(skipped),
     )
@@ -104,11 +110,12 @@ def _goal(precision: float | None, recall: float | None) -> Goal:
     return Goal(precision, recall)
 
 
-def _pool(
+def gather(
     subject: Subject, classes: ClassMap, data: DataSet, providers: Sequence[str] | str | None, threads: int | None
 ) -> tuple[Pool, list[str]]:
+    """Run the model, and return its candidates with the reasons why photos were left out."""
     scenes, skipped, floor = [], list[str](), min(_LEVELS[0], subject.record.settings.conf)
-    for sighting in sightings(subject, data.photos, float(floor), skipped.append, providers, threads):
+    for sighting in sightings(subject, data.photos, floor, skipped.append, providers, threads):
         objects = photo_labels(data, classes, sighting.photo, sighting.size, skipped.append)
         if objects is not None:
             scenes.append((sighting, objects))
@@ -117,38 +124,24 @@ def _pool(
     return Pool(scenes, classes, measures_for(subject.head, data)[0], is_final), skipped
 
 
-def _choose(subject: Subject, pool: Pool, sweep: Sweep, goal: Goal) -> Tuning:
-    own, notes = subject.record.settings, []
-
-    def tried(options: Mapping[str, Any]) -> Tried:
-        quality = pool.tally(structs.replace(own, **options)).quality()
-        return Tried({**options, "class_conf": _by_name(options["class_conf"], subject.record.names)}, quality)
-
-    before = tried({"conf": own.conf, "class_conf": own.class_conf, **rule_of(own)})
-    best, held_out = sweep.best(), sweep.held_out()
-    tuned = tried(sweep.options(best))
+def _decide(subject: Subject, pool: Pool, sweep: Sweep, notes: list[str]) -> tuple[Tried, Tried, Quality | None]:
+    """The settings before and after, and the figures on held-out photos."""
+    own = subject.record.settings
+    before = _tried(subject, pool, {"conf": own.conf, "class_conf": own.class_conf, **rule_of(own)})
+    tuned, held_out = _tried(subject, pool, sweep.options(sweep.best())), sweep.held_out()
     if held_out is None:
         notes.append(f"with fewer than {PARTS} photos none can be held out, so the gain may be chance.")
-    elif goal == Goal() and sweep.value(held_out) <= sweep.value(pool.tally(own)):
+    elif sweep.goal == Goal() and (held_out.f1 or 0) <= (before.quality.f1 or 0):
         notes.append("tuning gained nothing on photos that were not used to choose, so the settings stay as they are.")
         tuned = before
     if own.tile:
         notes.append("with --tile, only the confidence thresholds are tuned.")
-    return Tuning(
-        options=tuned.options,
-        before=before,
-        tuned=tuned,
-        held_out=None if held_out is None else held_out.quality(),
-        methods=tuple(tried(sweep.options(pick)) for pick in sweep.best_of_each_method()),
-        curves={
-            "before": sweep.curve(rule_of(own)),
-            "tuned": sweep.curve(rule_of(own) if tuned is before else best.rule),
-        },
-        readings=(),
-        photos=pool.photo_count,
-        notes=tuple(notes),
-        skipped=(),
-    )
+    return before, tuned, held_out
+
+
+def _tried(subject: Subject, pool: Pool, options: Mapping[str, Any]) -> Tried:
+    quality = pool.tally(structs.replace(subject.record.settings, **options)).quality()
+    return Tried({**options, "class_conf": _by_name(options["class_conf"], subject.record.names)}, quality)
 
 
 def _by_name(class_conf: Mapping[str, float], names: Sequence[str] | None) -> dict[str, float]:
