@@ -27,7 +27,7 @@ def framed(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> tu
     before = probe
     if settings.tile:
         probe, settings = _for_tiles(probe, head, settings, notes)
-    trimmed = _trimmed(probe, head, settings, notes) if _wants_trimming(probe, head, settings) else None
+    trimmed = _trimmed(probe, head, settings, notes) if _wants_trimming(probe, head, settings, notes) else None
     if trimmed:
         probe = trimmed
     elif settings.input == "image":
@@ -37,20 +37,23 @@ def framed(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> tu
     return probe, head, replace(settings, trim_padding=trimmed is not None)
 
 
-def _wants_trimming(probe: Probe, head: Head, settings: Settings) -> bool:
-    pads = head.preprocessing is not None and head.preprocessing.fit != "stretch"
-    if settings.trim_padding is None:
-        return pads and _trims_by_default(probe, head, settings)
-    if settings.trim_padding and not pads:
-        raise InputError("--trim-padding needs photos that are padded. Give --fit letterbox, or leave it out.")
-    if settings.trim_padding and settings.device.needs_constant_shapes and not settings.frame:
-        raise InputError("--trim-padding on --target npu needs the camera's size. Add --input image and --frame.")
-    return settings.trim_padding
-
-
-def _trims_by_default(probe: Probe, head: Head, settings: Settings) -> bool:
-    if not (head.preprocessing and head.preprocessing.may_trim):
+def _wants_trimming(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> bool:
+    steps, asked = head.preprocessing, settings.trim_padding
+    if steps is None or steps.fit == "stretch":
+        if asked:
+            raise InputError("--trim-padding needs photos that are padded. Give --fit letterbox, or leave it out.")
         return False
+    if asked and settings.device.needs_constant_shapes and not settings.frame:
+        raise InputError("--trim-padding on --target npu needs the camera's size. Add --input image and --frame.")
+    if asked is not None:
+        return asked
+    wanted = _trims_by_default(probe, settings)
+    if wanted and not steps.may_trim:
+        notes.append("kept the padding, since such models lose up to 1 AP without it; --trim-padding is quicker")
+    return wanted and steps.may_trim
+
+
+def _trims_by_default(probe: Probe, settings: Settings) -> bool:
     if settings.device.caps_candidates:  # an accelerator plans again, or fails, whenever the network's shape changes
         return settings.frame is not None
     batch = settings.fixed_batch or probe.network.batch
