@@ -82,7 +82,8 @@ def _loop(g: Builder, tile_graph: GraphProto, record: Record) -> Candidates:
 
 
 def _blank_rows(head: Head, settings: Settings) -> list[np.ndarray]:
-    rows = [np.zeros((1, head.task.box_width), np.float32), np.zeros((1, 1), np.float32), np.zeros((1, 1), np.int64)]
+    rows: list[np.ndarray] = [np.zeros((1, width), np.float32) for width in (head.task.box_width, 1)]
+    rows.append(np.zeros((1, 1), np.int64))
     if settings.masks:
         rows.append(np.zeros((1, settings.masks**2), np.uint8))
     elif head.task.has_keypoints:

@@ -84,7 +84,7 @@ def preprocess(
     """An RGB uint8 photo [H,W,3] as the network's input, a batch of one, and where it lies in that input."""
     placement = place((photo.shape[1], photo.shape[0]), network.size, steps.fit, network.stride)
     (width, height), (left, top) = placement.resized, placement.margin
-    pixels = np.full((placement.padded[1], placement.padded[0], 3), steps.pad, np.float32)
+    pixels: np.ndarray = np.full((placement.padded[1], placement.padded[0], 3), steps.pad, np.float32)
     pixels[top : top + height, left : left + width] = resample(photo, placement.resized, antialias)
     if network.channels == 1:
         pixels = pixels @ np.array(LUMA, np.float32)[:, None]

@@ -77,7 +77,7 @@ class Intake(NamedTuple):
         assert self.settings.frame
         placement = place((photo.shape[1], photo.shape[0]), self.settings.frame, self.steps.fit)
         planes = placed_planes(photo, placement, self.steps.pad, self.settings.antialias)
-        return np.rint(planes).astype(np.uint8).transpose(1, 2, 0), placement
+        return np.rint(planes, out=planes).astype(np.uint8).transpose(1, 2, 0), placement
 
 
 def intake_of(record: Record, label: object) -> Intake:

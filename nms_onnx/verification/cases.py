@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from PIL import Image
 
 from nms_onnx.base.progress import track
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
-from nms_onnx.reference.preprocess import resize
 from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.spec.record import NetworkInput, Record
@@ -32,6 +32,10 @@ def steps_of(record: Record) -> Preprocessing:
     return (record.head and record.head.preprocessing) or COMMON_PREPROCESSING
 
 
+def stretched(photo: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return photo if photo.shape[1::-1] == size else np.asarray(Image.fromarray(photo).resize(size))
+
+
 def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) -> Iterator[Case]:
     """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free."""
     network = record.input
@@ -41,7 +45,7 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) ->
         takes_frames = record.settings.input == "image"
         if takes_frames or network.stride:  # a batch has one shape
             size = record.settings.frame or (pixels[0].shape[1], pixels[0].shape[0])
-            pixels = [photo if photo.shape[1::-1] == size else resize(photo, size) for photo in pixels]
+            pixels = [stretched(photo, size) for photo in pixels]
         frames = pixels if takes_frames else []
         intake = Intake(network, steps_of(record), record.settings)
         batch = network.batch or len(pixels)

@@ -15,7 +15,6 @@ from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
 from nms_onnx.reference.layouts import Final
-from nms_onnx.reference.preprocess import resize
 from nms_onnx.reference.selection import Candidates, class_thresholds
 from nms_onnx.reference.tiles import pooled, windows
 from nms_onnx.runtime.intake import intake_of
@@ -23,6 +22,7 @@ from nms_onnx.runtime.outputs import read_rows
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.tiles import IN_LOOP, edge_reach, tile_settings, tile_steps
 from nms_onnx.verification.candidates import Tapped, Tolerance
+from nms_onnx.verification.cases import stretched
 from nms_onnx.verification.checking import located
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
@@ -58,12 +58,13 @@ def check_merging(
     """On a frame of three by two tiles, at a threshold so low that boxes are cut, kept and merged."""
     settings = record.settings
     assert settings.tile and record.input
+    reach = edge_reach(settings, record.input)
     conf = min(settings.conf, settings.conf if report.lowest_conf is None else report.lowest_conf) / 4
     tiled = tiled.with_proto(with_confidence(tiled.proto, record, conf))
     record = replace(record, settings=replace(settings.at_confidence(conf), frame=None))
     (width, height), (across, down) = settings.tile, tile_steps(settings)
     size = width + across + across // 5 + 1, height + down // 3 + 1
-    photo = resize(read_photo(photos[0]), size) if photos else generated_photos(1, size)[0]
+    photo = stretched(read_photo(photos[0]), size) if photos else generated_photos(1, size)[0]
     frame, others = intake_of(record, tiled.label).prepare(photo)[0], other_feeds(original.host.proto, 1)
     parts = windows(size, settings)
     with located(f"verification failed on a frame of {len(parts) - 1} tiles"):
@@ -78,12 +79,28 @@ def check_merging(
             if not np.isclose(each["det_scores"][number, 0], expected[0, 0], *tolerance.score[::-1]):
                 raise VerificationError(f"run {number} of the loop does not look at {parts[number]}.")
         found = [_final(each, number, tile_record) for number in range(len(parts))]
-        pool = pooled(found, parts, edge_reach(settings, record.input), settings.agnostic)
+        pool = pooled(found, parts, reach, settings.agnostic)
         check = SelectionCheck(record, record.settings, tolerance, runtime.orders_ties, None)
         check.compare(outputs, [_candidates(pool, record)], report)
         if settings.masks:
             masks = np.concatenate([each["det_masks"][number, : len(own.scores)] for number, own in enumerate(found)])
             _compare_masks(outputs, record, pool, masks)
+
+
+def look_in_tiles(
+    original: Probe, tiled: Host, record: Record, photos: Sequence[Source], runtime: Runtime, report: Verification
+) -> None:
+    """Raise the report's best score with the model as saved. Shrunk whole, a photo of small objects shows none."""
+    if not photos or report.best_score > record.settings.conf:
+        return
+    run, intake = runtime.open(tiled), intake_of(record, tiled.label)
+    for photo in map(read_photo, photos):
+        intake.check_shape(photo, tiled.label)
+        outputs = run({IMAGE_INPUT: intake.prepare(photo)[0], **other_feeds(original.host.proto, 1)})
+        scores = read_rows(outputs, 0, record).scores
+        if len(scores):
+            report.best_score = float(scores.max())
+            return
 
 
 def _loop_of(nodes: Sequence[NodeProto]) -> NodeProto:

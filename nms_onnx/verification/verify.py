@@ -21,7 +21,7 @@ from nms_onnx.verification.masks import compare_masks
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.selection import compare_output
-from nms_onnx.verification.tiles import check_merging, one_tile
+from nms_onnx.verification.tiles import check_merging, look_in_tiles, one_tile
 
 _ROOT_OF_SIGMOID_ERROR = 5e-4  # Sigmoid is only good to 2e-7, however small its result
 _GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
@@ -46,6 +46,7 @@ def verify_appended(
     if record.settings.tile:
         report = verify_appended(original, *one_tile(appended, record), photos, runtime, same_network)
         check_merging(original, appended, record, photos, runtime, tolerance, report)
+        look_in_tiles(original, appended, record, photos, runtime, report)
         return report
     inputs = f"{len(photos)} photo{'s' * (len(photos) > 1)} and generated input" if photos else "generated input"
     report = Verification(runtime.name, inputs, tolerance.name, same_network)
