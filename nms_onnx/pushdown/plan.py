@@ -39,7 +39,7 @@ class Plan:
 
 def plain_plan(failure: Exception) -> Plan:
     """For a second try, after the pushed-down model has failed verification."""
-    return Plan(Pushdown(False, f"left out, since only the plain graph verifies: {failure}", fell_back=True))
+    return Plan(Pushdown(False, f"left out, since the model is verified only without it: {failure}", fell_back=True))
 
 
 def plan_pushdown(
@@ -49,11 +49,13 @@ def plan_pushdown(
     if not settings.pushdown:
         return Plan(Pushdown(False, "off"))
     if settings.device.caps_candidates:
-        return Plan(Pushdown(False, f"not used for the {settings.target} target, which keeps the network dense"))
+        return Plan(
+            Pushdown(False, f"not used with --target {settings.target}, where no shape may depend on the photo")
+        )
     steps = walk(probe)
     views, refusals = output_views(steps, head)
     if not views:
-        return Plan(Pushdown(False, "nothing moved: the pass cannot see through the outputs", stops=refusals))
+        return Plan(Pushdown(False, "nothing moved: the outputs cannot be traced back to cells", stops=refusals))
     power = head.scores.objectness_power if "objectness" in head.fields else head.scores.class_power
     threshold = min([settings.conf, *settings.class_conf.values()]) ** (1 / power)
     stop = Stopper(steps, next(iter(views.values())).grid, threshold, costs or assumed())
@@ -62,11 +64,12 @@ def plan_pushdown(
     def make_reader(g: Builder, probe: Probe, head: Head, extent: Extent) -> PushedReader:
         return PushedReader(g, probe, head, extent, steps, views, stop)
 
+    whole = {head.masks.prototypes} if head.masks.prototypes else set()  # an output, so needed at every cell
     # Reading a tensor keeps all that it is computed from, which may include steps that were to be moved.
     while True:
         reader = _rehearse(probe, head, make_reader)
         assert isinstance(reader, PushedReader)
-        needed = topology.upstream(probe.made_by, [*reader.lowering.host_reads, *filter(None, [head.masks.prototypes])])
+        needed = topology.upstream(probe.made_by, reader.lowering.host_reads | whole)
         if needed <= stop.dense:
             break
         stop.dense |= needed
@@ -82,7 +85,7 @@ def plan_pushdown(
     }
     work = sum(multiply_adds(probe, probe.made_by[name]) * part for name, part in moved.items())
     work_share = work / max(1, sum(multiply_adds(probe, node) for node in probe.host.proto.graph.node))
-    report = Pushdown(True, _summary(moved, work_share, stops), tuple(moved), work_share, stops)
+    report = Pushdown(True, _summary(moved, work_share), tuple(moved), work_share, stops)
     return Plan(report, make_reader, frozenset(stop.dense))
 
 
@@ -108,8 +111,8 @@ def _time_saved(reader: PushedReader, stop: Stopper) -> float:
     return saved * stop.scale * (1 - stop.share) - added * costs.node
 
 
-def _summary(moved: dict[str, float], work_share: float, stops: dict[str, str]) -> str:
+def _summary(moved: dict[str, float], work_share: float) -> str:
     if not moved:
-        return f"decoding runs only on passing cells; stopped because {', and '.join(sorted({*stops.values()}))}"
+        return "boxes are decoded only where a score is high enough"
     count = "1 convolution" if len(moved) == 1 else f"{len(moved)} convolutions"
-    return f"{count} ({work_share:.0%} of the model's arithmetic) and decoding run only on passing cells"
+    return f"{count} ({work_share:.0%} of the model's arithmetic) and decoding run only where a score is high enough"

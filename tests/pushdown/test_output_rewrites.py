@@ -1,11 +1,13 @@
-"""The rewrites that pay for the nodes which small face detectors gain. The runner checks that results are kept."""
+"""Rewrites of the layers nearest the outputs. The runner checks that results are kept."""
 
+import numpy as np
 import pytest
 
 from nms_onnx.host.loading import load
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.rewrites.joined import activate_before_joining
 from nms_onnx.passes.rewrites.siblings import merge_siblings
+from nms_onnx.passes.rewrites.transposed import merge_transposed
 from nms_onnx.passes.runner import run_pass
 from nms_onnx.passes.speed import rewritten
 from nms_onnx.spec.settings import Settings
@@ -36,3 +38,13 @@ def test_an_activation_moves_ahead_of_a_concat():
     joined = net.g.concat([net.conv(net.levels[0], C, 4, kernel) for kernel in (1, 3)], 1)
     found = operators_after(activate_before_joining, net.model([joined.apply("LeakyRelu", alpha=0.2)]))
     assert found[: found.index("Concat")].count("LeakyRelu") == found.count("LeakyRelu") == 2
+
+
+@pytest.mark.parametrize(("kernel", "merged"), [(3, True), (5, False)])
+def test_a_transposed_convolution_merges_into_the_next(kernel, merged):
+    net = Net(None, None, strides=(8,))
+    weights, bias = (net.random.normal(size=shape).astype(np.float32) for shape in ((C, 5, 2, 2), 5))
+    doubled = net.levels[0].apply("ConvTranspose", weights, bias, strides=[2, 2])
+    assert (
+        "ConvTranspose" not in operators_after(merge_transposed, net.model([net.conv(doubled, 5, 3, kernel)]))
+    ) == merged
