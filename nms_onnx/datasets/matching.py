@@ -21,10 +21,7 @@ def match_categories(labels: Labels | DataSet, record: Record, label: object) ->
     """The category of each class that has one: by name, or by order where either side has no names."""
     if not matched_by_name(labels, record):
         return _by_order(labels, record, label)
-    # Some tools add an unused parent category under the same name, so the most used one wins.
-    named = {_class_key(str(each)): each for each in sorted(labels.categories, key=lambda each: each.uses)}
-    keys = [_class_key(name) for name in record.names or ()]
-    matches = {number: named[key] for number, key in enumerate(keys) if key in named}
+    matches = match_names(labels, record.names or ())
     if not matches:
         raise InputError(
             f"no class of {label} ({_some(record.names or ())}) is among the labels' categories "
@@ -32,6 +29,13 @@ def match_categories(labels: Labels | DataSet, record: Record, label: object) ->
             "`nms-onnx append --names`."
         )
     return matches
+
+
+def match_names(labels: Labels | DataSet, names: Sequence[str]) -> dict[int, Category]:
+    # Some tools add an unused parent category under the same name, so the most used one wins.
+    by_uses = sorted(labels.categories, key=lambda each: each.uses)
+    named = {_class_key(each.name): each for each in by_uses if each.name is not None}
+    return {number: named[key] for number, key in enumerate(map(_class_key, names)) if key in named}
 
 
 def matched_by_name(labels: Labels | DataSet, record: Record) -> bool:

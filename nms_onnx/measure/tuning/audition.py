@@ -11,6 +11,7 @@ from nms_onnx.arrays.batched import batched_nms
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.progress import track
 from nms_onnx.datasets.dataset import DataSet, Objects
+from nms_onnx.datasets.matching import match_names
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Probe, run
 from nms_onnx.measure.counting import NOT_COUNTED, RIGHT, claim, find_fits
@@ -22,7 +23,7 @@ from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.head import Head
 
-_UNKNOWN_FORM = 0.97  # the handicap of preprocessing that a model's family is not known to use
+_CHANCE = 0.25  # over the root of the photos seen: the lead that preprocessing unknown in a model's family must have
 _OVERLAPS = (0.5, 0.6, 0.7, 0.8, 0.9)  # the higher ones tell anchor sets apart
 _LEAST_SCORE, _MOST_CANDIDATES = 0.05, 1000
 
@@ -44,13 +45,14 @@ class Entrant:
 
     @property
     def standing(self) -> float:
-        return self.fit * (1 if self.is_known else _UNKNOWN_FORM)
+        return self.fit * (1 if self.is_known else 1 - _CHANCE / self.photos**0.5)
 
 
 class Audition:
     """Runs entrants on photos spread over the data set. Those that prepare photos alike share the network's runs."""
 
-    def __init__(self, probe: Probe, data: DataSet) -> None:
+    def __init__(self, probe: Probe, data: DataSet, names: Sequence[str]) -> None:
+        self._class_count, self._labelled = len(names), list(match_names(data, names))
         self._probe, self._data, self._session = probe, data, probe.host.session()
         self._photos = iter(np.random.default_rng(0).permutation(len(data.photos)).tolist())
         self._scenes: list[tuple[int, Objects]] = []
@@ -85,7 +87,10 @@ class Audition:
         feeds = {intake.name: intake.stack([tensor]), **other_feeds(host.proto, intake.network.batch or 1)}
         outputs = run(host, self._session, feeds)
         for entrant in entrants:
-            found = _detections(decode(entrant.head, outputs, route.ours.padded), route.ours)
+            decoded = decode(entrant.head, outputs, route.ours.padded)
+            if self._labelled and decoded.scores.shape[1] == self._class_count:  # what nobody labelled is no mistake
+                decoded = decoded._replace(scores=decoded.scores[:, self._labelled])
+            found = _detections(decoded, route.ours)
             measure, everyone = measures_for(entrant.head, self._data)[0], np.arange(len(found))
             verdicts = [claim(find_fits(measure, found, objects, least), everyone, len(found)) for least in _OVERLAPS]
             entrant.scores.append(found.scores)

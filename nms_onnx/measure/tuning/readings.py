@@ -12,6 +12,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.datasets.dataset import DataSet
 from nms_onnx.heads.recognition import Finding, UnknownHead, recognise
 from nms_onnx.host.probe import Probe
+from nms_onnx.ir.topology import metadata_of
 from nms_onnx.measure.tuning.audition import Audition, Entrant
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.pipeline.opening import Opened
@@ -19,6 +20,7 @@ from nms_onnx.pipeline.request import Request
 from nms_onnx.preprocessing.choice import KEYS, choose_preprocessing
 from nms_onnx.preprocessing.forms import rescaled, usual_scalings
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Fit, Preprocessing
+from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.settings import Settings
 
 # The photos seen by the end of each round, and the share of the best fit that it takes to stay in.
@@ -49,7 +51,9 @@ def choose_reading(opened: Opened, request: Request, data: DataSet) -> tuple[dic
         raise unknown
     if len(entrants) < 2 and not unknown:
         return {}, []
-    winner = _winner(Audition(probe, data), entrants)
+    given_names = request.names.for_classes(findings[0].head.scores.classes or 1) if request.names else None
+    names = given_names or stored_names(metadata_of(opened.host.proto)) or ()
+    winner = _winner(Audition(probe, data, names), entrants)
     if not unknown and winner.head.preprocessing == _without_labels(probe, findings[0], opened.settings):
         return {}, []
     if winner.fit < _HOPELESS:
@@ -71,8 +75,9 @@ def _winner(audition: Audition, entrants: Sequence[Entrant]) -> Entrant:
         audition.show(entrants, count)
         leader = max(entrants, key=lambda each: each.standing)
         entrants = [each for each in entrants if each.standing >= share * leader.standing]
-        rivals = [each for each in entrants if each is not leader and (each.is_known or not leader.is_known)]
-        if count >= _FEWEST_PHOTOS and not rivals:
+        others = [each for each in entrants if each is not leader]
+        open_question = any(each.is_known or not leader.is_known or each.fit > leader.fit for each in others)
+        if count >= _FEWEST_PHOTOS and not open_question:
             break
     return leader
 

@@ -62,7 +62,7 @@ class Bins(NamedTuple):
         enough = np.bincount(pool.label_categories, minlength=pool.category_count) >= ENOUGH_LABELS
         return Bins(parts, np.where(enough, np.cumsum(enough), 0))
 
-    def count(self, photos: np.ndarray, categories: np.ndarray, levels: np.ndarray | int, depth: int) -> np.ndarray:
+    def histogram(self, photos: np.ndarray, categories: np.ndarray, levels: np.ndarray | int, depth: int) -> np.ndarray:
         """[parts,groups,depth]."""
         shape = (self.parts.max() + 1, self.groups.max() + 1, depth)
         cells = np.ravel_multi_index((self.parts[photos], self.groups[categories], levels), shape)
@@ -74,7 +74,7 @@ def curves_under(rule: Rule, base: Settings, pool: Pool, levels: np.ndarray, bin
     outcome = pool.outcome(replace(base, **rule, conf=float(levels[0]), class_conf={}))
     passed = np.searchsorted(levels.astype(np.float32), outcome.scores) - 1  # the highest level that each exceeds
     counts = [
-        bins.count(outcome.photos[which], outcome.categories[which], passed[which], len(levels))
+        bins.histogram(outcome.photos[which], outcome.categories[which], passed[which], len(levels))
         for which in (outcome.right, np.ones_like(outcome.right))
     ]
     return Curves(rule, levels, *(each[..., ::-1].cumsum(axis=2, dtype=np.int32)[..., ::-1] for each in counts))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from math import floor
 from operator import add
 from typing import Any
 
@@ -29,7 +30,7 @@ class Sweep:
     ) -> None:
         self._pool, self._classes, self._base, self._levels, self.goal = pool, classes, base, levels, goal
         self._bins = Bins.of(pool)
-        self._labels = self._bins.count(pool.label_photos, pool.label_categories, 0, 1)[..., 0]
+        self._labels = self._bins.histogram(pool.label_photos, pool.label_categories, 0, 1)[..., 0]
         everything = np.ones(len(self._labels), bool)
         own = curves_under(rules[0], base, pool, levels, self._bins)
         first = next(pick for pick in ranked_picks([own], self._labels, everything, goal) if not pick.group_conf)
@@ -43,10 +44,11 @@ class Sweep:
         for pick in self._picks:
             if pick.value >= 0 and self._value(self._tally(pick)) >= 0:
                 return pick
-        wanted, closest = "precision" if self.goal.precision else "recall", self._tally(self._picks[0]).quality()
+        wanted = "precision" if self.goal.precision else "recall"
+        closest = getattr(self._tally(self._picks[0]).quality(), wanted) or 0
         raise InputError(
             f"no setting reaches that {wanted} on these photos. The closest is "
-            f"{(getattr(closest, wanted) or 0) // 0.1 / 1000:.3f}. Ask for a lower --{wanted}."
+            f"{floor(10 * closest) / 1000:.3f}. Ask for a lower --{wanted}."
         )
 
     def best_of_each_method(self) -> list[Pick]:
