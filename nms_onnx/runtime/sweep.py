@@ -12,7 +12,7 @@ from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.intake import Intake, intake_of
 
 Named = TypeVar("Named", bound=Source)
 
@@ -22,7 +22,9 @@ def sweep(
 ) -> Generator[tuple[Named, np.ndarray, Detections], None, None]:
     """Each photo with its pixels and detections, in order. `unreadable` gets the reason for each that is left out."""
     with progress_bar("Detecting") as show:
-        results = detector.overlapped(_fitting(detector, _readable(photos, unreadable), unreadable), len(photos))
+        intake = intake_of(detector.record, detector.label)
+        usable = fitting(intake, detector.label, _readable(photos, unreadable), unreadable)
+        results = detector.overlapped(usable, len(photos))
         for done, result in enumerate(results):
             show(done, len(photos))
             yield result
@@ -46,13 +48,13 @@ def _readable(photos: Sequence[Named], unreadable: Callable[[str], object]) -> I
             yield photo, pixels
 
 
-def _fitting(
-    detector: Detector, photos: Iterator[tuple[Named, np.ndarray]], unfit: Callable[[str], object]
+def fitting(
+    intake: Intake, label: str, photos: Iterator[tuple[Named, np.ndarray]], unfit: Callable[[str], object]
 ) -> Iterator[tuple[Named, np.ndarray]]:
-    intake = intake_of(detector.record, detector.label)
+    """Those of `photos` whose shape the model can take."""
     for photo, pixels in photos:
         try:
-            intake.check_shape(pixels, detector.label)
+            intake.check_shape(pixels, label)
         except InputError as error:
             unfit(f"{photo} was left out: {error}")
         else:
