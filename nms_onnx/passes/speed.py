@@ -12,6 +12,7 @@ from nms_onnx.passes.rewrites.rewriter import Rewriter
 from nms_onnx.passes.rewrites.scales import fold_batch_norms
 from nms_onnx.passes.rewrites.siblings import merge_siblings
 from nms_onnx.passes.rewrites.splits import split_convolutions
+from nms_onnx.passes.rewrites.transposed import merge_transposed
 from nms_onnx.passes.rewrites.upsampling import convolve_before_enlarging
 from nms_onnx.passes.runner import Rewritten, run_pass
 from nms_onnx.spec.settings import Settings
@@ -27,6 +28,7 @@ REWRITES: dict[str, Rewrite] = {
     "int8 SiLU": fuse_dequantised_silu,
     "activation": activate_before_joining,
     "narrow outputs": merge_siblings,
+    "ConvTranspose": merge_transposed,
     "channel padding": widen_channels,
 }
 
