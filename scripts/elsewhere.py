@@ -45,9 +45,7 @@ KINDS = [
     Case(SEGMENT, SMALL | {"input": "image", "masks": 32}),
     Case(SEGMENT, SMALL | {"input": "image", "masks": 32, "tile": "480x480"}),
 ]
-# Of boxes and keypoints in pixels, of scores, and the share of mask pixels that flip. Rounding to bytes moves more.
-EXACT, ROUNDED = (0.01, 1e-4, 0.001), (4.0, 0.1, 0.02)
-CLEAR_SCORE = 0.4  # where values are rounded to bytes, a detection nearer the threshold may come and go
+ALLOWED = 0.01, 1e-4, 0.001  # of boxes and keypoints in pixels, of scores, and the share of mask pixels that flip
 
 # All that the other Python runs. It answers each file of inputs with a file of outputs.
 _REMOTE = """
@@ -111,7 +109,8 @@ def _stage(case: Case, zoo: Path, folder: Path) -> list[dict[str, np.ndarray]]:
     result = nms_onnx.append(original, folder / "model.onnx", verify=False, **options)
     intake, session = intake_of(result.record, original), open_session(folder / "model.onnx", threads=1)
     expected = []
-    for number, photo in enumerate([read_photo(photos[0]), np.zeros((97, 131, 3), np.uint8)]):
+    blank = np.full((97, 97, 3), (230, 230, 250), np.uint8)  # runtimes differ most on empty tensors
+    for number, photo in enumerate([read_photo(photos[0]), blank, blank[:1]]):
         feeds = {intake.name: intake.prepare(photo)[0]}
         np.savez(folder / f"{number}.in.npz", **feeds)
         expected.append(dict(zip(result.outputs, session.run(None, feeds), strict=True)))
@@ -123,14 +122,12 @@ def _report(case: Case, folder: Path, expected: list[dict[str, np.ndarray]]) -> 
     if (folder / "error.txt").exists():
         print(f"{start} | | | | FAILED: {(folder / 'error.txt').read_text()[:300]} |")
         return False
-    is_rounded = "int8" in case.options
     theirs = [_Found.of(dict(np.load(folder / f"{number}.out.npz"))) for number in range(len(expected))]
     ours = [_Found.of(outputs) for outputs in expected]
     pairs = [*zip(ours, theirs, strict=True), *zip(theirs, ours, strict=True)]
-    gaps = np.max([_gaps(*pair, CLEAR_SCORE if is_rounded else 0) for pair in pairs], axis=0)
+    gaps = np.max([_gaps(*pair) for pair in pairs], axis=0)
     counts = [sum(len(each.scores) for each in side) for side in (theirs, ours)]
-    same = counts[1] > 0 and bool((gaps <= (ROUNDED if is_rounded else EXACT)).all())
-    same &= is_rounded or counts[0] == counts[1]
+    same = counts[0] == counts[1] > 0 and bool((gaps <= ALLOWED).all())
     cells = " | ".join(f"{gap:.2g}" for gap in gaps)
     print(f"{start} {counts[0]} of {counts[1]} | {cells} | {'same' if same else 'DIFFERENT'} |")
     return same
@@ -155,12 +152,10 @@ class _Found(NamedTuple):
         return cls(points, kept["det_scores"][:, 0], kept["det_classes"][:, 0], masks > masks.max(initial=0) / 2)
 
 
-def _gaps(first: _Found, second: _Found, least_score: float) -> np.ndarray:
+def _gaps(first: _Found, second: _Found) -> np.ndarray:
     """How far the detections of `first` lie from their nearest in `second`. Equal scores may come in any order."""
     largest = np.zeros(3)
     for points, score, number, mask in zip(*first, strict=True):
-        if score < least_score:
-            continue
         if number not in second.classes:
             return np.full(3, np.inf)
         distances = np.where(second.classes == number, np.abs(second.points - points).max(1), np.inf)

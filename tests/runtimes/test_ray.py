@@ -29,7 +29,8 @@ def run_on_local_ray(*arguments):
         # Without this file, Ray asks cloud metadata services where it runs, even with usage reporting off.
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         loopback_only = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too
-        env = os.environ | loopback_only | {"RAY_USAGE_STATS_ENABLED": "0", "HOME": home, "RAY_TMPDIR": home}
+        quick = {"RAY_worker_niceness": "0"}  # by default its workers give way to the other tests
+        env = os.environ | loopback_only | quick | {"RAY_USAGE_STATS_ENABLED": "0", "HOME": home, "RAY_TMPDIR": home}
         command = [sys.executable, "-c", LAUNCH, *arguments]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
