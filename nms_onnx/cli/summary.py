@@ -32,6 +32,10 @@ def print_result(result: "Result", as_json: bool = False, detail: bool = False, 
 def print_next_step(result: "Result") -> None:
     if result.record.head and result.record.head.preprocessing:
         terminal.print_facts([("Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn")])
+        if result.settings.input == "tensor":
+            terminal.print_facts(
+                [("", "with --input image, the model would take camera frames and skip their padding")]
+            )
 
 
 def print_split(split: "Split", as_json: bool) -> None:
@@ -90,7 +94,7 @@ def _pixels(result: "Result") -> Facts:
     if settings.input == "image":
         yield "Pixels", f"pass {settings.frame_format.upper()} frames as they are; the model prepares them as {steps}"
     else:
-        yield "Pixels", f"your code or Detector must prepare photos as {steps}; --input image puts that in the model"
+        yield "Pixels", f"your code or Detector must prepare photos as {steps}"
     by_source = defaultdict(list)
     for key, source in result.preprocessing.sources.items() if result.preprocessing else ():
         by_source[source].append(key)
