@@ -77,7 +77,9 @@ def _loop(g: Builder, tile_graph: GraphProto, record: Record) -> Candidates:
         [declared(goes_on.name, BOOL, []), *_tables(grown, kinds)],
         tile_graph.initializer,
     )
-    _, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), tiling.runs, True, *starts, body=body)
+    whole, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), tiling.runs, True, *starts, body=body)
+    # This adds 0. OpenVINO does not carry a table from run to run unless something reads its last value.
+    scores = scores + whole.take(0).take(0)
     return Candidates(boxes, scores, classes, extras[0] if extras else None)
 
 

@@ -123,6 +123,13 @@ def test_tiles(engine):
     assert tiled and single and not none
 
 
+@pytest.mark.parametrize("engine", ["openvino"], indirect=True)
+def test_pieces_of_large_boxes_are_dropped_there_too(engine):
+    host = yolov8()
+    result = nms_onnx.append(host, input="image", tile="96x64", verify=False)
+    assert nms_onnx.verify(host, result.model, runtime="openvino").detections
+
+
 def test_yolo11n(engine, zoo):
     result = nms_onnx.append(zoo / "models" / "yolo11n_fp32_640.onnx", verify=False)
     assert result.pushdown.applied
