@@ -42,7 +42,7 @@ class Gain:
 def measure_gain(original: PathLike, result: Result, images: PathLike | None) -> Gain | None:
     """None where a CPU's time would say nothing, would take long to find, or the original is ours or does not run."""
     network, settings = result.record.input, result.settings
-    if network is None or settings.device.caps_candidates or result.host.data_folder:
+    if network is None or settings.device.caps_candidates or settings.tile or result.host.data_folder:
         return None
     if (network.batch or 1) * network.size[0] * network.size[1] > _MOST_PIXELS or result.model.ByteSize() > _MOST_BYTES:
         return None
