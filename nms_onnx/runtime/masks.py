@@ -48,9 +48,28 @@ class MaskList(ABC):
         return masks
 
 
+class _InBoxes(MaskList):
+    """Masks that hold only pixels whose centres lie in their boxes."""
+
+    boxes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, index: int) -> Crop:
+        corners = np.ceil(self.boxes[index].reshape(2, 2) - 0.5).clip(0, self.size).astype(int)
+        (left, top), (right, bottom) = np.sort(corners, axis=0).tolist()
+        if left == right or top == bottom:
+            return Crop(left, top, np.zeros((bottom - top, right - left), bool))
+        return Crop(left, top, self._pixels(index, left, top, right, bottom))
+
+    @abstractmethod
+    def _pixels(self, index: int, left: int, top: int, right: int, bottom: int) -> np.ndarray: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Masks(MaskList):
-    """From prototypes. A pixel belongs to a mask if its centre lies in the box and the bilinear logit is above 0."""
+class Masks(_InBoxes):
+    """From prototypes. A pixel belongs to a mask if the logit, interpolated bilinearly, is above 0."""
 
     boxes: np.ndarray  # [N,4] in the photo's pixels
     coefficients: np.ndarray  # [N,M]
@@ -62,17 +81,11 @@ class Masks(MaskList):
     def size(self) -> tuple[int, int]:
         return self.placements[0].source if self.placements else self.network
 
-    def __len__(self) -> int:
-        return len(self.boxes)
-
-    def __getitem__(self, index: int) -> Crop:
-        left, top, right, bottom = _pixels_inside(self.boxes[index], self.size)
-        if left == right or top == bottom:
-            return Crop(left, top, np.zeros((bottom - top, right - left), bool))
+    def _pixels(self, index: int, left: int, top: int, right: int, bottom: int) -> np.ndarray:
         x, y = self._cell_positions(0, left, right), self._cell_positions(1, top, bottom)
         window = self.prototypes[:, _span(y), _span(x)]
         logits = (self.coefficients[index] @ window.reshape(len(window), -1)).reshape(window.shape[1:])
-        return Crop(left, top, _above_zero(logits, x - int(x[0]), y - int(y[0])))
+        return _above_zero(logits, x - int(x[0]), y - int(y[0]))
 
     def take(self, which: Any) -> "Masks":
         return replace(self, boxes=self.boxes[which], coefficients=self.coefficients[which])
@@ -86,7 +99,7 @@ class Masks(MaskList):
 
 
 @dataclass(frozen=True, eq=False)
-class FinishedMasks(MaskList):
+class FinishedMasks(_InBoxes):
     """From `det_masks`. Each is stretched bilinearly into its box, and holds the pixels above half of 255."""
 
     boxes: np.ndarray  # [N,4] that the masks cover, in the photo's pixels. They may reach past its edges.
@@ -97,27 +110,15 @@ class FinishedMasks(MaskList):
     def size(self) -> tuple[int, int]:
         return self.photo_size
 
-    def __len__(self) -> int:
-        return len(self.boxes)
-
-    def __getitem__(self, index: int) -> Crop:
-        left, top, right, bottom = _pixels_inside(self.boxes[index], self.size)
-        if left == right or top == bottom:
-            return Crop(left, top, np.zeros((bottom - top, right - left), bool))
+    def _pixels(self, index: int, left: int, top: int, right: int, bottom: int) -> np.ndarray:
         (x1, y1, x2, y2), values = self.boxes[index], self.probabilities[index] - np.float32(127.5)
         x = _among_cells((np.arange(left, right) + 0.5 - min(x1, x2)) / abs(x2 - x1), len(values))
         y = _among_cells((np.arange(top, bottom) + 0.5 - min(y1, y2)) / abs(y2 - y1), len(values))
         upright = values[:: 1 if y1 < y2 else -1, :: 1 if x1 < x2 else -1]
-        return Crop(left, top, _above_zero(upright, x, y))
+        return _above_zero(upright, x, y)
 
     def take(self, which: Any) -> "FinishedMasks":
         return replace(self, boxes=self.boxes[which], probabilities=self.probabilities[which])
-
-
-def _pixels_inside(box: np.ndarray, size: tuple[int, int]) -> list[int]:
-    """Left, top, right and bottom of the photo's pixels whose centres lie in `box`."""
-    corners = np.ceil(box.reshape(2, 2) - 0.5).clip(0, size).astype(int)
-    return np.sort(corners, axis=0).ravel().tolist()
 
 
 def _among_cells(fractions: np.ndarray, cells: int) -> np.ndarray:
