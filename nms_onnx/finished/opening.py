@@ -6,7 +6,7 @@ from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.finished.assembling import OUTPUT_PREFIX
 from nms_onnx.finished.cut import Cut
-from nms_onnx.finished.families import likely_preprocessing
+from nms_onnx.finished.families import Family, family_of
 from nms_onnx.finished.nms_nodes import find_plugin, replace_indices, replace_plugin, without_plugin
 from nms_onnx.finished.options import describe_rules
 from nms_onnx.finished.origins import OnlyShortens
@@ -70,13 +70,14 @@ def _trial(found: Host, settings: Settings, notes: list[str]) -> Trial:
 
 def _finding(trial: Trial, cut: Cut, head: HeadSource | None) -> Finding:
     """The file shows what its outputs mean, so a preset that the user names only says how it takes photos."""
-    family = read_forms(head)[0] if head is not None and is_preset(head) else None
-    if family and family.head.preprocessing:
-        first, others = family.head.preprocessing, list(family.other_preprocessing)
+    preset = read_forms(head)[0] if head is not None and is_preset(head) else None
+    if preset and preset.head.preprocessing:
+        family = Family((preset.head.preprocessing, *preset.other_preprocessing))
     else:
-        first, *others = likely_preprocessing(trial.flow, cut.head)
+        family = family_of(trial, cut.head)
     name = "final rows" if cut.kept else "detr" if trial.flow.has_queries else "boxes and scores"
-    form = Form(replace(cut.head, name=name, preprocessing=first), other_preprocessing=tuple(others))
+    named = replace(cut.head, name=name, preprocessing=family.forms[0])
+    form = Form(named, other_preprocessing=family.forms[1:], family_known=family.is_known)
     return Finding(form.head, ("its last step shows which values are boxes, scores and classes",), True, form)
 
 

@@ -1,6 +1,6 @@
 """Keeping a model's own selection, where it cannot be replaced, and reading the rows that it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nms_onnx.finished.assembling import NO_EXTRAS, Extras, describe_extras, returned
 from nms_onnx.finished.cut import Cut, left_out_note
 from nms_onnx.finished.feeding import feed_from_graph, find_size_inputs
-from nms_onnx.finished.probing.boxes import box_form
+from nms_onnx.finished.probing.boxes import box_form, grid_order
 from nms_onnx.finished.probing.rows import (
     MARKS,
     Column,
@@ -47,7 +47,7 @@ def wrap_rows(trial: Trial, why: str, class_count: int | None) -> Cut:
 
     sizes = find_size_inputs(trial, boxes_with, in_grid=False)
     rows = layout.read(experiment(crowd))
-    form = _form(rows.boxes)
+    form = _form(trial, rows.boxes)
 
     def comes_through(score: float) -> bool:
         return bool(len(layout.read(experiment(_crowd(trial, planted, np.array([score])))).scores))
@@ -121,10 +121,28 @@ def _described(trial: Trial, layout: RowLayout, extra: list[Column], outputs: Fe
     return extras
 
 
-def _form(boxes: np.ndarray) -> Boxes:
-    """Final rows lie in no grid that could show their order. Only TensorFlow's are fractions, and it puts y first."""
+def _form(trial: Trial, boxes: np.ndarray) -> Boxes:
+    """Final rows do not show whether x or y comes first, but the grid of boxes that they were picked from does."""
     form = box_form(boxes, in_grid=False)
-    return replace(form, order="yx" if (form.coding, form.units) == ("corners", "fractions") else "xy")
+    for table in _tables_holding(trial, boxes):
+        if order := grid_order(table):
+            return replace(form, order=order)
+    # A second stage moves its boxes off the grid. Each framework has its own input layout, units and order.
+    channels_last = trial.network.axes.endswith("c")
+    if channels_last != (form.units == "fractions") and not trial.flow.has_queries:
+        raise Unreadable("nothing shows whether its boxes start with x or with y")
+    return replace(form, order="yx" if channels_last and not trial.flow.has_queries else "xy")
+
+
+def _tables_holding(trial: Trial, boxes: np.ndarray) -> Iterator[np.ndarray]:
+    """The tensors [N,4] from before any choice that hold most of `boxes`, apart from those cut off at an edge."""
+    whole = boxes[((boxes > boxes.min()) & (boxes < boxes.max(axis=0))).all(axis=1)][:20]
+    for name in trial.values:
+        if trial.holds_floats(name) and trial.shape(name)[-1:] == (4,) and name not in trial.flow.chosen:
+            table = trial.values[name].reshape(-1, 4)[: trial.size(name) // 4 // trial.batch]
+            held = [np.isclose(table, box, rtol=1e-4).all(axis=1).any() for box in whole]
+            if 2 * sum(held) > len(held):
+                yield table
 
 
 def _class_count(trial: Trial, layout: RowLayout, seen: np.ndarray) -> int:

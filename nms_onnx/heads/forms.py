@@ -41,6 +41,7 @@ class Form:
     traits: Traits = field(default_factory=Traits)
     other_preprocessing: tuple[Preprocessing, ...] = ()
     preprocessing_given: bool = False  # by the user, not by a preset
+    family_known: bool = True  # otherwise no way of preparing photos is likelier than the others
 
 
 def expanded(base: Table, table: Table, preprocessing_given: bool) -> list[Form]:

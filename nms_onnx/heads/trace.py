@@ -22,7 +22,7 @@ from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.reference.decode import sigmoid
 
-_CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")
+CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")
 _TOLERANCE = 6e-4  # of a float16 sigmoid
 _MARKS = 23  # a prime, so that no grid's width hides a reordering
 
@@ -161,7 +161,7 @@ def _ends_convolution(probe: Probe, name: str) -> bool:
     node = probe.made_by.get(name)
     if node is None or len(probe.shape(name)) != 4:
         return False
-    if node.op_type in _CONVOLUTIONS:
+    if node.op_type in CONVOLUTIONS:
         return probe.shape(name)[1] > 1 or not _follows_softmax(probe, node)
     if node.op_type in ("Add", "Mul"):
         maps = [each for each in node.input if each in probe.live and probe.shape(each) == probe.shape(name)]

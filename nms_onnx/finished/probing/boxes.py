@@ -1,5 +1,7 @@
 """Telling from their values what a model's four box columns mean."""
 
+from typing import Literal
+
 import numpy as np
 
 from nms_onnx.reference.decode import decode
@@ -15,7 +17,7 @@ def box_form(values: np.ndarray, in_grid: bool) -> Boxes:
     corners = ordered.mean() > 0.95 or together > 0.8
     return Boxes(
         coding="corners" if corners else "centre",
-        order="yx" if in_grid and _y_comes_first(values) else "xy",
+        order=(grid_order(values) if in_grid else None) or "xy",
         units="fractions" if np.median(np.abs(values).max(axis=1)) < 2 else "pixels",
     )
 
@@ -25,11 +27,15 @@ def follow_boxes(points: np.ndarray, boxes: np.ndarray) -> bool:
     return min(_correlation(points[:, axis], boxes[:, axis]) for axis in (0, 1)) > 0.3
 
 
-def _y_comes_first(values: np.ndarray) -> bool:
-    """A grid is listed line by line, so over its first lines y rises with the row's number and x does not."""
-    start = values[: len(values) // 4]
-    first, second = (_correlation(start[:, axis] + start[:, axis + 2], np.arange(len(start))) for axis in (0, 1))
-    return len(start) >= 16 and first > 0.6 and first > second + 0.3
+def grid_order(values: np.ndarray) -> Literal["xy", "yx"] | None:
+    """A grid is listed line by line, so over part of a line x changes far more than y. None for boxes in no grid."""
+    places = np.nan_to_num(values[:, :2] + values[:, 2:]).astype(np.float64)
+    line = int(len(places) ** 0.5)
+    if line < 6 or not np.ptp(places, axis=0).all():
+        return None
+    changes = [np.median(np.abs(places[lag:] - places[:-lag]), axis=0) for lag in (line // 4, line // 3, line // 2)]
+    first, second = np.sum(changes, axis=0) / places.std(axis=0)
+    return "xy" if first > 1.5 * second else "yx" if second > 1.5 * first else None
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from onnx import ModelProto, NodeProto
 
+from nms_onnx.heads.trace import CONVOLUTIONS
 from nms_onnx.host.inputs import required_inputs
 from nms_onnx.ir import topology
 
@@ -13,7 +14,6 @@ NMS = "NonMaxSuppression"
 GATHERS = ("Gather", "GatherElements", "GatherND", "Compress")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast")
 _CHOOSERS = (NMS, "TopK", "NonZero", "Compress")
-_CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "FusedConv")
 _PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "DynamicQuantizeMatMul", "QGemm")
 _SHAPES = ("Shape", "Size")
 
@@ -30,7 +30,8 @@ class Flow:
         for node in self.nodes:
             for name in topology.reads(node):
                 self._readers[name].append(node)
-        self.live = self.downstream([value.name for value in required_inputs(model)], not_through=_SHAPES)
+        self.live = self.values_from(value.name for value in required_inputs(model))
+        self.convolutions = [node for node in self.nodes if node.op_type in CONVOLUTIONS]
         self.layers = {node.output[0] for node in self.nodes if self._has_weights(node)}
         self.body = topology.upstream(self.made_by, self.layers)
         self.tail = [node for node in self.nodes if self.body.isdisjoint(node.output)]
@@ -46,6 +47,10 @@ class Flow:
                     out for node in self._readers[name] if node.op_type not in not_through for out in node.output
                 ]
         return found
+
+    def values_from(self, names: Iterable[str]) -> set[str]:
+        """The tensors that depend on the values of `names`, and not only on their shapes."""
+        return self.downstream(names, not_through=_SHAPES)
 
     @cached_property
     def choosers(self) -> list[NodeProto]:
@@ -84,9 +89,8 @@ class Flow:
     @cached_property
     def has_queries(self) -> bool:
         """Whether attention feeds an output with no convolution in between, as in DETR."""
-        convolutions = [node for node in self.nodes if node.op_type in _CONVOLUTIONS]
-        maps = {node.output[0] for node in convolutions} | (self.made_by.keys() - self.live)
-        for node in convolutions:  # the scale of a dynamically quantised input goes round its convolution
+        maps = {node.output[0] for node in self.convolutions} | (self.made_by.keys() - self.live)
+        for node in self.convolutions:  # the scale of a dynamically quantised input goes round its convolution
             if node.op_type == "ConvInteger" and node.input[0] in self.made_by:
                 maps.update(self.made_by[node.input[0]].output)
         late = topology.upstream(self.made_by, self.outputs, stop=maps)
@@ -106,7 +110,7 @@ class Flow:
         return node.op_type in (*_PRODUCTS, "Einsum") and self.live.issuperset(factors)
 
     def _has_weights(self, node: NodeProto) -> bool:
-        is_layer = node.op_type in _CONVOLUTIONS or node.op_type in _PRODUCTS
+        is_layer = node.op_type in CONVOLUTIONS or node.op_type in _PRODUCTS
         return is_layer and node.output[0] in self.live and not self._multiplies_activations(node)
 
 
