@@ -17,6 +17,7 @@ from nms_onnx.finished.queries import read_queries
 from nms_onnx.finished.readying import readied
 from nms_onnx.finished.reopened import Reopened
 from nms_onnx.finished.replacing import replace_selection
+from nms_onnx.finished.trimming import trimmed_with_care
 from nms_onnx.finished.wrapping import wrap_rows
 from nms_onnx.heads.files import Form, HeadSource, is_preset, read_forms
 from nms_onnx.heads.matching import Finding
@@ -76,8 +77,9 @@ def _finding(trial: Trial, cut: Cut, head: HeadSource | None) -> Finding:
     else:
         family = family_of(trial, cut.head)
     name = "final rows" if cut.kept else "detr" if trial.flow.has_queries else "boxes and scores"
-    named = replace(cut.head, name=name, preprocessing=family.forms[0])
-    form = Form(named, other_preprocessing=family.forms[1:], family_known=family.is_known)
+    first, *others = (steps if cut.needs_nms else trimmed_with_care(steps, trial.host.proto) for steps in family.forms)
+    named = replace(cut.head, name=name, preprocessing=first)
+    form = Form(named, other_preprocessing=tuple(others), family_known=family.is_known)
     return Finding(form.head, ("its last step shows which values are boxes, scores and classes",), True, form)
 
 

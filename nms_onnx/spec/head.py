@@ -120,6 +120,7 @@ class Preprocessing(Section, frozen=True):
     fit: Fit
     pad: Byte = 0
     may_trim: bool = True  # False where trimming the padding was measured to cost accuracy, so it is not the default
+    trim_multiple: Annotated[int, Meta(ge=1, le=1024)] = 1  # trim only to a multiple of this, where the size is one
 
     def __post_init__(self) -> None:
         if 2 in (len(self.mean), len(self.std)):
