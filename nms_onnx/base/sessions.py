@@ -9,7 +9,9 @@ from typing import Any
 
 import onnxruntime as ort
 
+from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError, expect
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.files import PathLike
 
 CPU = "CPUExecutionProvider"
@@ -59,8 +61,8 @@ def open_session(
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     if threads is not None:
-        if not isinstance(threads, Integral) or not 1 <= threads <= 1024:
-            raise InputError(f"threads must be between 1 and 1024, not {threads!r}.")
+        if not isinstance(threads, Integral) or not 1 <= threads <= limits.MAX_THREADS:
+            raise InputError(f"threads must be between 1 and {limits.MAX_THREADS}, not {threads!r}.")
         options.intra_op_num_threads = threads
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -101,8 +103,7 @@ def run_session(session: ort.InferenceSession, feeds: Mapping[str, Any], label: 
 
 def reason(error: Exception) -> str:
     """ONNX Runtime's message, without its status code and source locations. Raises MemoryError if that is the cause."""
-    if isinstance(error, MemoryError) or re.search("bad_alloc|bad allocation|Failed to allocate memory", str(error)):
-        raise MemoryError(str(error)) from error
+    raise_if_out_of_memory(error)
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     return re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)? ", "", text).strip()[:600]
 

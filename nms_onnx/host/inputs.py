@@ -1,6 +1,7 @@
 """A detector's inputs: which one takes the image, in what form, and stand-ins for the others."""
 
 import re
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,7 @@ def other_feeds(model: ModelProto, batch: int) -> dict[str, np.ndarray]:
     for value in required_inputs(model):
         if value.name != image.name:
             shape = [size or (batch if axis == 0 else 1) for axis, size in enumerate(declared_shape(value))]
-            limits.enforce(f"the size of input {value.name!r}", int(np.prod(shape, dtype=object)), 2**28)
+            limits.enforce(f"the size of input {value.name!r}", prod(shape), limits.MAX_OTHER_INPUT_VALUES)
             if value.type.tensor_type.elem_type not in helper.get_all_tensor_dtypes():
                 raise InputError(f"the input {value.name!r} is not a tensor. Export the model without it.")
             feeds[value.name] = np.ones(shape, helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))

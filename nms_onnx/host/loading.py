@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.files import PathLike
 from nms_onnx.base.sessions import check_model_file, open_session
 from nms_onnx.host.memory import release_freed_memory
@@ -148,6 +149,7 @@ def _load_file(path: Path) -> Host:
             raise DecodeError
         proto = ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"{path} is not an ONNX model, or it is truncated. Export or download it again.") from error
     outside = [(tensor, byte_range_of(tensor, path)) for tensor in external_tensors(proto)]
     fits = path.stat().st_size + sum(stored.length for _, stored in outside) <= ONE_FILE_BYTES

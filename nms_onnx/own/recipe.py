@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, helper
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.host.inputs import input_shape, required_inputs
 from nms_onnx.host.loading import Host
 from nms_onnx.ir import topology
@@ -55,6 +56,7 @@ def network_of(written: Host, record: Record) -> tuple[Host, Origin] | None:
         recipe = msgspec.json.decode(metadata[RECIPE_KEY], type=_Recipe)
         spare = GraphProto.FromString(zlib.decompressobj().decompress(recipe.spare, _MOST_SPARE_BYTES))
     except (msgspec.DecodeError, zlib.error, DecodeError, RecursionError) as error:
+        raise_if_out_of_memory(error)
         raise InputError(
             f"the {RECIPE_KEY} metadata of {written.label} is damaged: {error}. Start from the original model."
         ) from error

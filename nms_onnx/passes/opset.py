@@ -3,6 +3,7 @@
 from onnx import ModelProto, helper, version_converter
 
 from nms_onnx.base.errors import InputError, VerificationError
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.host.inputs import forget_output_shapes
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Probe
@@ -28,6 +29,7 @@ def converted(host: Host, wanted: int) -> Rewritten | None:
     try:
         model: ModelProto = version_converter.convert_version(host.proto, wanted)
     except Exception as error:  # the converter's C++ errors share no base class
+        raise_if_out_of_memory(error)
         raise InputError(f"cannot raise the opset: {error}. {_advice(host, wanted)}") from error
     editor = Editor(model)
     forget_output_shapes(editor)
