@@ -9,10 +9,9 @@ from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike, atomic_writer
 from nms_onnx.heads.files import HeadSource
 from nms_onnx.heads.starter import starter_head
-from nms_onnx.host.loading import Host, Model, load
+from nms_onnx.host.loading import Host, Model, load, stored_record
 from nms_onnx.host.parking import parked
 from nms_onnx.host.saving import check_destination
-from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.pipeline.analysis import analyse
 from nms_onnx.pipeline.changing import changed
@@ -22,7 +21,6 @@ from nms_onnx.pipeline.request import Photos, Request, read_request
 from nms_onnx.pipeline.results import Result
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
-from nms_onnx.spec.record import KEY, Record, read_record
 from nms_onnx.spec.settings import Settings
 
 
@@ -52,7 +50,7 @@ def append(
     request, found = read_request(options, settings, head, anchors, names, images, int8), load(model)
     if output is not None:
         check_destination(found, output, request.files, force)
-    if not request.calibration and not _record_of(found):  # those two need the weights inside the graph
+    if not request.calibration:  # the quantiser needs the weights inside the graph
         found = parked(found)
     result = _appended(found, request, verify)
     return result if output is None else result.save(output, force=force)
@@ -73,9 +71,10 @@ def inspect(
     A model that nms-onnx wrote, given with no options, is shown as it is.
     """
     request, found = read_request(options, settings, head, anchors, names, images), load(model)
-    record = _record_of(found)
+    record = stored_record(found)
     if record and request == Request():
         return Result(found, record, is_preview=True)
+    found = parked(found)
     return replace(_appended(found, request, verify=False), is_preview=True)
 
 
@@ -92,8 +91,8 @@ def write_head(
     expect("output", output, (str, os.PathLike), "a path")
     if Path(output).exists():
         raise InputError(f"{output} exists, and may hold your edits. Remove it, or choose another name.")
-    found, request = load(model), read_request(options, None, head, anchors, names)
-    if _record_of(found):
+    found, request = parked(load(model)), read_request(options, None, head, anchors, names)
+    if stored_record(found):
         raise InputError(f"nms-onnx wrote {found.label}, so its outputs need no description. Give its original.")
     opened = open_detector(found, request)
     source = opened.finding.head if opened.finding else head
@@ -104,12 +103,8 @@ def write_head(
 
 
 def _appended(found: Host, request: Request, verify: bool) -> Result:
-    if record := _record_of(found):
-        return changed(found, record, request, verify)
-    result = finish(analyse(open_detector(found, request), request), request, verify)
+    if record := stored_record(found):
+        result = changed(found, record, request, verify)
+    else:
+        result = finish(analyse(open_detector(found, request), request), request, verify)
     return replace(result, host=result.host.whole())
-
-
-def _record_of(found: Host) -> Record | None:
-    metadata = metadata_of(found.proto)
-    return read_record(metadata, found.label) if KEY in metadata else None

@@ -6,11 +6,12 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.finished.opening import reopen
 from nms_onnx.heads.recognition import recognise
 from nms_onnx.host.loading import Model, load, load_written
+from nms_onnx.host.parking import parked
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.sizing import resized_like
 from nms_onnx.pipeline.request import Photos, find_photos_of
 from nms_onnx.verification.report import Verification
-from nms_onnx.verification.runtimes import choose_runtime
+from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
 from nms_onnx.verification.verify import verify_appended
 
 
@@ -28,6 +29,8 @@ def verify(
     if record.head is None or record.input is None:
         raise InputError(f"{written.label} comes from `build`, which verifies as it writes. It has no original.")
     photos, host = find_photos_of("images", images), load(original)
+    if not record.int8 and isinstance(engine, OnnxRuntime):  # the others need the weights inside the graph
+        written, host = parked(written), parked(host)
     reopened = reopen(host, record.settings, record.head, record.head.scores.classes)
     probe = prepare(reopened.host if reopened else host, record.settings, [])
     try:

@@ -35,6 +35,16 @@ def test_the_written_model_is_the_same(request, options):
     assert not external_tensors(result.model)
 
 
+@pytest.mark.parametrize("options", [{}, {"input": "image", "tile": "64x64"}], ids=str)
+def test_our_own_file_is_changed_and_verified_the_same(request, options):
+    written = nms_onnx.append(builders.yolov8(), verify=False, **options)
+    plain = nms_onnx.append(written, conf=0.4, verify=False)
+    request.getfixturevalue("all_are_large")
+    assert nms_onnx.append(written, conf=0.4).model == plain.model
+    assert nms_onnx.inspect(written, conf=0.4).model == plain.model
+    assert nms_onnx.verify(builders.yolov8(), written).detections
+
+
 def test_an_old_opset_is_raised(all_are_large):
     net = builders.Net(opset=9, strides=(16,))
     result = nms_onnx.append(net.model([net.branch(net.levels[0], 64 + 3, bias=-1.0)]), head={"base": "yolov8-raw"})
