@@ -10,6 +10,7 @@ import typer
 
 from nms_onnx import __version__
 from nms_onnx.base.errors import InputError, VerificationError, speaking_in_flags
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.signals import stopping_cleanly
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton, tune
 from nms_onnx.cli.options import Grouped
@@ -48,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _run(arguments: list[str] | None) -> None:
     try:
-        app(list(map(_with_home, sys.argv[1:] if arguments is None else arguments)), prog_name="nms-onnx")
+        _call(sys.argv[1:] if arguments is None else arguments)
     except VerificationError as error:
         _fail(error, 1)
     except InputError as error:
@@ -64,6 +65,14 @@ def _run(arguments: list[str] | None) -> None:
             _fail("interrupted. No file is left half written.", _INTERRUPTED)
         if isinstance(stop.__context__, BrokenPipeError):
             sys.exit(_CLOSED_PIPE)
+        raise
+
+
+def _call(arguments: list[str]) -> None:
+    try:
+        app(list(map(_with_home, arguments)), prog_name="nms-onnx")
+    except Exception as error:
+        raise_if_out_of_memory(error)
         raise
 
 

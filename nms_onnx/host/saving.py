@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from nms_onnx.base.errors import InputError, expect
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite, refuse_replacing
 from nms_onnx.host.loading import Host, byte_range_of, external_tensors
 from nms_onnx.ir.topology import metadata_of
@@ -35,7 +36,8 @@ def check_destination(host: Host | None, output: PathLike, other_inputs: Sequenc
 def _is_ours(path: Path) -> bool:
     try:
         metadata = metadata_of(ModelProto.FromString(path.read_bytes())) if path.stat().st_size < 2**31 else {}
-    except (OSError, DecodeError):
+    except (OSError, DecodeError) as error:
+        raise_if_out_of_memory(error)
         return False
     return record.KEY in metadata or PAIR_KEY in metadata
 
