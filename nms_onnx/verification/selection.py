@@ -25,6 +25,7 @@ from nms_onnx.verification.ties import following, in_order_found
 
 # Exp, Cos and Sin differ in their last bits between libraries, so a value this near a threshold may go either way.
 _SLACK = (2e-6, -2e-6, 2e-5, -2e-5)
+_LEAST_PROBIOU = 2.0**-26  # any two Gaussians overlap, but in float32 less than this comes out as 0
 
 
 class SelectionCheck(NamedTuple):
@@ -90,6 +91,8 @@ def _nearly(settings: Settings, rotated: bool) -> Iterator[Settings]:
     """`settings`, and then the same with each threshold that rounding could tip moved a little."""
     yield settings
     method = METHODS[settings.method]
+    if rotated and settings.iou < _LEAST_PROBIOU:
+        yield replace(settings, iou=_LEAST_PROBIOU)
     for slack in _SLACK:
         if method.decays_scores:
             class_conf = {number: own * (1 + slack) for number, own in settings.class_conf.items()}

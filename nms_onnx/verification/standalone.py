@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nms_onnx.host.loading import Host
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import FLOAT32
 from nms_onnx.verification.cases import Case
 from nms_onnx.verification.checking import Checker, located
@@ -12,7 +13,7 @@ from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.samples import generated_boxes
 
-_SPARSE_CASES = 40  # with room for a few boxes only, it takes some tries until two of them overlap
+_MOST_CASES = 40  # with room for only a few boxes, it takes some tries until two of them overlap
 
 
 def verify_standalone(model: Host, record: Record, shape: tuple[int, int, int] | None) -> Verification:
@@ -38,7 +39,13 @@ def _cases(record: Record, shape: tuple[int, int, int] | None, checker: Checker)
     for seed, sizes in enumerate(shapes):
         yield case(sizes, seed)
     # A model with a cap flags what overflows it, and that is not compared. So give it fewer boxes too.
-    for seed in range(_SPARSE_CASES if settings.device.caps_candidates else 0):
-        if checker.is_exercised:
+    for seed in range(len(shapes), _MOST_CASES):
+        fewer = max(settings.candidates >> seed % 3, 1) if settings.device.caps_candidates else None
+        if checker.is_exercised or (checker.report.detections and not _could_suppress(settings, shapes[0])):
             return
-        yield case(shapes[0], seed, max(settings.candidates >> seed % 3, 1))
+        yield case(shapes[0], seed, fewer)
+
+
+def _could_suppress(settings: Settings, shape: tuple[int, int, int]) -> bool:
+    """Whether there is room for a second box, which would show it."""
+    return min(settings.max_det, settings.candidates, shape[1]) > 1

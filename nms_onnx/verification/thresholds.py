@@ -50,14 +50,14 @@ def passing_everything(settings: Settings) -> Settings:
 
 def lowered(settings: Settings, scores: Sequence[np.ndarray]) -> Iterator[Settings]:
     """Ever more lenient settings, given each image's scores. Another IoU shows that the graph reads that constant."""
-    if settings.device.caps_candidates:  # no image overflows
+    if settings.device.caps_candidates:  # no image overflows, even if that takes a higher threshold
         count = min(_LOWERED_CANDIDATES, max(settings.candidates // 2, 1))
         conf = max(_threshold_passing(each, count) for each in scores)
     else:  # every image has candidates
         count = _LOWERED_CANDIDATES
-        conf = min(_threshold_passing(each, count) for each in scores)
-    conf, everything = min(settings.conf, conf), passing_everything(settings)
-    yield settings.at_confidence(conf)
+        conf = min(settings.conf, *(_threshold_passing(each, count) for each in scores))
+    everything = passing_everything(settings)
+    yield settings.at_confidence(min(conf, settings.conf))
     yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)
     yield replace(everything, conf=conf, iou=0.01)
     yield replace(everything, conf=min(_threshold_passing(each, 20 * count) for each in scores), iou=0.0)

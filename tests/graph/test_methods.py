@@ -141,6 +141,7 @@ def test_an_unflagged_result_is_exact_whatever_the_cap(method):
         ("segment", {"method": "blend", "overlap": "ios"}),
         ("segment", {"method": "none"}),
         ("obb", {"method": "soft"}),
+        ("obb", {"method": "greedy", "iou": 0, "agnostic": True}),
         ("obb", {"method": "matrix", "multi_label": True}),
         ("obb", {"method": "matrix", "target": "gpu", "candidates": 200}),
     ],
@@ -173,3 +174,13 @@ def test_a_small_cap_can_be_verified(candidates, shape):
     report = nms_onnx.build(target="gpu", candidates=candidates, shape=shape).verification
     assert report.detections
     assert bool(report.suppressed) == (candidates > 1)
+
+
+def test_a_threshold_that_overflows_the_cap_can_be_verified():
+    report = nms_onnx.append(builders.yolov8(), method="blend", target="gpu", candidates=32, conf=0.001).verification
+    assert report.inexact
+    assert report.suppressed
+
+
+def test_a_single_box_can_be_verified():
+    assert nms_onnx.build(shape=(1, 1, 3)).verification.detections
