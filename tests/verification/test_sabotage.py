@@ -187,7 +187,7 @@ def test_a_faulty_pushdown_falls_back_to_the_plain_graph(monkeypatch):
     monkeypatch.setattr(MapCells, "neighbours", lambda cells, offsets: right(cells, -offsets))
     result = nms_onnx.append(builders.yolov8())
     assert not result.pushdown.applied
-    assert "only the plain graph verifies" in result.pushdown.summary
+    assert result.pushdown.fell_back
     assert result.verification.suppressed
 
 
