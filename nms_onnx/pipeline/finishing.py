@@ -57,7 +57,7 @@ def _emitted(analysis: Analysis, probe: Probe, int8: bool = False, plan: Plan | 
     recipe = recipe_text(probe.host, probe.host.with_proto(model), record, analysis.origin)
     helper.set_model_props(model, metadata_of(model) | {KEY: encode(record), RECIPE_KEY: recipe})
     if analysis.origin.small_weights:
-        model = with_small_weights(model)
+        model = with_small_weights(probe.host.with_proto(model).whole().proto)
     return as_result(analysis, probe.host.with_proto(model), record, plan)
 
 
