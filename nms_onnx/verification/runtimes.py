@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.sessions import CPU, provider_named
 from nms_onnx.host.loading import Host
 from nms_onnx.host.probe import Feeds, run
@@ -50,6 +51,7 @@ class OpenVino:
             try:
                 results = request_for(frozenset(feeds)).infer(feeds, share_inputs=True)
             except Exception as error:  # OpenVINO's errors share no base class
+                raise_if_out_of_memory(error)
                 cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
                 raise InputError(
                     f"OpenVINO cannot run {host.label}: {cause.strip()[-400:]}\nUpgrade it, or see docs/targets.md."
