@@ -14,9 +14,7 @@ from msgspec import Meta, Raw, Struct
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
-from nms_onnx.datasets.dataset import MAX_OBJECTS, Category, Faults, Id, Objects, Outline, RunLengths, Size, bounds
-
-MAX_BYTES = 2**31  # COCO train2017 takes a quarter of this
+from nms_onnx.datasets.dataset import Category, Faults, Id, Objects, Outline, RunLengths, Size, bounds
 
 _Coordinate = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _NOT_A_NUMBER = re.compile(r"(?<=[\[,:\s])-?(?:NaN|Infinity)(?=\s*[,\]}])")  # Python writes these, and JSON has none
@@ -137,7 +135,7 @@ def read_labels(path: PathLike) -> Labels:
     notes = faults.notes(usable)
     _check_units(path, seen, usable)
     most = max(map(len, annotations.values()), default=0)
-    limits.enforce(f"the number of labels of one photo in {path}", most, MAX_OBJECTS)
+    limits.enforce(f"the number of labels of one photo in {path}", most, limits.MAX_LABELS)
     del points[0]
     keypoint_count = points.most_common(1)[0][0] if points else 0
     categories = _categories(file.categories, uses)
@@ -147,7 +145,7 @@ def read_labels(path: PathLike) -> Labels:
 
 
 def _read_file(path: PathLike) -> _File:
-    text = read_text(path, "label file", MAX_BYTES)
+    text = read_text(path, "label file", limits.MAX_COCO_BYTES)
     if "NaN" in text or "Infinity" in text:
         text = _NOT_A_NUMBER.sub("null", text)
     try:

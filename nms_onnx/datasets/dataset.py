@@ -10,8 +10,6 @@ from msgspec import Struct
 
 from nms_onnx.base.errors import InputError
 
-MAX_OBJECTS = 20_000  # in one photo; each is compared with every detection
-
 Id = int | str
 Size = tuple[int, int]  # width, height
 

@@ -15,8 +15,6 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import read_text
 from nms_onnx.media.photos import find_photos
 
-MAX_LIST_BYTES = 2**28  # a text file that lists photos
-
 _VALIDATION = ("val", "valid", "validation")
 _ClassNumber = Annotated[int, Meta(ge=0, lt=limits.MAX_CLASSES)]
 
@@ -76,7 +74,8 @@ def find_split(file: Path, description: Description, entries: Sequence[str], not
 
 
 def _listed(file: Path, roots: Sequence[Path], notes: list[str]) -> list[Path]:
-    lines = [line.strip() for line in read_text(file, "list of photos", MAX_LIST_BYTES).splitlines() if line.strip()]
+    text = read_text(file, "list of photos", limits.MAX_LIST_BYTES)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     folders = [file.parent, *roots]
     photos = [photo for line in lines if (photo := next(_places(_as_path(line), folders, shortest=2), None))]
     if not photos:

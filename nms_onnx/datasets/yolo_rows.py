@@ -7,7 +7,7 @@ import numpy as np
 
 from nms_onnx.base import limits
 from nms_onnx.base.files import read_text
-from nms_onnx.datasets.dataset import MAX_OBJECTS, Faults, Objects, Outline, Size, bounds, enclosed_area
+from nms_onnx.datasets.dataset import Faults, Objects, Outline, Size, bounds, enclosed_area
 
 
 class RowForm(NamedTuple):
@@ -38,7 +38,7 @@ def read_rows(path: Path, form: RowForm, faults: Faults) -> list[LabelRow]:
                 rows[values] = _row(values, form)
         except ValueError as error:
             faults.add(f"{path}, line {number}", error)
-        limits.enforce(f"the number of labels in {path}", len(rows), MAX_OBJECTS)
+        limits.enforce(f"the number of labels in {path}", len(rows), limits.MAX_LABELS)
     return list(rows.values())
 
 

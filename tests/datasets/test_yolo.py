@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nms_onnx import InputError
-from nms_onnx.datasets.dataset import MAX_OBJECTS
+from nms_onnx.base.limits import MAX_LABELS
 from nms_onnx.datasets.labels import open_data_set
 
 ROW, NAMES = "1 0.5 0.25 0.2 0.1\n", "names: [cat, no]\n"
@@ -96,7 +96,7 @@ def test_one_bad_row_is_skipped_and_counted(labelled, row):
         (ROW, "kpt_shape: [2, 3]\nkpt_oks_sigmas: [0.1]", "kpt_oks_sigmas"),
         (ROW, "val: [", "not a usable data.yaml"),
         (ROW, "val:\ntrain: v", "Try split.*train"),
-        pytest.param("".join(f"0 0.5 0.5 0.1 0.1{n:05}\n" for n in range(MAX_OBJECTS + 1)), "", "limit", id="limit"),
+        pytest.param("".join(f"0 0.5 0.5 0.1 0.1{n:05}\n" for n in range(MAX_LABELS + 1)), "", "limit", id="limit"),
     ],
 )
 def test_what_would_be_misread_is_refused(labelled, rows, more, cause):

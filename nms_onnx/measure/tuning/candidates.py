@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.base.background import in_batches, map_ahead
-from nms_onnx.base.errors import InputError
 from nms_onnx.base.sessions import open_session, run_session
 from nms_onnx.ir.editor import Editor
 from nms_onnx.measure.subjects import Subject
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route, intake_of
-from nms_onnx.runtime.sweep import read_ahead, sweep
+from nms_onnx.runtime.sweep import fitting, read_ahead, sweep
 from nms_onnx.spec.record import Record
 from nms_onnx.verification.tapping import with_confidence
 
@@ -63,15 +62,7 @@ def sightings(
             found += map(Sighting, names, map(_size, pixels), read(dict(zip(roles, outputs, strict=True))), routes)
         return found
 
-    def fits_frame(shot: Shot) -> bool:
-        try:
-            intake.check_shape(shot[1], subject.name)
-        except InputError as error:
-            unusable(f"{shot[0]} was left out: {error}")
-            return False
-        return True
-
-    shots = filter(fits_frame, read_ahead(photos, unusable))
+    shots = fitting(intake, subject.name, read_ahead(photos, unusable), unusable)
     for batch in map_ahead(run, in_batches(shots, intake.network.batch or 1)):
         yield from batch
 
