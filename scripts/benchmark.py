@@ -54,13 +54,15 @@ def scores_alone(result: Result) -> onnx.ModelProto:
 
 def model_table(paths: list[Path], options: argparse.Namespace) -> dict[str, float]:
     print("| Model | As found, ms | With NMS, ms | Speed | `--no-pushdown` | Scores alone |\n|---|--:|--:|--:|--:|--:|")
-    ratios = {}
+    ratios: dict[str, float] = {}
     for path in paths:
         head = HEADS.get(path.stem)
         result = nms_onnx.append(path, head=head)
         plain = nms_onnx.append(path, head=head, pushdown=False, verify=False)
         models = {"found": path, "ours": result.model, "plain": plain.model, "floor": scores_alone(result)}
-        for batch in (1, 4) if "yolov8n" in path.stem and result.record.input.batch is None else (1,):
+        for batch in (
+            (1, 4) if "yolov8n" in path.stem and result.record.input and result.record.input.batch is None else (1,)
+        ):
             found, ours, unpushed, floor = timed(models, options, batch)
             ratios.setdefault(path.stem, ours.ratio)
             label = path.stem if batch == 1 else f"{path.stem}, batch {batch}"

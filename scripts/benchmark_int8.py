@@ -88,7 +88,7 @@ def frame(options: argparse.Namespace) -> None:
     from benchmark_detector import frames, ultralytics  # it needs Ultralytics, which nothing else here does
 
     model = appended(options.zoo, YOLO11N, int8=split_of(options.zoo)[0], input="image", frame_format="bgr")
-    calls = {
+    calls: dict[str, Any] = {
         "peer": ultralytics(options.zoo / "peers/yolo11n_ultralytics_nms.onnx", threads=1),
         "ours": nms_onnx.Detector(model, threads=1, channels="bgr"),
     }

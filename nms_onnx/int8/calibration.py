@@ -11,7 +11,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.progress import track
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.probe import Probe, run
-from nms_onnx.int8.choice import REARRANGERS
+from nms_onnx.int8.choice import CLIPPERS, REARRANGERS
 from nms_onnx.int8.photos import as_seen, centre_of
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
@@ -88,8 +88,7 @@ def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodePr
         if node.op_type in _COPIERS:
             joined = frozenset().union(*(groups[name] for name in (*node.input, *node.output) if name in groups))
             groups |= dict.fromkeys(joined, joined)
-    # The quantiser drops these nodes, and leaves it to their range to do the clipping.
-    clipped = {node.output[0] for node in nodes if node.op_type in ("Relu", "Clip")}
+    clipped = {node.output[0] for node in nodes if node.op_type in CLIPPERS}
     for group in set(groups.values()):
         low, high = min(ranges[name][0] for name in group), max(ranges[name][1] for name in group)
         ranges |= {name: (low, high) for name in group - clipped if 2 * np.ptp(ranges[name]) >= high - low}

@@ -16,11 +16,10 @@ from nms_onnx.spec.targets import Target
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 REARRANGERS = ("Gather", "Reshape", "Transpose")
+CLIPPERS = ("Relu", "Clip")  # the quantiser drops these, and leaves it to their range to do the clipping
+_KEEPS_RANGE = ("Split", "Slice", "Resize", "Pad", "MaxPool", "AveragePool", *REARRANGERS)
 # These have integer kernels. Attention's MatMul and Softmax have too, but are faster in float.
-_FOLLOWERS = (
-    *("Add", "Mul", "Sigmoid", "Relu", "Clip", "LeakyRelu", "MaxPool", "AveragePool"),
-    *("Concat", "Split", "Slice", "Resize", "Pad", *REARRANGERS),
-)
+_FOLLOWERS = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", *CLIPPERS, *_KEEPS_RANGE)
 
 
 def convolutions(probe: Probe) -> list[str]:
@@ -62,6 +61,8 @@ def choose_nodes(
             takes = all(name in probe.weights for name in node.input[1:] if name)
         elif node.output[0] in starts:
             takes = True
+        elif node.op_type in CLIPPERS and _keeps_range(probe, node.input[0]):
+            takes = False  # there is no range of its own to do the clipping, and the quantiser would never return
         else:  # TensorRT fuses what follows a convolution by itself
             takes = node.op_type in _FOLLOWERS and not integers.isdisjoint(node.input) and not device.symmetric_int8
         if takes:
@@ -69,6 +70,10 @@ def choose_nodes(
             if node.op_type != "MatMul":  # its result is float
                 integers.update(node.output)
     return chosen
+
+
+def _keeps_range(probe: Probe, name: str) -> bool:
+    return name in probe.made_by and probe.made_by[name].op_type in _KEEPS_RANGE
 
 
 def _is_float(probe: Probe, node: NodeProto) -> bool:

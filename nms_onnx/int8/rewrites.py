@@ -9,6 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from nms_onnx.host.probe import Probe
+from nms_onnx.int8.choice import CLIPPERS
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.passes.rewrites.rewriter import Convolution, Rewriter
@@ -49,7 +50,11 @@ class ForIntegerKernels:
         together = 2 * conv.options.get("strides", [1, 1])[1]  # input cells for two output cells
         if together * inputs % _INPUT_BLOCK == 0 and self._can_pair(m.probe, conv, together):
             first = x.transpose(0, 2, 3, 1)
-            m.replace(conv.node.output[0], _two_cells_at_once(m, conv, first, together))
+            result, paired = conv.node.output[0], _two_cells_at_once(m, conv, first, together)
+            activation = m.only_reader(result, *CLIPPERS)
+            if activation is not None:  # it must follow the convolution directly, to become part of it
+                result, paired = activation.output[0], m.like(activation, paired, *map(m.tensor, activation.input[1:]))
+            m.replace(result, paired.transpose(0, 2, 3, 1).reshape(0, 0, -1, outputs).transpose(0, 3, 1, 2))
         elif inputs == 3:
             # Unlike Pad, Gather is an operator that every release of ONNX Runtime runs on the integers themselves.
             first = x.take([0, 1, 2, 2], 1)
@@ -92,7 +97,7 @@ def _two_cells_at_once(m: Rewriter, conv: Convolution, channels_last: Tensor, to
     wide[0, ..., first : first + width] = conv.weights
     wide[1, ..., first + stride : first + stride + width] = conv.weights
     by_cell = wide.reshape(2 * outputs, inputs, height, taps, together).transpose(0, 4, 1, 2, 3)
-    paired = m.convolve(
+    return m.convolve(
         conv,
         channels_last.reshape(0, 0, -1, together * inputs).transpose(0, 3, 1, 2),
         by_cell.reshape(2 * outputs, together * inputs, height, taps),
@@ -101,7 +106,6 @@ def _two_cells_at_once(m: Rewriter, conv: Convolution, channels_last: Tensor, to
         strides=[conv.options.get("strides", [1, 1])[0], 1],
         pads=[top, before, bottom, taps - 1 - before],
     )
-    return paired.transpose(0, 2, 3, 1).reshape(0, 0, -1, outputs).transpose(0, 3, 1, 2)
 
 
 def _enlarged_by_gathering(m: Rewriter, resize: NodeProto) -> Tensor:

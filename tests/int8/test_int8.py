@@ -22,7 +22,7 @@ from nms_onnx.int8.agreement import Agreement, count_matches
 from nms_onnx.int8.calibration import calibrate
 from nms_onnx.int8.choice import choose_nodes, kept_in_float, last_convolutions
 from nms_onnx.int8.photos import split_photos
-from nms_onnx.int8.quantise import in_int8
+from nms_onnx.int8.quantise import _convert, in_int8
 from nms_onnx.int8.rewrites import ForIntegerKernels
 from nms_onnx.ir import topology
 from nms_onnx.passes.prepare import prepare
@@ -30,7 +30,7 @@ from nms_onnx.passes.runner import run_pass
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.settings import Settings
 from tests import builders
-from tests.int8.quantisers import SHAPES, dynamic_int8, kernels_of, operators, static_int8
+from tests.int8.quantisers import SHAPES, dynamic_int8, kernels_of, operators, scene_tensor, static_int8
 from tests.support import cli, runner, saved
 
 
@@ -234,6 +234,16 @@ def test_the_rewrites_before_quantising_keep_the_results(seed):
     rewrite = ForIntegerKernels(choose_nodes(probe, floats, Settings().device), last_convolutions(probe), False)
     found = operators(run_pass(probe, rewrite, []).host.proto)
     assert (found["Resize"], found["MatMul"], len(rewrite.starts)) == (0, 1, 2 if free else 3)
+
+
+def test_a_relu_is_kept_after_a_narrow_convolution_and_after_pooling(result, scenes):
+    net = builders.Net(size=(64, 64), strides=(2,))
+    x = net.conv(net.conv(net.levels[0], 8, 8, 3).apply("Relu"), 8, 16).apply("MaxPool", kernel_shape=[2, 2])
+    probe = prepare(load(net.model([net.conv(net.conv(x.apply("Relu"), 16, 16), 16, 4)])), Settings(), [])
+    network = _convert(probe, result.head, Settings(), scenes[:4], (), 0).network
+    assert operators(network.host.proto)["Relu"] == 1
+    before, after = (runner(each.host.proto)(images=scene_tensor(0, (64, 64)))["output0"] for each in (probe, network))
+    assert np.linalg.norm(after - before) < 0.05 * np.linalg.norm(before)
 
 
 def test_a_frame_of_any_shape_gets_the_same_integer_kernels(scenes, tmp_path):

@@ -143,6 +143,12 @@ def test_verification_forgives_a_stray_box_but_not_a_wrong_layer(always_push):
         nms_onnx.verify(model, damaged(1000))
 
 
+def test_signed_int8_keeps_its_kernels():
+    """The other kernels would change the results by more than verification allows."""
+    model = static_int8(builders.yolov8(), size=SMALL, activations="QInt8", op_types_to_quantize=["Conv"])
+    assert not any("int8 SiLU" in note for note in nms_onnx.inspect(model).notes)
+
+
 def test_a_float_silu_between_int8_layers_is_fused(tmp_path):
     model = static_int8(builders.yolov8(), size=SMALL, op_types_to_quantize=["Conv"])
     as_found, ours = (kernels_of(nms_onnx.append(model, pushdown=each).model, tmp_path) for each in (False, True))

@@ -7,6 +7,8 @@ ONNX Runtime gives each reader of a DequantizeLinear a copy of its own, and then
 tensor changes nothing, but unlike Identity it stays. It costs less than the second copy did.
 """
 
+from onnx import TensorProto
+
 from nms_onnx.passes.rewrites.rewriter import Rewriter
 
 
@@ -16,6 +18,8 @@ def fuse_dequantised_silu(m: Rewriter) -> int:
         readers = m.readers(node.output[0])
         if [reader.op_type for reader in readers] != ["Sigmoid", "Mul"] or not m.maker(node.input[0], "QuantizeLinear"):
             continue
+        if m.probe.types.get(node.input[0]) != TensorProto.UINT8:
+            continue  # with one reader, signed integers would get other kernels on x86, which round differently
         sigmoid, product = readers
         if m.only_reader(sigmoid.output[0], "Mul") is product:
             x = m.tensor(node.output[0]).apply("Max")
