@@ -1,7 +1,7 @@
 """Deciding how frames reach the network: whether padding is trimmed, and what tiles and masks ask of the model."""
 
 import dataclasses
-from math import lcm
+from math import gcd, lcm
 
 from msgspec.structs import replace
 
@@ -68,6 +68,8 @@ def _trimmed(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> 
         free = resized(probe, [], "free")
         stride = lcm(stride_of(free), *head.grid.strides)
         bound = rounded_up(probe.network.size, stride, notes)
+        if gcd(*bound) % head.preprocessing.trim_multiple == 0:
+            stride = lcm(stride, head.preprocessing.trim_multiple)
         if settings.frame and not settings.tile:
             width, height = place(settings.frame, bound, head.preprocessing.fit, stride).padded
             fixed = resized(probe if probe.network.size == (width, height) else free, [], (width, height))

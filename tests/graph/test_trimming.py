@@ -72,7 +72,9 @@ def test_refusals(options, message):
         nms_onnx.append(builders.yolov8(), trim_padding=True, **options)
 
 
-def test_a_model_that_loses_accuracy_keeps_its_padding_unless_asked(zoo):
-    legacy = zoo / "found/yolox_nano_legacy.onnx"
-    chosen = [nms_onnx.append(legacy, **IMAGE, trim_padding=asked, verify=False).settings for asked in (None, True)]
-    assert [settings.trim_padding for settings in chosen] == [False, True]
+@pytest.mark.parametrize(
+    ("name", "stride"),
+    [("found/yolox_nano_legacy", None), ("models/yolov10n_int8dyn_e2e", None), ("found/yolo26n_e2e", 64)],
+)
+def test_models_that_lose_accuracy_are_trimmed_less(zoo, name, stride):
+    assert nms_onnx.append(zoo / f"{name}.onnx", **IMAGE, verify=False).record.input.stride == stride
