@@ -45,9 +45,11 @@ def resample_by_rows(image: Tensor, batch: Dim, channels: int, across: Side, dow
 def resample_if_needed(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
     """The same behind an If, for tiles: most have the network's size, and their model has control flow anyway."""
     g, as_it_is, resized = image.g, image.g.subgraph(), image.g.subgraph()
+    # An operation joins the graph of its first operand, so the branch needs its own view of each length.
+    inner = (Side(*(x if isinstance(x, int) else resized.tensor(x.name) for x in side)) for side in (across, down))
     results = (
         as_it_is.tensor(image.name).transpose(0, 3, 1, 2).cast(FLOAT),
-        resample_by_rows(resized.tensor(image.name), batch, channels, across, down),
+        resample_by_rows(resized.tensor(image.name), batch, channels, *inner),
     )
     yes, no = (helper.make_graph(x.g.nodes, g.fresh_name("branch"), [], [declared(x.name, FLOAT)]) for x in results)
     fits = g.vector(across.before).equals(g.vector(across.after)) & g.vector(down.before).equals(g.vector(down.after))

@@ -17,9 +17,6 @@ from nms_onnx.spec.head import Head
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.settings import Settings
 
-_MAX_TILE_SIDE = 4096
-_MAX_MASK_BYTES = 2**28  # of det_masks, for one image
-
 
 def framed(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> tuple[Probe, Head, Settings]:
     """The network at the shape that it will run at, its head fitted again, and `settings` with the choices made."""
@@ -89,13 +86,13 @@ def _check_masks(head: Head, settings: Settings) -> None:
         return
     if not head.task.has_masks:
         raise InputError("--masks needs a segmentation model, and this one has no masks. Leave it out.")
-    limits.enforce("--max-det x the square of --masks", settings.max_det * settings.masks**2, _MAX_MASK_BYTES)
+    limits.enforce("--max-det x the square of --masks", settings.max_det * settings.masks**2, limits.MAX_MASK_BYTES)
 
 
 def _for_tiles(probe: Probe, head: Head, settings: Settings, notes: list[str]) -> tuple[Probe, Settings]:
     """A network with a batch of one, and a method that merges what several tiles find."""
     assert settings.tile
-    limits.enforce("the longer side of --tile", max(settings.tile), _MAX_TILE_SIDE)
+    limits.enforce("the longer side of --tile", max(settings.tile), limits.MAX_TILE_SIDE)
     if settings.frame:
         windows(settings.frame, settings)  # refuses too many
     if settings.batch not in (None, 1):

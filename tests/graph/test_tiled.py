@@ -51,7 +51,17 @@ def test_a_cut_box_is_halved_and_a_piece_of_a_larger_object_dropped():
     ("host", "options"),
     [
         ({"opset": 11, "batch": 2}, {"layout": "flat", "frame": "300x200", "frame_format": "bgra"}),
-        ({"task": "pose"}, {"method": "blend", "runtime_thresholds": True, "class_conf": "1=0.1"}),
+        (
+            {"task": "pose"},
+            {
+                "fit": "stretch",
+                "antialias": False,
+                "method": "blend",
+                "runtime_thresholds": True,
+                "class_conf": "1=0.1",
+            },
+        ),
+        ({}, {"fit": "stretch"}),
         ({"task": "obb", "batch": None}, {"layout": "packed", "agnostic": True, "trim_padding": False}),
         ({"task": "segment"}, {"masks": 8, "method": "soft", "multi_label": True, "tile_overlap": 0}),
     ],

@@ -44,7 +44,9 @@ def with_opencv(tensor_model, photo):
 
 def test_image_input_keeps_the_ap_of_opencv_preprocessing(zoo, name, head):
     data = open_data_set(zoo / "coco/images", zoo / "coco/instances.json", None, None)
-    tensor, image = (detector(zoo, name, head, input=kind, conf=0.01) for kind in ("tensor", "image"))
+    tensor, image = (
+        detector(zoo, name, head, input=kind, conf=0.01, trim_padding=False) for kind in ("tensor", "image")
+    )
     scorers = [Scorer(BOXES, len(data.categories)) for _ in range(2)]
     for path in data.photos:
         photo = read_photo(path)
@@ -54,8 +56,7 @@ def test_image_input_keeps_the_ap_of_opencv_preprocessing(zoo, name, head):
     expected, actual = (summarise(scorer.table()).ap for scorer in scorers)
     print(f"{name}: AP {expected:.2f} with OpenCV, {actual:.2f} with --input image")
     assert expected > 15
-    # On so few photos PicoDet's AP moves with the resize's last bit, and the graph's truncation lands above the band.
-    assert expected - 0.3 < actual < expected + (0.5 if head == "picodet" else 0.3)
+    assert abs(actual - expected) < 0.3
 
 
 @pytest.mark.parametrize("kind", ["tensor", "image"])
