@@ -33,6 +33,7 @@ class Host:
     files: tuple[Path, ...] = ()
     data_folder: Path | None = None
     parked: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # see `parking`
+    may_park: bool = False  # large weights that a change makes are parked too
 
     def with_proto(self, proto: ModelProto) -> "Host":
         return replace(self, proto=proto)
@@ -54,20 +55,23 @@ class Host:
     def whole(self) -> "Host":
         """With its parked weights inside again."""
         if not self.parked:
-            return self
+            return replace(self, may_park=False)
         release_freed_memory()
         model = topology.copy_of(self.proto)
         for tensor in external_tensors(model):
             tensor.CopyFrom(self.unparked(tensor))
-        return replace(self, proto=model, parked={})
+        return replace(self, proto=model, parked={}, may_park=False)
 
-    def session(self, *, optimise: bool = True, providers: list[str] | None = None) -> ort.InferenceSession:
-        """A session that can stand beside others: it holds neither cores nor memory between runs."""
+    def session(
+        self, *, optimise: bool = True, providers: list[str] | None = None, keep_memory: bool = False
+    ) -> ort.InferenceSession:
+        """A session that can stand beside others: between runs it holds no cores and, unless asked, no memory."""
         if self.parked:
             release_freed_memory()
             inner = list(topology.all_graphs(self.proto.graph))[1:]
             if any(tensor.external_data for graph in inner for tensor in graph.initializer):
-                return self.whole().session(optimise=optimise, providers=providers)  # a Loop's own cannot be supplied
+                whole = self.whole()  # a Loop's own weights cannot be supplied
+                return whole.session(optimise=optimise, providers=providers, keep_memory=keep_memory)
         try:
             model = self.proto.SerializeToString()
             return open_session(
@@ -76,7 +80,7 @@ class Host:
                 providers=providers,
                 data_folder=self.data_folder,
                 idle_spin=False,
-                keep_memory=False,
+                keep_memory=keep_memory,
                 weights=self._parked_by_name(),
             )
         except InputError as error:

@@ -1,6 +1,7 @@
 """What running a model showed: its real shapes and constants. And the inputs to run it on."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,13 +11,15 @@ from msgspec.structs import replace
 from onnx import NodeProto, TensorProto
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.sessions import reason
+from nms_onnx.base.sessions import CPU, reason
 from nms_onnx.host.inputs import input_shape, other_feeds
 from nms_onnx.host.loading import Host
 from nms_onnx.ir import topology
 from nms_onnx.spec.record import NetworkInput
 
 Feeds = dict[str, np.ndarray]
+
+_LARGE_INPUT_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,21 @@ def probe_feeds(host: Host, network: NetworkInput, batch: int, size: tuple[int, 
         noise[2] /= 4
     image = (noise * 255 if network.dtype == "uint8" else noise).astype(network.dtype, copy=False)
     return {network.name: image, **other_feeds(host.proto, batch)}
+
+
+def runner(host: Host, providers: list[str]) -> Callable[[Feeds], Feeds]:
+    """Runs the model at full speed, and holds no working memory between runs."""
+    session = host.session(providers=providers)
+
+    def run_once(feeds: Feeds) -> Feeds:
+        if providers != [CPU] or sum(values.nbytes for values in feeds.values()) < _LARGE_INPUT_BYTES:
+            return run(host, session, feeds)
+        # Fresh pages for each large tensor take longer than the arithmetic. An arena reuses them, and goes with its
+        # session once no output lies in it.
+        results = run(host, host.session(keep_memory=True), feeds)
+        return {name: values.copy() for name, values in results.items()}
+
+    return run_once
 
 
 def run(host: Host, session: ort.InferenceSession, feeds: Feeds) -> Feeds:

@@ -24,7 +24,7 @@ def same_outputs(before: Probe, after: Probe) -> None:
         compare_outputs({name: old.values[name] for name in names}, new.values, before)
     if pairs:
         return
-    size = after.network.size if before.network.free_size else before.network.size
+    size = after.runs[0].size if before.network.free_size else before.network.size
     batch = before.network.batch or after.network.batch or 1
     got = outputs_at(after, batch, size)
     if before.network.batch is None:  # one image will do, and every batch starts with the same one

@@ -7,6 +7,7 @@ from onnx import ModelProto
 
 from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.host.measuring import probe
+from nms_onnx.host.parking import parked
 from nms_onnx.host.probe import Probe
 from nms_onnx.passes.equality import same_outputs
 from nms_onnx.spec.record import NetworkInput
@@ -28,7 +29,9 @@ def run_pass(before: Probe, rewrite: Pass, notes: list[str], check: Check = same
     result = rewrite(before)
     if result is None:
         return before
-    host, network = before.host.with_proto(result.model), result.network or before.network
+    host, network, new_notes = before.host.with_proto(result.model), result.network or before.network, result.notes
+    del result  # or it would hold the weights that are parked
+    host = parked(host) if host.may_park else host
     try:
         after = probe(host, network, also=before.runs[0])
     except InputError as error:
@@ -39,7 +42,7 @@ def run_pass(before: Probe, rewrite: Pass, notes: list[str], check: Check = same
     if after.network.batch != network.batch:
         raise VerificationError("the rewritten network does not keep the images of a batch apart.")
     check(before, after)
-    notes += result.notes
+    notes += new_notes
     origin = before.reference if check is same_outputs and _stands_for(before, after) else None
     return replace(after, origin=origin, stride=before.stride or after.stride)
 

@@ -12,7 +12,7 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.sessions import CPU, provider_named
 from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Feeds, run
+from nms_onnx.host.probe import Feeds, runner
 
 Runner = Callable[[Feeds], Feeds]
 
@@ -28,7 +28,7 @@ class OnnxRuntime:
         self.orders_ties = self.full_precision  # by index, as the standard says
 
     def open(self, host: Host) -> Runner:
-        return partial(run, host, host.session(providers=self._providers))
+        return runner(host, self._providers)
 
 
 class OpenVino:

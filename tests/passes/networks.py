@@ -27,7 +27,8 @@ def assert_same_outputs(model, expected, size, batch=1, tolerance=1e-4):
     images = np.random.default_rng(5).random((batch, 3, *size[::-1]), np.float32)
     found = runner(model)(**{name: images})
     for output, values in runner(expected)(**{name: images}).items():
-        np.testing.assert_allclose(found[output], values, tolerance, tolerance, err_msg=output, strict=True)
+        assert (found[output].shape, found[output].dtype) == (values.shape, values.dtype), output
+        np.testing.assert_allclose(found[output], values, tolerance, tolerance, err_msg=output)
 
 
 def operators(model):

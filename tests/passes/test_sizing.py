@@ -116,7 +116,9 @@ def test_float16_grids():
     free = probed(builders.in_float16(simplified(builders.yolov5(size=SQUARE))), size="free").host.proto
     images = np.random.default_rng(0).random((1, 3, 64, 192)).astype(np.float16)
     expected = runner(builders.in_float16(builders.yolov5(size=(192, 64))))(images=images)["output0"]
-    np.testing.assert_allclose(runner(free)(images=images)["output0"], expected, 0.01, 0.01, strict=True)
+    found = runner(free)(images=images)["output0"]
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, 0.01, 0.01)
 
 
 def test_priors_of_a_size_that_the_stride_does_not_divide():
