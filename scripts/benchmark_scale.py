@@ -1,13 +1,15 @@
-"""Time and peak memory of each command on a usual input and on one about ten times as large.
+"""Time and peak memory of each command on usual inputs and on large ones.
 
     python scripts/benchmark_scale.py ZOO [--only TEXT] [--over-2gb]
 
 Each command runs alone in a fresh process, so the figures include start-up. The larger models are made from the zoo's.
+A command may need what an earlier one wrote. benchmark_video.py and benchmark_batched_nms.py time video and arrays.
 """
 
 import argparse
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,34 +22,50 @@ from onnx import helper, numpy_helper
 
 import nms_onnx
 
+PHOTO = "photos/000000000785.jpg"
 COMMANDS = [
     "--help",
     "demo -o demo",
     "inspect yolo11n.onnx",
     "append yolo11n.onnx",
-    "append yolov8n.onnx",
-    "append yolov5n.onnx",
-    "append dynamic.onnx",
-    "append dynamic.onnx -o 2048.onnx --size 2048 --batch 1",
-    "append dynamic.onnx -o 32.onnx --size 640 --batch 32",
+    "append yolo11n.onnx -o image.onnx --input image",
+    "append yolo11n.onnx -o tiled.onnx --input image --tile 640",
+    "append yolo11n.onnx -o npu.onnx --target npu",
+    "append yolo11n.onnx -o batch.onnx --batch 16",
+    "append yolo11n.onnx -o 1920.onnx --size 1920x1088",
+    "append yolo11n.onnx -o int8.onnx --int8 16-photos",
+    "append yolo11n_nms.onnx -o changed.onnx --conf 0.4",
+    "append yolov8n-seg.onnx --masks 64",
+    "append yolov8n-dynamic-int8.onnx",
+    "append yolo26n-end-to-end.onnx",
+    "append yolox-with-nms.onnx",
+    "append yolov8n.onnx -o all.onnx --conf 0",
     "append 1203-classes.onnx",
     "append 250-MB.onnx",
-    "append yolov8n.onnx -o all.onnx --conf 0",
-    "verify yolo11n.onnx yolo11n_nms.onnx --images photos",
+    "split yolo11n.onnx -o pair",
+    "verify yolo11n.onnx yolo11n_nms.onnx --images 16-photos",
     "build -o nms.onnx",
-    "build -o nms.onnx --shape 1,8400,1203 --multi-label",
-    "detect yolo11n_nms.onnx photos/000000000785.jpg",
-    "detect yolo11n_nms.onnx photos --json results.json --draw drawn",
-    "eval yolo11n_nms.onnx --images photos --labels labels.json",
-    "triton yolo11n_nms.onnx -o repository",
+    "build -o nms.onnx --shape 32,8400,1203",
+    f"detect yolo11n_nms.onnx {PHOTO}",
+    "detect image.onnx photos --json results.json --draw drawn",
+    "eval image.onnx --images photos --labels labels.json",
+    "tune image.onnx --images photos --labels labels.json",
+    "bench yolo11n.onnx yolo11n_nms.onnx --runs 20",
     "triton 250-MB_nms.onnx -o repository",
 ]
-# The appended model against the one that it was made from, at the larger sizes.
+OVER_2GB = ["append 2.4-GB.onnx", f"detect 2.4-GB_nms.onnx {PHOTO}"]
+MODELS = {
+    "yolo11n": "models/yolo11n_fp32_640",
+    "yolov8n": "models/yolov8n_fp32_640",
+    "yolov8n-seg": "models/yolov8n-seg_fp32_640",
+    "yolov8n-dynamic-int8": "models/yolov8n_int8dyn_opset11",
+    "yolo26n-end-to-end": "found/yolo26n_e2e",
+    "yolox-with-nms": "found/yolox_with_nms",
+}
+# The appended model against the one that it was made from.
 RUNS = {
-    "2048 px": ("dynamic.onnx", "2048.onnx", {"size": 2048}),
-    "batch 32": ("dynamic.onnx", "32.onnx", {"batch": 32}),
-    "1,203 classes": ("1203-classes.onnx", "1203-classes_nms.onnx", {}),
-    "confidence 0": ("yolov8n.onnx", "all.onnx", {}),
+    "1,203 classes": ("1203-classes.onnx", "1203-classes_nms.onnx"),
+    "confidence 0": ("yolov8n.onnx", "all.onnx"),
 }
 
 
@@ -95,14 +113,13 @@ def with_ballast(model: onnx.ModelProto, megabytes: int) -> onnx.ModelProto:
 
 
 def make_inputs(zoo: Path, over_2gb: bool) -> None:
-    links = {f"{name}.onnx": f"models/{name}_fp32_640.onnx" for name in ("yolo11n", "yolov8n", "yolov5n")}
-    links |= {
-        "dynamic.onnx": "models/yolov8n_fp32_dynamic.onnx",
-        "photos": "coco/images",
-        "labels.json": "coco/instances.json",
-    }
-    for name, target in links.items():
-        Path(name).symlink_to(zoo / target)
+    for name, target in MODELS.items():
+        Path(f"{name}.onnx").symlink_to(zoo / f"{target}.onnx")
+    Path("photos").symlink_to(zoo / "coco/images")
+    Path("labels.json").symlink_to(zoo / "coco/instances.json")
+    Path("16-photos").mkdir()
+    for photo in sorted(Path("photos").iterdir())[:16]:
+        shutil.copy(photo, "16-photos")
     onnx.save(with_classes(onnx.load("yolov8n.onnx"), 1203), "1203-classes.onnx")
     onnx.save(with_ballast(onnx.load("yolov8n.onnx"), 237), "250-MB.onnx")
     if over_2gb:
@@ -125,17 +142,17 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run just the commands that contain this")
     parser.add_argument("--over-2gb", action="store_true", help="also append to a 2.4 GB model with external data")
     options = parser.parse_args()
-    large = ["append 2.4-GB.onnx", "detect 2.4-GB_nms.onnx photos/000000000785.jpg"] * options.over_2gb
+    commands = COMMANDS + OVER_2GB if options.over_2gb else COMMANDS
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         make_inputs(options.zoo, options.over_2gb)
         print("| `nms-onnx` | Seconds | Peak MB |\n|---|--:|--:|")
-        for command in (each for each in (*COMMANDS, *large) if options.only in each):
+        for command in (each for each in commands if options.only in each):
             print("| `{}` | {:.2f} | {:,.0f} |".format(command, *measure(command)), flush=True)
         print("\n| YOLOv8n at | As found, ms | With NMS, ms | Speed |\n|---|--:|--:|--:|")
-        for label, (original, appended, sizes) in RUNS.items():
+        for label, (original, appended) in RUNS.items():
             if Path(appended).exists():
-                found, ours = nms_onnx.bench([original, appended], "photos", runs=3 if sizes else 32, **sizes)
+                found, ours = nms_onnx.bench([original, appended], "photos", runs=16)
                 print(f"| {label} | {found.median_ms:,.0f} | {ours.median_ms:,.0f} | {ours.ratio:.2f}x |", flush=True)
 
 
