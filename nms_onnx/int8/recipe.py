@@ -9,6 +9,7 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
+from nms_onnx.base.errors import InputError
 from nms_onnx.host.probe import Probe
 from nms_onnx.int8.calibration import Calibration
 from nms_onnx.int8.choice import CONVOLUTIONS
@@ -20,6 +21,16 @@ from nms_onnx.spec.targets import Target
 
 _LARGEST_WEIGHT = 127
 Overrides = dict[str, list[dict[str, Any]]]  # by weight: what the quantiser is to use for each of its channels
+
+
+class _Quantiser(QDQQuantizer):
+    def _quantize_sharing_param_tensors(self) -> None:
+        """ONNX Runtime loops for ever here if a tensor is to share a range that it has not made."""
+        for name, wish in self.tensors_to_quantize.items():
+            source = wish.quant_para_provider.input_name if wish.quant_para_provider else None
+            if source not in self.quantized_value_map and source not in self.tensors_to_quantize:
+                raise InputError(f"ONNX Runtime's quantiser cannot find a range for {name!r}. Leave out --int8.")
+        super()._quantize_sharing_param_tensors()
 
 
 def quantised(probe: Probe, chosen: Sequence[NodeProto], calibration: Calibration, device: Target) -> Rewritten:
@@ -54,7 +65,7 @@ def quantised(probe: Probe, chosen: Sequence[NodeProto], calibration: Calibratio
             "OpTypesToExcludeOutputQuantization": list(CONVOLUTIONS),
         }
     ranges = {name: (np.float32(low), np.float32(high)) for name, (low, high) in calibration.ranges.items()}
-    rewritten = QDQQuantizer(
+    rewritten = _Quantiser(
         model,
         per_channel=True,
         reduce_range=False,  # `weight_scales` rules out saturation at less cost

@@ -11,6 +11,7 @@ from onnx import TensorProto, numpy_helper
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.sessions import CPU, reason
 from nms_onnx.host.probe import Probe
+from nms_onnx.host.quantised import operand_of, rounding_of
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
@@ -31,9 +32,24 @@ def ready_to_quantise(probe: Probe, notes: list[str]) -> Probe:
                 f"{probe.host.label} is quantised in a form that cannot be undone: it holds a {node.op_type} node. "
                 "Leave out --int8, or start from the float model."
             )
+    probe = run_pass(probe, with_plain_scaling, notes)
     probe = run_pass(probe, in_float32, notes)
     probe = at_opset(probe, _PER_CHANNEL_OPSET, notes)
     return run_pass(probe, with_constants_folded, notes)
+
+
+def with_plain_scaling(probe: Probe) -> Rewritten | None:
+    """A DequantizeLinear of uint8 pixels as arithmetic. The quantiser would take its result for one of its own."""
+    nodes = [node for node in probe.made_by.values() if node.op_type == "DequantizeLinear"]
+    if not nodes:
+        return None
+    editor = Editor(probe.host.proto, "scaling")
+    for node in nodes:
+        rounding = rounding_of(probe, operand_of(node))
+        if rounding is not None and probe.types.get(node.output[0]) == FLOAT:
+            values = editor.tensor(node.input[0]).cast(FLOAT)
+            editor.replace(node.output[0], (values - float(rounding.zero)) * rounding.step)
+    return Rewritten(editor.finish())
 
 
 def in_float32(probe: Probe) -> Rewritten | None:

@@ -7,6 +7,7 @@ import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -24,6 +25,7 @@ from nms_onnx.int8.choice import choose_nodes, kept_in_float, last_convolutions
 from nms_onnx.int8.photos import split_photos
 from nms_onnx.int8.quantise import _convert, in_int8
 from nms_onnx.int8.rewrites import ForIntegerKernels
+from nms_onnx.int8.starting import ready_to_quantise
 from nms_onnx.ir import topology
 from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.runner import run_pass
@@ -127,7 +129,8 @@ def test_a_cpu_without_vnni_gives_the_same_scores(result, tmp_path):
     np.save(tmp_path / "image.npy", image)
     onnx.save(result.model, tmp_path / "model.onnx")
     script = (
-        "import numpy as np, onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 1; "
+        "import msgspec
+import numpy as np, onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 1; "
         "session = ort.InferenceSession('model.onnx', options); "
         "np.save('scores.npy', session.run(['det_scores'], {'images': np.load('image.npy')})[0])"
     )
@@ -244,6 +247,16 @@ def test_a_relu_is_kept_after_a_narrow_convolution_and_after_pooling(result, sce
     assert operators(network.host.proto)["Relu"] == 1
     before, after = (runner(each.host.proto)(images=scene_tensor(0, (64, 64)))["output0"] for each in (probe, network))
     assert np.linalg.norm(after - before) < 0.05 * np.linalg.norm(before)
+
+
+def test_pixels_that_the_network_dequantises_itself(result, scenes):
+    net = builders.Net(size=(64, 64), strides=(2,), input_type=TensorProto.UINT8)
+    x = net.g.tensor("images").apply("DequantizeLinear", np.float32(1 / 128), np.uint8(128))
+    probe = prepare(load(net.model([net.conv(net.conv(x, 3, 16, 3, stride=2), 16, 4)])), Settings(), [])
+    head = msgspec.structs.replace(result.head, preprocessing=msgspec.structs.replace(result.head.preprocessing, std=(1,)))
+    with pytest.raises(InputError, match="cannot find a range"):  # instead of never returning
+        _convert(probe, head, Settings(), scenes[:2], (), 0)
+    assert _convert(ready_to_quantise(probe, []), head, Settings(), scenes[:2], (), 0).int8_convolutions == 1
 
 
 def test_a_frame_of_any_shape_gets_the_same_integer_kernels(scenes, tmp_path):
