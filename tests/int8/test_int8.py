@@ -129,8 +129,7 @@ def test_a_cpu_without_vnni_gives_the_same_scores(result, tmp_path):
     np.save(tmp_path / "image.npy", image)
     onnx.save(result.model, tmp_path / "model.onnx")
     script = (
-        "import msgspec
-import numpy as np, onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 1; "
+        "import numpy as np, onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 1; "
         "session = ort.InferenceSession('model.onnx', options); "
         "np.save('scores.npy', session.run(['det_scores'], {'images': np.load('image.npy')})[0])"
     )
@@ -253,7 +252,8 @@ def test_pixels_that_the_network_dequantises_itself(result, scenes):
     net = builders.Net(size=(64, 64), strides=(2,), input_type=TensorProto.UINT8)
     x = net.g.tensor("images").apply("DequantizeLinear", np.float32(1 / 128), np.uint8(128))
     probe = prepare(load(net.model([net.conv(net.conv(x, 3, 16, 3, stride=2), 16, 4)])), Settings(), [])
-    head = msgspec.structs.replace(result.head, preprocessing=msgspec.structs.replace(result.head.preprocessing, std=(1,)))
+    unscaled = msgspec.structs.replace(result.head.preprocessing, std=(1,))
+    head = msgspec.structs.replace(result.head, preprocessing=unscaled)
     with pytest.raises(InputError, match="cannot find a range"):  # instead of never returning
         _convert(probe, head, Settings(), scenes[:2], (), 0)
     assert _convert(ready_to_quantise(probe, []), head, Settings(), scenes[:2], (), 0).int8_convolutions == 1
