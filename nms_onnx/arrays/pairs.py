@@ -51,6 +51,7 @@ class Neighbours:
         self._boxes, self._least, self._measure = boxes, least, measure_for(overlap, boxes)
         low, high = _reach(np.asfortranarray(boxes, np.float64), overlap, least * _SLACK)
         (left, right), (top, bottom) = (_ranks(low[:, axis], high[:, axis]) for axis in (0, 1))
+        self._edges, self._groups = (left, right, top, bottom), groups
         span = 2 * len(boxes)
         height = max(int((bottom - top).mean()), span // _MOST_STRIPS) + 1
         rows, strips = _ranges(top // height, bottom // height + 1)
@@ -70,6 +71,14 @@ class Neighbours:
         """The pairs with one entry marked in `some` and one in `others`."""
         yield from self._starting_inside(entries, some, others)
         yield from self._starting_inside(entries, others, some)
+
+    def around(self, box: int, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The boxes marked in `among` that may overlap `box`, and their overlaps with it."""
+        left, right, top, bottom = self._edges
+        meets = among & (left < right[box]) & (right > left[box]) & (top < bottom[box]) & (bottom > top[box])
+        near = np.flatnonzero(meets)
+        near = near[self._groups.take(near) == self._groups[box]]
+        return near, self._measure(self._boxes[box], np.asfortranarray(self._boxes.take(near, axis=0)))
 
     def _starting_inside(self, entries: Entries, is_outer: np.ndarray, is_inner: np.ndarray) -> Iterator[Pairs]:
         outer, inner, inner_so_far = np.flatnonzero(is_outer), np.flatnonzero(is_inner), np.cumsum(is_inner)

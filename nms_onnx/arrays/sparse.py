@@ -94,3 +94,15 @@ def soft_scores(neighbours: Neighbours, scores: np.ndarray, floor: float, sigma:
             own = slice(starts[box], starts[box + 1])
             current[theirs[own]] *= decays[own]
     return final
+
+
+def soft_scores_in_crowd(neighbours: Neighbours, scores: np.ndarray, floor: float, sigma: float) -> np.ndarray:
+    """As `soft_scores`, but 0 for those that fall. It holds no pairs, and measures only around the boxes that last."""
+    final, current = np.zeros_like(scores), scores.copy()
+    while True:
+        box = int(current.argmax())
+        if current[box] <= floor:
+            return final
+        final[box], current[box] = current[box], 0
+        near, overlaps = neighbours.around(box, current > floor)
+        current[near] *= np.exp(-(overlaps**2) / sigma).astype(scores.dtype)

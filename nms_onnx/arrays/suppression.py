@@ -2,20 +2,27 @@
 
 from typing import Literal
 
-import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nms_onnx.arrays.inputs import check_method, checked_arrays, comparable, numbers
 from nms_onnx.arrays.pairs import Neighbours
-from nms_onnx.arrays.sparse import best_first, cluster_means, greedy_owners, matrix_scores, soft_scores
+from nms_onnx.arrays.sparse import (
+    best_first,
+    cluster_means,
+    greedy_owners,
+    matrix_scores,
+    soft_scores,
+    soft_scores_in_crowd,
+)
 from nms_onnx.base.errors import InputError
-from nms_onnx.reference.methods import Kept, resolve
+from nms_onnx.reference.methods import Kept
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.settings import Settings, parse_settings
 
 _NO_DECAY = 1e-4  # an overlap below this, times the root of sigma, changes no float32 score
 _MOST_SOFT_PAIRS = 2**23  # to hold at once
+_CROWD = 150  # pairs for each box, beyond which so few boxes last that measuring around those is quicker
 
 
 def suppress(
@@ -79,13 +86,9 @@ def _decayed(boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, settings
     neighbours = Neighbours(boxes, groups, settings.overlap, _NO_DECAY * settings.sigma**0.5)
     if settings.method == "matrix":
         return matrix_scores(neighbours, scores, settings.sigma)
-    if neighbours.entries.cost <= _MOST_SOFT_PAIRS:
-        return soft_scores(neighbours, scores, float(scores.dtype.type(settings.conf)), settings.sigma)
-    # In such a crowd few boxes last, so comparing each with all the rest is as quick, and takes no memory.
-    plain = msgspec.structs.replace(settings, max_det=len(scores), agnostic=False, class_conf={})
-    kept, final = resolve(boxes, scores, groups, plain), np.zeros_like(scores)
-    final[kept.rows] = kept.scores
-    return final
+    is_crowd = neighbours.entries.cost > min(_MOST_SOFT_PAIRS, _CROWD * len(scores))
+    soft = soft_scores_in_crowd if is_crowd else soft_scores
+    return soft(neighbours, scores, float(scores.dtype.type(settings.conf)), settings.sigma)
 
 
 def _floats(array: np.ndarray) -> np.ndarray:

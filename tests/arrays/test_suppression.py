@@ -53,9 +53,10 @@ def test_equals_the_reference(method, overlap, rotated, monkeypatch):
         assert_equals_reference(*scene(seed, rotated), **options, **own)
 
 
-def test_soft_in_a_crowd_with_too_many_pairs_to_hold(monkeypatch):
+@pytest.mark.parametrize(("rotated", "overlap"), [(False, "iou"), (False, "ios"), (False, "diou"), (True, None)])
+def test_soft_in_a_crowd_with_too_many_pairs_to_hold(monkeypatch, rotated, overlap):
     monkeypatch.setattr(suppression, "_MOST_SOFT_PAIRS", 10)
-    assert_equals_reference(*scene(0, rotated=False), method="soft")
+    assert_equals_reference(*scene(0, rotated), method="soft", overlap=overlap)
 
 
 def test_a_pile_of_equal_boxes_takes_no_memory_for_its_pairs():
