@@ -82,7 +82,7 @@ def goal_table(groups: list[str], options: argparse.Namespace) -> None:
             label, other = (
                 ("Ultralytics' export with NMS", options.zoo / PEER) if group == "export" else (AS_FOUND, path)
             )
-            model = nms_onnx.append(path, head=HEADS.get(name), verify=False).model
+            model = nms_onnx.append(path, head=HEADS.get(name), trim_padding=False, verify=False).model  # same pixels
             theirs, ours = timed({"other": other, "ours": model}, options)
             print(
                 f"| {name} | {label} | {theirs.median_ms:.2f} | {ours.median_ms:.2f} | **{ours.ratio:.2f}x** |",
