@@ -10,9 +10,10 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.heads.recognition import Finding
 from nms_onnx.host.probe import Probe
 from nms_onnx.media.sources import Source
-from nms_onnx.preprocessing.forms import Scaling, as_flags
+from nms_onnx.preprocessing.forms import Scaling, as_flags, other_order
 from nms_onnx.preprocessing.mirror import MirrorTest, Support, clearly_stronger
 from nms_onnx.preprocessing.plausible import Candidate, Inspector
+from nms_onnx.preprocessing.stem import Prologue
 from nms_onnx.spec.head import Head, Preprocessing
 from nms_onnx.spec.options import flag
 from nms_onnx.spec.record import NetworkInput
@@ -47,8 +48,14 @@ def choose_preprocessing(probe: Probe, finding: Finding, settings: Settings, pho
     if not finding.preprocessings and not given and settings.input != "image":
         return Choice(None)
     forms = [_completed(form, fixed, finding.head, probe.network) for form in finding.preprocessings or [None]]
-    if finding.preprocessing_given or fixed.keys() & {"mean", "std"}:
-        return Choice(_likeliest_with(forms, finding.preprocessings), sources)
+    if finding.preprocessing_given or not finding.preprocessings:
+        return Choice(forms[0], sources)
+    if fixed.keys() & {"mean", "std"}:
+        prologue = Inspector(probe).prologue
+        form = _likeliest_with(forms, finding.preprocessings, prologue)
+        if prologue and prologue.swaps and "channels" not in given:
+            return Choice(replace(form, channels=other_order(form.channels)), sources | {"channels": "the file"})
+        return Choice(form, sources)
     try:
         candidate = _from_evidence(probe, finding, forms, photos, keeps_channels="channels" in given)
     except _Undecided:
@@ -85,10 +92,13 @@ def _completed(
     return result
 
 
-def _likeliest_with(forms: list[Preprocessing], known: Sequence[Preprocessing]) -> Preprocessing:
-    """The user's scaling, with the channel order and fit of the known form that has that scaling, if one does."""
-    for form, original in zip(forms, known, strict=False):
-        if Scaling.of(form).is_near(Scaling.of(original)):
+def _likeliest_with(
+    forms: list[Preprocessing], known: Sequence[Preprocessing], prologue: Prologue | None
+) -> Preprocessing:
+    """A settled scaling, with the channel order and fit of the known form that the network then gets, if any."""
+    for form, original in zip(forms, known, strict=True):
+        got = prologue.after(Scaling.of(form)) if prologue else Scaling.of(form)
+        if got.is_near(Scaling.of(original)):
             return form
     return forms[0]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.spec.head import Preprocessing
+from nms_onnx.spec.head import Channels, Preprocessing
 
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # red, green, blue
 
@@ -37,6 +37,10 @@ SIGNED = Scaling(np.full(1, 127.5), np.full(1, 127.5))
 def usual_scalings(channels: str) -> list[Scaling]:
     order = -1 if channels == "bgr" else 1
     return [UNIT, UNSCALED, SIGNED, Scaling(np.array(_IMAGENET_MEAN[::order]), np.array(_IMAGENET_STD[::order]))]
+
+
+def other_order(channels: Channels) -> Channels:
+    return "rgb" if channels == "bgr" else "bgr"
 
 
 def rescaled(form: Preprocessing, scaling: Scaling) -> Preprocessing:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.host.probe import Probe
-from nms_onnx.preprocessing.forms import Scaling, rescaled, usual_scalings
+from nms_onnx.preprocessing.forms import Scaling, other_order, rescaled, usual_scalings
 from nms_onnx.preprocessing.stem import Prologue, Stem
 from nms_onnx.spec.head import Preprocessing
 
@@ -29,10 +29,10 @@ class Candidate(NamedTuple):
 class Inspector:
     def __init__(self, probe: Probe) -> None:
         self._stem: Stem | None = None
-        self._prologue: Prologue | None = None
+        self.prologue: Prologue | None = None
         with suppress(InputError):  # a network with no first convolution gives no evidence
             self._stem = Stem(probe)
-            self._prologue = self._stem.prologue()
+            self.prologue = self._stem.prologue()
         self._channels = probe.network.channels
 
     def objection(self, scaling: Scaling) -> str | None:
@@ -54,7 +54,7 @@ class Inspector:
 
         The text is None where the first candidate can be trusted, and otherwise says why it cannot.
         """
-        prologue = self._prologue
+        prologue = self.prologue
         if prologue is not None and (prologue.scales or prologue.swaps):
             return self._behind(prologue, known, keeps_channels)
         allowed = [form for form in known if self.allows(Scaling.of(form))]
@@ -97,9 +97,7 @@ def _undone(form: Preprocessing, prologue: Prologue, keeps_channels: bool) -> Pr
     scaling = prologue.before(Scaling.of(form))
     if scaling.std.max() < 0.999 or scaling.std.max() > 1e6 or np.abs(scaling.mean).max() > 1e6:
         return None
-    channels = form.channels
-    if prologue.swaps and not keeps_channels:
-        channels = "rgb" if channels == "bgr" else "bgr"
+    channels = other_order(form.channels) if prologue.swaps and not keeps_channels else form.channels
     usual = [each for each in (Scaling.of(form), *usual_scalings(channels)) if each.is_near(scaling)]
     return rescaled(replace(form, channels=channels), usual[0] if usual else scaling)
 

@@ -1,5 +1,6 @@
 """Class names, from a model's metadata or a user's file, and options that refer to classes by name."""
 
+import csv
 import difflib
 import os
 from collections import Counter
@@ -52,11 +53,15 @@ class NumberedNames(NamedTuple):
     def required_for(self, count: int, background: str = "none") -> Names:
         names = self.for_classes(count, background)
         if names is None:
-            raise InputError(f"--names gives {self}, but the model has {count} classes. Give one name for each.")
+            raise InputError(
+                f"--names gives {self}, but the model has {count} classes. Give one for each, one to a line."
+            )
         return names
 
     def __str__(self) -> str:
         first, last, count = min(self.by_number), max(self.by_number), len(self.by_number)
+        if count == 1:
+            return f"only one name, {self.by_number[first][:40]!r}"
         return f"{count} names" + ("" if last == count - 1 else f", numbered from {first} to {last}")
 
 
@@ -78,7 +83,7 @@ def read_numbered_names(source: NamesSource) -> NumberedNames:
         return _numbered(source if isinstance(source, Mapping | Sequence | set) else plain(source))
     except InputError:
         raise
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+    except (ValueError, csv.Error, yaml.YAMLError, RecursionError) as error:
         raise InputError(
             f"cannot read class names from {label}: {' '.join(str(error).split())}. "
             "Give one name to a line, a JSON list, or a data.yaml with `names`."

@@ -1,11 +1,13 @@
 """Class names as people keep them in files, read into (number, name) pairs. Errors are ValueError."""
 
 import ast
+import csv
 import json
 import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import yaml
@@ -15,13 +17,16 @@ from nms_onnx.base import limits
 Pairs = list[tuple[int, str]]
 
 _COMMENT = re.compile(r"(#|//)(\s|#|[^\W\d])")
-_HEADING = re.compile(
-    r"(class_?)?(names|labels|classes)\s*[:=]|\W*(id|index|idx|class_?id)\W+\w*(name|label|class)\W*", re.I
-)
+_LIST_KEYS = ("names", "id2label", "label2id", "categories", "classes", "labels", "class_names")
+_HEADING = re.compile(r"(class_?)?(names|labels|classes)\s*[:=]", re.I)
+_NUMBER_TITLE = re.compile(r"((class|category|label)[ _]?)?(id|index|idx|number|no|#)|class", re.I)
+_NAME_TITLE = re.compile(r"((class|category|label|display)[ _]?)?name|label|class|category", re.I)
 _NUMBER_FIRST = re.compile(
-    r"""["']?(?P<number>\d{1,9})["']?(?P<gap>\s*[:,;=)|\t]\s*|\.(?!\d)\s*|\s+-\s+|\s+)(?P<name>\S.*)"""
+    r"""(?i:class ?(?=\d+ ?:)|[\["'(])?(?P<number>\d{1,9})(\.0(?=[,;\t]))?["']?"""
+    r"(?P<gap>\s*[-=]>\s*|\s*[:,;=)\]|\t：，、]\s*|\.(?!\d)\s*|\s+[-–—]\s+|\s+)(?P<name>\S.*)"
 )
-_NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<gap>\s?[:,;=\t]\s*|\s)(?P<number>\d{1,9}),?")
+_NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<gap>\s?[:,;=\t：]\s*|\s[-–—]\s|\s)(?P<number>\d{1,9}),?")
+_DECORATION = re.compile(r"\s+# .*|[,;\t]\s*#[0-9a-fA-F]{6}$")  # a comment, or a colour to draw the class in
 _LONGEST_NUMBERED_LINE = 500
 
 
@@ -29,7 +34,7 @@ def parse_file(text: str, suffix: str) -> Any:
     """A list, or a mapping that `as_pairs` reads."""
     if suffix == ".json":
         return json.loads(text)
-    if suffix in (".yaml", ".yml") or re.match(r"\s*(path|train|nc):\s", text):
+    if suffix in (".yaml", ".yml") or re.search(r"^(path|train): |^nc: \d+\s*$", text, re.M):
         entries = len(re.findall(r"^[ \t]*(?:- |\d+ ?:)", text, re.M)) or text.count(",") + 1
         limits.enforce("the number of class names", entries, limits.MAX_CLASSES)  # the parser is slow
         return yaml.load(text, yaml.BaseLoader)  # every value stays text: `no` is a name, not False
@@ -42,7 +47,7 @@ def parse_file(text: str, suffix: str) -> Any:
     if literal and re.search("[\"':,]", literal[1]):
         limits.enforce("the number of class names", literal[1].count(",") + 1, limits.MAX_CLASSES + 1)
         return parse_literal(literal[1])
-    return _lines(lines[1:] if lines and _HEADING.fullmatch(lines[0]) else lines)
+    return _table(lines) or _lines(lines[1:] if lines and _HEADING.fullmatch(lines[0]) else lines)
 
 
 def parse_literal(text: str) -> Any:
@@ -58,11 +63,11 @@ def parse_literal(text: str) -> Any:
 
 def as_pairs(value: Any) -> Pairs:
     if isinstance(value, Mapping):
-        inner = [item for key, item in value.items() if str(key).lower() in ("names", "id2label", "categories")]
+        inner = [item for key, item in value.items() if str(key).lower() in _LIST_KEYS]
         value = next((item for item in inner if isinstance(item, list | tuple | Mapping)), value)
     if isinstance(value, Mapping):
         pairs = list(value.items())
-        if not all(_is_number(key) for key, _ in pairs):
+        if _has_names_first(value):
             pairs = [(number, name) for name, number in pairs]
     elif isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value):
         pairs = [(item.get("id"), item.get("name")) for item in value]
@@ -73,13 +78,39 @@ def as_pairs(value: Any) -> Pairs:
     return [(int(number), str(name).encode().decode()) for number, name in pairs]  # encoding refuses lone surrogates
 
 
+def _has_names_first(mapping: Mapping[Any, Any]) -> bool:
+    """Names can be numbers too, as in {"30": 0, "50": 1}. Then the side that counts from 0 holds the classes."""
+    if not all(map(_is_number, mapping)):
+        return True
+    counting = {str(number) for number in range(len(mapping))}
+    are_integers = all(isinstance(value, int) for value in mapping.values())
+    return are_integers and set(map(str, mapping.values())) == counting != set(map(str, mapping))
+
+
 def _is_number(value: Any) -> bool:
     return not isinstance(value, bool) and re.fullmatch(r"\s*[0-9]{1,9}\s*", str(value)) is not None
 
 
+def _table(lines: list[str]) -> list[dict[str, str]] | None:
+    """A spreadsheet whose first row titles a column of numbers and one of names, in any order and among others."""
+    for delimiter in ",;\t" if lines and len(lines[0]) < _LONGEST_NUMBERED_LINE else "":
+        titles = [title.strip("\"' ") for title in lines[0].split(delimiter)]
+        numbers = [column for column, title in enumerate(titles) if _NUMBER_TITLE.fullmatch(title)]
+        names = [column for column, title in enumerate(titles) if _NAME_TITLE.fullmatch(title)]
+        for number, name in product(numbers, names):
+            if number != name:
+                rows = [row for row in csv.reader(lines[1:], delimiter=delimiter, skipinitialspace=True) if any(row)]
+                if any(len(row) <= max(number, name) for row in rows):
+                    raise ValueError(f"not every row has a {titles[number]!r} and a {titles[name]!r}")
+                if all(_is_number(row[number].removesuffix(".0")) for row in rows):
+                    return [{"id": row[number].removesuffix(".0"), "name": row[name].strip()} for row in rows]
+    return None
+
+
 def _lines(lines: list[str]) -> list[Any]:
     limits.enforce("the number of class names", len(lines), limits.MAX_CLASSES)
-    if all(line.startswith("- ") for line in lines):
+    lines = [_DECORATION.sub("", line) if len(line) < _LONGEST_NUMBERED_LINE else line for line in lines]
+    if all(line.startswith(("- ", "* ")) for line in lines):
         lines = [line[2:].strip() for line in lines]
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = [match for line in lines if len(line) < _LONGEST_NUMBERED_LINE and (match := pattern.fullmatch(line))]
@@ -100,6 +131,8 @@ def _is_numbering(matches: list[re.Match[str]], at_start: bool) -> bool:
         return True
     if len(set(_names(matches))) < len(matches):
         return False
+    if len(numbers) > 1 and numbers == list(range(1, len(numbers) + 1)):
+        return True
     if numbers[0] <= 1 and numbers[-1] < 2 * len(numbers) + 2 and (at_start or numbers[0] == 0):
         return True
     if at_start and len(matches) > 1:
