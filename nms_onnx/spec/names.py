@@ -53,15 +53,13 @@ class NumberedNames(NamedTuple):
     def required_for(self, count: int, background: str = "none") -> Names:
         names = self.for_classes(count, background)
         if names is None:
-            raise InputError(
-                f"--names gives {self}, but the model has {count} classes. Give one for each, one to a line."
-            )
+            raise InputError(f"--names gives {self}, but the model has {count} classes. Give one name for each.")
         return names
 
     def __str__(self) -> str:
         first, last, count = min(self.by_number), max(self.by_number), len(self.by_number)
         if count == 1:
-            return f"only one name, {self.by_number[first][:40]!r}"
+            return f"only the name {self.by_number[first][:40]!r}"
         return f"{count} names" + ("" if last == count - 1 else f", numbered from {first} to {last}")
 
 

@@ -23,9 +23,9 @@ _NUMBER_TITLE = re.compile(r"((class|category|label)[ _]?)?(id|index|idx|number|
 _NAME_TITLE = re.compile(r"((class|category|label|display)[ _]?)?name|label|class|category", re.I)
 _NUMBER_FIRST = re.compile(
     r"""(?i:class ?(?=\d+ ?:)|[\["'(])?(?P<number>\d{1,9})(\.0(?=[,;\t]))?["']?"""
-    r"(?P<gap>\s*[-=]>\s*|\s*[:,;=)\]|\t：，、]\s*|\.(?!\d)\s*|\s+[-–—]\s+|\s+)(?P<name>\S.*)"
+    r"(?P<gap>\s*[-=]>\s*|\s*[:,;=)\]|\t\uff1a\uff0c\u3001]\s*|\.(?!\d)\s*|\s+[-\u2013\u2014]\s+|\s+)(?P<name>\S.*)"
 )
-_NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<gap>\s?[:,;=\t：]\s*|\s[-–—]\s|\s)(?P<number>\d{1,9}),?")
+_NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<gap>\s?[:,;=\t\uff1a]\s*|\s[-\u2013\u2014]\s|\s)(?P<number>\d{1,9}),?")
 _DECORATION = re.compile(r"\s+# .*|[,;\t]\s*#[0-9a-fA-F]{6}$")  # a comment, or a colour to draw the class in
 _LONGEST_NUMBERED_LINE = 500
 
@@ -42,10 +42,12 @@ def parse_file(text: str, suffix: str) -> Any:
     if not all(map(_COMMENT.match, lines)):
         lines = [line for line in lines if not _COMMENT.match(line)]
     if lines and re.match(r"item\s*:?\s*(\{|$)", lines[0]) and "{" in text:
+        limits.enforce("the number of class names", len(re.findall(r"\bitem\s*:?\s*\{", text)), limits.MAX_CLASSES)
         return _label_map("\n".join(lines))
     literal = re.fullmatch(r"(?:\w+\s*[:=]\s*)?([\[{(].*[\]})])[;,]?", "\n".join(lines), re.S)
     if literal and re.search("[\"':,]", literal[1]):
-        limits.enforce("the number of class names", literal[1].count(",") + 1, limits.MAX_CLASSES + 1)
+        entries = literal[1][:-1].rstrip(", \n").count(",") + 1
+        limits.enforce("the number of class names", entries, limits.MAX_CLASSES)
         return parse_literal(literal[1])
     return _table(lines) or _lines(lines[1:] if lines and _HEADING.fullmatch(lines[0]) else lines)
 

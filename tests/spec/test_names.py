@@ -30,6 +30,16 @@ CHILDREN = [{"id": i, "name": name, "supercategory": "things"} for i, name in en
         ("a.csv", 'id,name\n0,person\n1,"traffic light"\n2,no\n3,007\n'),
         ("a.txt", "0 : person\n1 : traffic light\n2 : no\n3 : 007\n"),
         ("a.tsv", "10\tperson\n20\ttraffic light\n30\tno\n40\t007\n"),
+        ("a.csv", "Class Name;Colour;Class ID\ntraffic light;red;1\n;;\nperson;;0\nno;;2\n007;;3\n"),
+        ("a.csv", "class,name\n0.0,person\n1.0,traffic light\n2.0,no\n3.0,007\n"),
+        ("a.txt", "0,person,#ff0000\n1,traffic light,#00ff00\n2,no,#0000FF\n3,007,#000000\n"),
+        ("a.txt", "[0] person\n[1] traffic light  # new\n[2] no\n[3] 007\n"),
+        ("a.txt", "class 0: person\nclass 1: traffic light\nclass 2: no\nclass 3: 007\n"),
+        ("a.txt", "0 -> person\n1 => traffic light\n2 \u2013 no\n3\uff1a007\n"),
+        ("a.txt", "traffic light 2\nperson 1\nno 3\n007 4\n"),
+        ("a.txt", "person - 0\ntraffic light - 1\nno - 2\n007 - 3\n"),
+        ("a.txt", "names:\n- person\n- traffic light\n- no\n- 007\nnc: 4\n"),
+        ("a.json", '{"classes": ["person", "traffic light", "no", "007"]}'),
         ("a.txt", "person,0\ntraffic light,1\nno,2\n007,3\n"),
         ("a.txt", "'person',\n'traffic light',\n'no',\n'007'\n"),
         ("a.txt", '"person"\n"traffic light"\n"no"\n"007"\n'),
@@ -71,6 +81,11 @@ def test_names_files_as_people_save_them(tmp_path, file, text):
 def test_numbers_that_are_part_of_the_names_stay(tmp_path, names):
     (tmp_path / "a.txt").write_text("\n".join(names))
     assert read_names(tmp_path / "a.txt") == names
+
+
+def test_names_that_are_numbers_may_come_first():
+    assert read_numbered_names({"50": 1, "30": 0, "120": 2}).for_classes(3) == ("30", "50", "120")
+    assert read_numbered_names({"0": 30, "1": 50}).for_classes(2) == ("30", "50")
 
 
 def test_numbers_with_gaps_follow_the_models_class_count():
