@@ -25,6 +25,7 @@ _LEAST_SCORE = 0.1
 _MOST_CANDIDATES = 200
 _MOST_OBJECTS = 5
 _SAME_OBJECT, _NEAR = 0.5, 0.3  # IoU
+_FULL_OF_OBJECTS = 0.8  # a strength that junk seldom reaches on most photos
 _BLANK = 16  # grey levels
 _AT_THE_EDGE = 0.015  # of the box's side
 
@@ -42,10 +43,14 @@ class Support(NamedTuple):
 
 
 def clearly_stronger(one: Support, other: Support) -> bool:
-    """Twice as strong, or a tenth stronger on photo after photo."""
-    ours, theirs = one.strength.mean(), other.strength.mean()
-    ahead = ours > 2 * theirs + 0.1 or _leads(one.strength, other.strength, 0.1 * theirs + 0.03)
-    return one.finds_objects and ahead
+    """On photos with nothing in them, a wrong scaling can find more junk than the right one. That must not count."""
+    ours, theirs = one.strength, other.strength
+    if len(ours) < 2 or not one.finds_objects:
+        return False
+    if np.median(ours) > _FULL_OF_OBJECTS:
+        return bool(ours.mean() > 2 * theirs.mean()) or _leads(ours, theirs, 0.1 * theirs.mean() + 0.03)
+    is_blind = (ours > 0.5).sum() >= 2 and theirs.sum() < 0.05 * ours.sum()
+    return bool(is_blind) or _leads(ours, theirs, 0.15 * theirs.mean() + 0.1, errors=2 + 8 / (len(ours) - 1))
 
 
 def clearly_better(one: Support, other: Support) -> bool:
@@ -58,10 +63,10 @@ def clearly_better(one: Support, other: Support) -> bool:
     return ahead(one, other) and not ahead(other, one)
 
 
-def _leads(ours: np.ndarray, theirs: np.ndarray, margin: float) -> bool:
-    """By `margin` on average, and by more than two standard errors."""
+def _leads(ours: np.ndarray, theirs: np.ndarray, margin: float, errors: float = 2) -> bool:
+    """By `margin` on average, and by more than so many standard `errors`."""
     gaps = (ours - theirs)[np.isfinite(ours - theirs)]
-    return len(gaps) >= 3 and bool(gaps.mean() > max(margin, 2 * gaps.std(ddof=1) / len(gaps) ** 0.5))
+    return len(gaps) >= 3 and bool(gaps.mean() > max(margin, errors * gaps.std(ddof=1) / len(gaps) ** 0.5))
 
 
 class MirrorTest:

@@ -12,8 +12,9 @@ from nms_onnx.preprocessing.forms import Scaling, other_order, rescaled, usual_s
 from nms_onnx.preprocessing.stem import Prologue, Stem
 from nms_onnx.spec.head import Preprocessing
 
-# Training sizes a convolution's biases to its signal. On 30 trained detectors, the bias was 0.16 to 3.3 spreads with
-# the right scaling, below 0.03 with pixels that should have been scaled, and above 20 with pixels that should not.
+# Training sizes a convolution's biases to its signal. In the trained detectors of docs/heads.md, the bias was 0.16
+# to 3.3 spreads with the right scaling, below 0.03 with pixels that should have been scaled, and above 20 with pixels
+# that should not.
 _LEAST_BIAS, _MOST_BIAS = 0.05, 12.0
 _NO_BIAS = 1e-4  # an untrained or bias-free convolution, which shows nothing
 # Their spread was 0.17 to 17 with the right scaling, and above 15 or below 0.03 with those wrong ones.

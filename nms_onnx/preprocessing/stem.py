@@ -76,10 +76,16 @@ class Stem:
 
     def prologue(self) -> Prologue | None:
         """None where the graph does more than scale, shift and reverse the channels."""
+        # Integers and float16 round small steps away, while a graph that takes 0..1 may clip large ones.
+        return self._prologue(top=240) or self._prologue(top=1)
+
+    def _prologue(self, top: float) -> Prologue | None:
         count = self._probe.network.channels
-        nothing, *units, mixed = map(self._reads, [np.zeros(count), *np.eye(count), np.arange(count) + 0.5])
-        matrix = np.array(units) - nothing  # [input channel, read channel]
-        if len(nothing) % count or not np.allclose((np.arange(count) + 0.5) @ matrix + nothing, mixed, 0.01, 1e-4):
+        colour = top * (np.arange(count) + 1) / (count + 1)
+        nothing, *units, mixed = map(self._reads, [np.zeros(count), *(top * np.eye(count)), colour])
+        matrix = (np.array(units) - nothing) / top  # [input channel, read channel]
+        tolerance = 0.005 * top * np.abs(matrix).max()
+        if len(nothing) % count or not np.allclose(colour @ matrix + nothing, mixed, rtol=0, atol=tolerance):
             return None
         for swaps in (False, True):
             block = matrix[::-1, :count] if swaps else matrix[:, :count]  # space-to-depth repeats the channels

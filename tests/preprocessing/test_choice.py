@@ -10,8 +10,10 @@ import nms_onnx
 from nms_onnx import Detector, InputError
 from nms_onnx.demo.run import bundled_model
 from nms_onnx.demo.scenes import make_scene
+from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
 
+FLOAT16 = onnx.TensorProto.FLOAT16
 IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 RANGES = {"unscaled": ((0,), (1,)), "signed": ((127.5,), (127.5,)), "imagenet": IMAGENET}
 
@@ -57,6 +59,14 @@ def test_scaling_at_the_start_of_the_graph_is_not_repeated(name):
     assert (choice.sources["std"], choice.sources["fit"]) == ("the file", "the family")
 
 
+def test_a_scaling_in_float16_is_read_as_well():
+    mean, std = (np.float16(values).reshape(1, 3, 1, 1) for values in IMAGENET)
+    model = with_prologue(onnx.load(bundled_model()), lambda x: ((x.cast(FLOAT16) - mean) / std).cast(FLOAT))
+    head = {"base": "yolov8", "other_preprocessing": [{"mean": IMAGENET[0], "std": IMAGENET[1]}]}
+    choice = chosen(model, head=head)
+    assert (choice.preprocessing.mean, choice.preprocessing.std, choice.sources["std"]) == ((0,), (1,), "the file")
+
+
 def test_such_a_model_finds_the_plain_ones_detections():
     swapped = with_prologue(behind_nodes(*RANGES["unscaled"]), lambda pixels: pixels.take([2, 1, 0], 1))
     results = [nms_onnx.append(model, input="image", verify=False) for model in (swapped, bundled_model())]
@@ -64,6 +74,18 @@ def test_such_a_model_finds_the_plain_ones_detections():
     ours, theirs = (Detector(result)(make_scene(0).image) for result in results)
     assert len(ours) == len(theirs) > 5
     np.testing.assert_allclose(ours.boxes, theirs.boxes, atol=0.05)
+
+
+@pytest.mark.parametrize(("swaps", "channels"), [(False, "rgb"), (True, "bgr")])
+def test_the_graph_shows_the_channel_order_where_the_scaling_is_settled(swaps, channels):
+    """Of the family's two forms, only the second has the scaling that the graph applies."""
+    head = {"base": "yolov8", "preprocessing": {"channels": "bgr", "std": [1]}}
+    head["other_preprocessing"] = [{"channels": "rgb", "std": [255]}]
+    order = [2, 1, 0] if swaps else [0, 1, 2]
+    model = with_prologue(onnx.load(bundled_model()), lambda pixels: pixels.cast(FLOAT).take(order, 1) / 255.0)
+    assert chosen(model, head=head, mean=0, std=1).preprocessing.channels == channels
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    assert chosen(model, head=head).preprocessing.channels == channels
 
 
 def test_weights_that_contradict_the_family_are_refused_with_the_flags_to_try(scenes):
