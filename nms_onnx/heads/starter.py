@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 import tomli_w
+from msgspec.structs import replace
 
 from nms_onnx.heads.files import FORMAT, HeadSource
 from nms_onnx.heads.matching import Finding, Matcher
@@ -13,11 +14,18 @@ from nms_onnx.heads.trace import trace
 from nms_onnx.host.probe import Probe
 from nms_onnx.spec.head import Head
 
+_NO_PREPROCESSING = "Add a [preprocessing] table to run the model on photos."
 
-def starter_head(probe: Probe, source: HeadSource | None, anchors: Any) -> tuple[str, str]:
-    """The file's text, and a sentence on how far it can be trusted."""
+
+def starter_head(
+    probe: Probe, source: HeadSource | None, anchors: Any, known: Finding | None = None
+) -> tuple[str, str]:
+    """The file's text, and a sentence on how far it can be trusted. A finished model's head is `known` already."""
+    if known and not known.form.family_known:
+        status = "It describes the model's boxes and scores."
+        return _text(probe, replace(known.head, preprocessing=None), [status, _NO_PREPROCESSING], {}), status
     try:
-        finding = recognise(probe, source, anchors)
+        finding = known or recognise(probe, source, anchors)
         status = f"It describes the model as {finding.head.name}."
     except UnknownHead as unknown:
         if not unknown.fitting:
@@ -37,7 +45,7 @@ def _proposed(probe: Probe) -> tuple[str, str]:
         status += ", above all boxes.coding and the grid's offset and anchors, which the model does not show."
     else:
         status += "."
-    return _text(probe, head, [status, "Add a [preprocessing] table to run the model on photos."], {}), status
+    return _text(probe, head, [status, _NO_PREPROCESSING], {}), status
 
 
 def _open_choices(finding: Finding) -> dict[str, Any]:
@@ -59,4 +67,5 @@ def _text(probe: Probe, head: Head, comments: list[str], more: dict[str, Any]) -
     for name in probe.outputs:
         comments.append(f"  {name!a} {list(probe.shape(name))}{'' if name in used else ', left out below'}")
     heading = "".join(f"# {line.encode('unicode_escape').decode()}\n" for line in comments)
-    return f"{heading}\n{tomli_w.dumps({'format': FORMAT, **more, **msgspec.to_builtins(head)})}"
+    keys = {key: value for key, value in msgspec.to_builtins(head).items() if value != {}}
+    return f"{heading}\n{tomli_w.dumps({'format': FORMAT, **more, **keys})}"
