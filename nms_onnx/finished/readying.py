@@ -7,13 +7,14 @@ from nms_onnx.finished.cut import left_out_note
 from nms_onnx.finished.probing.flow import NMS, RESHAPES, Flow, holds_nms
 from nms_onnx.host.inputs import declared_shape, required_inputs
 from nms_onnx.host.loading import Host
+from nms_onnx.ir.builder import END
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes.repair import COARSE
 from nms_onnx.spec.settings import Settings
 
 
 def readied(host: Host, notes: list[str]) -> Host:
-    for change in (_without_later_layers, _with_fixed_thresholds, _with_unrounded_scores):
+    for change in (_without_later_layers, _with_fixed_thresholds, _with_unrounded_scores, _safe_when_empty):
         host = change(host, notes)
     return host
 
@@ -71,6 +72,24 @@ def _with_unrounded_scores(host: Host, notes: list[str]) -> Host:
         if node.op_type == "DequantizeLinear" and node.input[0] in unrounded:
             editor.replace(node.output[0], editor.tensor(unrounded[node.input[0]]))
     notes.append(f"quantisation had rounded its last values to steps of up to {step:.3g}; they now stay in float")
+    return host.with_proto(editor.finish())
+
+
+def _safe_when_empty(host: Host, notes: list[str]) -> Host:
+    """torchvision reshapes its proposals to [N,-1], which stops the runtime on a frame that gives none."""
+    flow = Flow(host.proto)
+    if not flow.has_two_stages:
+        return host
+    editor = Editor(host.proto)
+    proposed = flow.downstream(name for node in flow.nodes if holds_nms(node) for name in node.output) - flow.chosen
+    for node in flow.tail:
+        if node.op_type == "Reshape" and proposed.issuperset(node.input):
+            values, shape = (editor.tensor(name) for name in node.input)
+            row = values.apply("Shape").slice(1, END, 0).apply("ReduceProd")
+            stated = shape.slice(1, END, 0).apply("Abs").apply("ReduceProd")
+            missing = row // editor.g.where(stated.equals(0), 1, stated)
+            is_lost = shape.equals(-1) & shape.slice(0, 1, 0).equals(0)
+            editor.set_input(editor.made_by[node.output[0]], 1, editor.g.where(is_lost, missing, shape))
     return host.with_proto(editor.finish())
 
 

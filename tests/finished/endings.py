@@ -129,10 +129,11 @@ def decoded_after_a_shortlist():
     return end.model(dets=rows.take(order).unsqueeze(0), labels=labels.take(order).unsqueeze(0))
 
 
-def tensorflow(in_loop=False):
+def tensorflow(in_loop=False, order="yx", fractions=True):
     """Fractions with y first, classes from 1, the best 12 in three outputs. In a Loop, as tf.map_fn puts it."""
     end = Ending()
-    corners = end.boxes.take([1, 0, 3, 2], 2) / np.array([SIZE[1], SIZE[0]] * 2, np.float32)
+    corners = end.boxes / np.float32(SIZE * 2) if fractions else end.boxes
+    corners = corners.take([1, 0, 3, 2], 2) if order == "yx" else corners
     scores = end.scores.transpose(0, 2, 1)
     if in_loop:
         scores = scores**0.5  # so that none can be planted
@@ -188,13 +189,14 @@ def by_level():
     )
 
 
-def two_stages():
+def two_stages(least_proposal=None):
     """A first NMS proposes boxes, a layer scores them, a second NMS keeps 20, and another layer follows."""
     end = Ending()
-    proposed = end.nms(end.boxes, end.scores.max(2).transpose(0, 2, 1), 40, 0.7).take(2, 1)
+    proposed = end.nms(end.boxes, end.scores.max(2).transpose(0, 2, 1), 40, 0.7, least_proposal).take(2, 1)
     boxes, features = end.boxes.take(proposed, 1), end.scores.take(0).take(proposed)
     weights = np.random.default_rng(0).normal(0, 4, (CLASSES, CLASSES + 1)).astype(np.float32)
-    scores = (features @ weights).apply("Softmax", axis=1).slice(1, 100, 1).transpose(1, 0).unsqueeze(0)
+    logits = (features @ weights).apply("Reshape", end.g.vector(proposed.dim(0), -1))
+    scores = logits.apply("Softmax", axis=1).slice(1, 100, 1).transpose(1, 0).unsqueeze(0)
     kept = end.nms(boxes, scores, 100, 0.5, 0.2)
     best, order = end.g.op_outputs("TopK", 2, scores.apply("GatherND", kept), end.g.smaller(20, kept.dim(0)))
     kept = kept.take(order)
