@@ -17,6 +17,12 @@ _OPTION = re.compile(
     r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|(?<![^\s(])--(?P<negated>no-)?(?P<name>[a-z][a-z0-9-]*)(?![\w/]|\.\w)"""
     rf"(?: (?P<value>(?:{_VALUES}|{_PRESET}|-?\d[\w.,]*\w|\d)(?![\w-])))?"
 )
+_SWITCHES = {"agnostic", "force", "multi_label", "runtime_thresholds", "trim_padding"}
+# As bare words these would read as part of the sentence: "give photos with images".
+_NOUNS = {
+    *("anchors", "batch", "candidates", "data", "draw", "frame", "head", "images", "int8", "labels", "masks"),
+    *("name", "names", "provider", "rounds", "shape", "size", "split", "tile"),
+}
 _keeps_flags = False
 
 
@@ -41,8 +47,10 @@ def _as_keyword(match: re.Match[str]) -> str:
     keyword, value = match["name"].replace("-", "_"), match["value"]
     if match["negated"]:
         return f"{keyword}=False {value or ''}".rstrip()
+    if keyword in _SWITCHES:
+        return f"{keyword}=True {value or ''}".rstrip()
     if value is None:
-        return "force=True" if keyword == "force" else keyword
+        return f"`{keyword}`" if keyword in _NOUNS else keyword
     return f"{keyword}={value}" if re.fullmatch(r"-?[\d.]+", value) else f'{keyword}="{value}"'
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nms_onnx.cli import terminal
-from nms_onnx.cli.running import Providers, allow_large_photos
+from nms_onnx.cli.running import Providers, allow_large_photos, note_passed_over
 
 if TYPE_CHECKING:
     from nms_onnx.measure.speed import Speed
@@ -27,6 +27,7 @@ def bench(
 
     allow_large_photos()
     timings = speed.bench(models, images, threads=threads, batch=batch, runs=runs, size=size, providers=provider)
+    note_passed_over(images)
     if json:
         terminal.print_json(timings)
         return

@@ -10,6 +10,7 @@ import nms_onnx
 from nms_onnx.base.errors import FallbackWarning
 from nms_onnx.cli import terminal
 from nms_onnx.cli.options import as_keywords, topical, with_options
+from nms_onnx.cli.running import note_passed_over
 from nms_onnx.cli.summary import print_next_step, print_result, print_split, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
 from nms_onnx.spec.options import Topic
@@ -26,7 +27,7 @@ Images = Annotated[
     Path | None, typer.Option(metavar="PHOTOS", help="A folder of your photos, or a video, to check the model on.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that nms-onnx did not write.")]
-NoVerify = Annotated[bool, typer.Option("--no-verify", help="Skip verification.")]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Save it without checking or timing it.")]
 Names = Annotated[
     str | None,
     topical(Topic.OUTPUTS, metavar="FILE", help="Class names: text, JSON, data.yaml or labelmap.pbtxt."),
@@ -70,6 +71,7 @@ def append(
     print_result(result, as_json, speed=None if no_verify else _speed(model, result, images))
     if not as_json:
         print_next_step(result)
+    note_passed_over(images, int8)
 
 
 def _speed(model: Path, result: "Result", images: Path | None) -> "Gain | None":
@@ -98,6 +100,7 @@ def inspect(
         terminal.print_json({"path": write_head, "summary": summary}) if as_json else terminal.say(summary)
     else:
         print_result(nms_onnx.inspect(model, names=names, images=images, **keywords), as_json, detail=True)
+        note_passed_over(images)
 
 
 @with_options(SELECTION_OPTIONS)
@@ -130,6 +133,7 @@ def split(
     """Write a plain network for an NPU's compiler, and a model that finishes its outputs on the CPU."""
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
     print_split(nms_onnx.split(model, output, images=images, force=force, **keywords), as_json)
+    note_passed_over(images)
 
 
 def verify(
@@ -140,6 +144,7 @@ def verify(
     provider: Annotated[list[str] | None, typer.Option(metavar="NAME", help="An ONNX Runtime provider.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check an appended model against the NumPy reference."""
+    """Check that an appended model finds what its original does."""
     report = nms_onnx.verify(original, appended, images=images, runtime=runtime, providers=provider or ())
     terminal.print_json(report) if as_json else terminal.print_facts(verification_facts(report))
+    note_passed_over(images)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,6 +24,15 @@ def allow_large_photos() -> None:
 
     Image.MAX_IMAGE_PIXELS = limits.MAX_PHOTO_PIXELS
     warnings.filterwarnings("ignore", module="PIL")  # about mistyped tags, which do the pixels no harm
+
+
+def note_passed_over(*folders: Path | None) -> None:
+    """Count the files in these that were not taken as photos."""
+    from nms_onnx.media.listing import list_media
+
+    for folder in dict.fromkeys(filter(None, folders)):
+        if note := list_media(folder, expects_labels=True).passed_over:
+            terminal.complain(f"note: {terminal.visible(note)}")
 
 
 def report_skipped(reasons: Sequence[str]) -> None:

@@ -33,9 +33,7 @@ def print_next_step(result: "Result") -> None:
     if result.record.head and result.record.head.preprocessing:
         terminal.print_facts([("Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn")])
         if result.settings.input == "tensor":
-            terminal.print_facts(
-                [("", "with --input image, the model would take camera frames and skip their padding")]
-            )
+            terminal.print_facts([("Tip", "with --input image, the model takes frames as they are and resizes them")])
 
 
 def print_split(split: "Split", as_json: bool) -> None:
@@ -92,13 +90,15 @@ def _pixels(result: "Result") -> Facts:
         yield "Pixels", "not known. For `detect`, give --channels, --mean, --std and --fit"
         return
     if settings.input == "image":
-        yield "Pixels", f"pass {settings.frame_format.upper()} frames as they are; the model prepares them as {steps}"
+        yield "Pixels", f"give it {settings.frame_format.upper()} frames as they are; it prepares them as {steps}"
     else:
-        yield "Pixels", f"your code or Detector must prepare photos as {steps}"
+        yield "Pixels", f"your code must prepare photos as {steps}; `detect` and Detector do"
     by_source = defaultdict(list)
     for key, source in result.preprocessing.sources.items() if result.preprocessing else ():
         by_source[source].append(key)
-    if by_source:
+    if len(by_source) == 1:
+        yield "Pixels", f"these steps come from {next(iter(by_source))}"
+    elif by_source:
         yield "Pixels", "; ".join(f"{', '.join(keys)} from {source}" for source, keys in by_source.items())
 
 
@@ -119,14 +119,14 @@ def _selection(record: "Record") -> str:
         parts.append(f"{method.name} NMS by {overlap} with sigma {settings.sigma:g}")
     else:
         parts.append("no NMS")
-    parts.append(f"at most {settings.max_det}")
+    parts.append(f"at most {settings.max_det} in an image")
     parts += [
         key.replace("_", "-") for key in ("agnostic", "multi_label", "runtime_thresholds") if getattr(settings, key)
     ]
     if settings.tile:
         parts.append(f"tiles of {settings.tile[0]}x{settings.tile[1]} that overlap by {settings.tile_overlap:g}")
     if settings.device.caps_candidates:
-        parts.append(f"{settings.target}: {settings.candidates} candidates, {settings.rounds} rounds")
+        parts.append(f"for {settings.target}: NMS on the best {settings.candidates} boxes in {settings.rounds} rounds")
     return "; ".join(parts)
 
 
@@ -149,10 +149,12 @@ def _checks(result: "Result", speed: "Gain | None") -> Facts:
         yield "Speed", f"{speed.ratio:.2f}x the original's: {times} for {frame}, on one thread of this CPU"
     report = result.verification
     if report is None:
-        yield "Verified", "no"
+        yield "Verified", "no, as you asked"
         return
-    against = "the original and a NumPy reference" if report.compared_with_original else "a NumPy reference"
-    yield "Verified", f"against {against if result.record.head else 'a NumPy reference'}, on {report.inputs}"
+    if report.compared_with_original and result.record.head:
+        yield "Verified", f"it finds what the original does with NMS done in NumPy, on {report.inputs}"
+    else:
+        yield "Verified", f"its NMS keeps what NMS in NumPy does, on {report.inputs}"
     yield from _notes(report)
 
 
@@ -163,9 +165,9 @@ def _evidence(result: "Result") -> Facts:
     if result.pushdown is None:
         yield "Written by", f"nms-onnx {result.record.version}. `nms-onnx append` on it changes these settings"
         return
-    yield "Pushdown", result.pushdown.summary
-    yield from (("Moved", name) for name in result.pushdown.convolutions)
-    yield from (("Stopped at", f"{name}: {reason}") for name, reason in result.pushdown.stops.items())
+    yield "Speed-up", result.pushdown.summary
+    if result.pushdown.convolutions or result.pushdown.stops:
+        yield "Speed-up", "--json lists those layers, and why the ones before them run everywhere"
 
 
 def verification_facts(report: "Verification") -> Facts:
@@ -173,9 +175,9 @@ def verification_facts(report: "Verification") -> Facts:
     if report.lowest_conf is not None:
         lowered = f", as saved and with the threshold lowered to {report.lowest_conf:.2g}"
     yield "Verified", f"{report.runtime} on {report.inputs}{lowered}"
-    counts = f"{report.candidates:,} candidates, {report.suppressed:,} suppressed, {report.detections:,} detections"
-    crowd = f", also on {report.generated_candidates:,} generated ones" if report.generated_candidates else ""
-    yield "Verified", f"{counts}: selection equals the reference's{crowd}"
+    counts = f"{report.candidates:,} boxes over the threshold, {report.suppressed:,} suppressed, {report.detections:,} detections"
+    crowd = f", also on {report.generated_candidates:,} generated boxes" if report.generated_candidates else ""
+    yield "Verified", f"{counts}: the same as NMS in NumPy{crowd}"
     if report.compared_with_original:
         gaps = [f"boxes {report.box_difference:.2g} px", f"scores {report.score_difference:.2g}"]
         gaps += [f"extras {report.extras_difference:.2g}"] if report.extras_difference else []

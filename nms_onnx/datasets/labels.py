@@ -19,15 +19,15 @@ def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike
     if data is not None and images is None and labels is None:
         return yolo.read_yaml(_yaml_in(Path(data)), (split or "val").strip().lower())
     if data is not None or images is None or labels is None:
-        raise InputError("give the labelled photos either as --data data.yaml, or as --images and --labels.")
+        raise InputError("give the labelled photos either as --data, a YOLO data.yaml, or as --images and --labels.")
     if split is not None:
         raise InputError("--split chooses among the photos of --data. Leave it out.")
     folders = [Path(images)] if isinstance(images, str | os.PathLike) else [Path(each) for each in images]
     if Path(labels).is_dir():
         return yolo.read_folders(folders, Path(labels))
     listed = read_labels(labels)
-    pictures = match_photos(listed, find_photos(folders), labels)
     notes = list(listed.notes)
+    pictures = match_photos(listed, find_photos(folders, notes), labels)
     if len(pictures) < len(listed.images):
         notes.append(f"only {len(pictures):,} of the {len(listed.images):,} labelled photos are present.")
     return DataSet(

@@ -38,7 +38,8 @@ def read_folders(images: Sequence[Path], labels: Path) -> DataSet:
         return [labels / folder.relative_to(root) for root in images if folder.is_relative_to(root)] or [labels]
 
     names = dict(enumerate(read_names(labels / "classes.txt"))) if (labels / "classes.txt").is_file() else None
-    return _read(labels, find_photos(images), folders, names, None, [])
+    notes: list[str] = []
+    return _read(labels, find_photos(images, notes), folders, names, None, notes)
 
 
 def _names(file: Path, description: Description) -> Mapping[int, str | None] | None:

@@ -70,7 +70,7 @@ def find_split(file: Path, description: Description, entries: Sequence[str], not
         if led_from.setdefault(found, written) != written:
             raise InputError(f"{entry!r} and another entry of {file} both lead to {found}. Correct their paths.")
         sources += _listed(found, roots, notes) if found.suffix.lower() == ".txt" else [found]
-    return find_photos(sources)
+    return find_photos(sources, notes)
 
 
 def _listed(file: Path, roots: Sequence[Path], notes: list[str]) -> list[Path]:

@@ -23,10 +23,9 @@ _PHOTO_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
     | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+_LABEL_SUFFIXES = frozenset({".json", ".txt", ".xml"})
 # Labels, which are many; and files in which Pillow would find only a preview.
-_OTHER_SUFFIXES = frozenset(
-    {".json", ".txt", ".xml", ".arw", ".cr2", ".dng", ".msk", ".nef", ".ovr", ".pef", ".srw", ".thm"}
-)
+_OTHER_SUFFIXES = _LABEL_SUFFIXES | {".arw", ".cr2", ".dng", ".msk", ".nef", ".ovr", ".pef", ".srw", ".thm"}
 _SIGNED_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "JPEG2000", "PPM")  # known by their first bytes
 
 
@@ -44,10 +43,11 @@ class Listing:
     passed_over: str  # a sentence that counts what was left out; empty if nothing was
 
 
-def list_media(paths: PathLike | Iterable[PathLike]) -> Listing:
+def list_media(paths: PathLike | Iterable[PathLike], expects_labels: bool = False) -> Listing:
     """The files named, and the photos below the folders named or matching a pattern. Hidden entries are left out.
 
-    A folder's videos count only if it has no photos: cameras mix the two, and a video takes far longer.
+    A folder's videos count only if it has no photos: cameras mix the two, and a video takes far longer. Where the
+    caller `expects_labels` beside the photos, those are not reported as passed over.
     """
     given = as_paths(paths)
     taken: dict[str, tuple[Path, _Kind]] = {}
@@ -61,7 +61,8 @@ def list_media(paths: PathLike | Iterable[PathLike]) -> Listing:
         for file, kind in files:
             key = os.path.abspath(file)  # noqa: PTH100  (a link counts as a photo of its own)
             (taken if kind is wanted else left).setdefault(key, (file, kind))
-    note = _counted([entry for key, entry in left.items() if key not in taken])
+    expected = _LABEL_SUFFIXES if expects_labels and taken else ()
+    note = _counted([(file, kind) for key, (file, kind) in left.items() if key not in taken and file.suffix not in expected])
     if not taken:
         where = ", ".join(map(str, given)) or "an empty list"
         sentences = (f"there are no photos in {where}.", note, "Give JPEG, PNG or similar files, or a folder of them.")
@@ -155,7 +156,8 @@ def _kind_in_folder(file: Path) -> _Kind:
 
 def _is_signed_photo(file: Path) -> bool:
     try:
-        Image.open(file, formats=_SIGNED_FORMATS).close()
+        with file.open("rb") as opened:  # Pillow leaves a file that it opened itself open if a read fails
+            Image.open(opened, formats=_SIGNED_FORMATS)
     except Image.DecompressionBombError:
         return True
     except (OSError, ValueError):

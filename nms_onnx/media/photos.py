@@ -20,9 +20,11 @@ Photo = PathLike | Still | Image.Image | np.ndarray
 _ONE_BY_ONE = "`nms-onnx detect` and Detector.video go through them all."
 
 
-def find_photos(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    """The photos that `list_media` finds, where a video will not do."""
-    listing = list_media(paths)
+def find_photos(paths: PathLike | Iterable[PathLike], notes: list[str] | None = None) -> list[Path]:
+    """The photos that `list_media` finds, where a video will not do. What else was there is counted in `notes`."""
+    listing = list_media(paths, expects_labels=True)
+    if notes is not None and listing.passed_over:
+        notes.append(listing.passed_over)
     if listing.videos:
         raise InputError(f"{listing.videos[0]} is a video, and photos are needed here. Give a folder of its frames.")
     return listing.photos

@@ -45,7 +45,7 @@ def test_append_then_verify(capsys, model, photos):
 
 def test_inspect_writes_nothing_and_shows_the_stops(capsys, model, always_push):
     outcome = cli(capsys, "inspect", model)
-    assert "Moved" in outcome.out
+    assert "run only where a score is high enough" in outcome.out
     assert "the dense part needs it too" in outcome.out
     assert list(model.parent.iterdir()) == [model]
 

@@ -76,9 +76,9 @@ def score(data):
     [("labels.json", None), ("data.yaml", "data.yaml"), ("labels/a.txt", "data.yaml"), ("labels/a.txt", "boxes.yaml")],
 )
 def test_damaged_labels_are_scored_or_refused(tmp_path, monkeypatch, victim, description):
-    def only_here(paths):
+    def only_here(paths, notes):
         assert all(path.resolve().is_relative_to(tmp_path.resolve()) for path in paths)
-        return find_photos(paths)
+        return find_photos(paths, notes)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(yolo_layout, "find_photos", only_here)
