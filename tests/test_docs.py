@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import tomllib
+from inspect import Signature, signature
 from pathlib import Path
 
 import numpy as np
@@ -38,9 +39,12 @@ def files(tmp_path_factory):
         scene.image.save(folder / "photos" / f"{seed}.jpg", quality=95)
         labels["images"].append({"id": seed, "file_name": f"{seed}.jpg", "width": 320, "height": 320})
         for (x1, y1, x2, y2), label in zip(scene.boxes.tolist(), scene.classes.tolist(), strict=True):
+            with (folder / "photos" / f"{seed}.txt").open("a") as rows:
+                print(label, (x1 + x2) / 640, (y1 + y2) / 640, (x2 - x1) / 320, (y2 - y1) / 320, file=rows)
             box = {"image_id": seed, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
             labels["annotations"].append(box | {"id": len(labels["annotations"]) + 1})
     (folder / "labels.json").write_text(json.dumps(labels))
+    (folder / "data.yaml").write_text(f"val: photos\nnames: {list(NAMES)}\n")
     write_video(folder / "clip.mp4", [np.asarray(make_scene(seed).image) for seed in range(3)])
     shutil.copy(folder / "photos" / "0.jpg", folder / "photo.jpg")
     return folder
@@ -77,6 +81,16 @@ def test_every_flag_is_documented():
     flags = {option.opts[0] for command in commands for option in command.params if option.opts[0].startswith("-")}
     assert len(flags) > 30
     assert {flag for flag in flags if not re.search(rf"{flag}\b", text)} == set()
+
+
+def test_the_python_signatures_are_true():
+    text = "".join(code for _, code in blocks(ROOT / "docs" / "python.md", "text"))
+    shown = dict(re.findall(r"^(\w+)\((.*?)\)(?: +->|$)", text, re.S | re.M))
+    del shown["detector"]
+    assert len(shown) > 12
+    for name, parameters in shown.items():
+        bare = [each.replace(annotation=each.empty) for each in signature(getattr(nms_onnx, name)).parameters.values()]
+        assert f"({' '.join(parameters.split())})" == str(Signature(bare)).replace("'", '"'), name
 
 
 def test_the_worked_example_is_the_example_file_and_fits():

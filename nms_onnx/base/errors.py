@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 _VALUES = (
     "tensors?|image|packed|flat|cpu|gpu|npu|free|rgba?|bgra?|letterbox|top-left|stretch|greedy|soft|matrix|blend|none|"
-    "iou|ios|diou|openvino|onnxruntime"
+    "iou|ios|diou|openvino|onnxruntime|train|val|valid|validation|test"
 )
 _PRESET = r"(?<=--head )(?!(?:does|cannot|and|or|is|that|too)\b)[\w./-]*\w"
 # Quoted text is a command or a user's own words, and stays as it is. A value is a known word or holds a digit.
@@ -50,7 +50,8 @@ def _as_keyword(match: re.Match[str]) -> str:
     if keyword in _SWITCHES:
         return f"{keyword}=True {value or ''}".rstrip()
     if value is None:
-        return f"`{keyword}`" if keyword in _NOUNS else keyword
+        is_plain = keyword not in _NOUNS or match.string.startswith(" cannot be", match.end())
+        return keyword if is_plain else f"`{keyword}`"
     return f"{keyword}={value}" if re.fullmatch(r"-?[\d.]+", value) else f'{keyword}="{value}"'
 
 

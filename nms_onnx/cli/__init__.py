@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,22 +19,29 @@ from nms_onnx.cli.options import Grouped
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("demo")(demo.demo)
-app.command("inspect", cls=Grouped)(models.inspect)
-app.command("append", cls=Grouped)(models.append)
-app.command("build", cls=Grouped)(models.build)
-app.command("split", cls=Grouped)(models.split)
-app.command("verify")(models.verify)
-app.command("detect")(detect.detect)
-app.command("eval", cls=Grouped)(evaluate.evaluate)
-app.command("tune", cls=Grouped)(tune.tune)
-app.command("bench")(bench.bench)
-app.command("triton")(triton.triton)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "append": models.append,
+    "detect": detect.detect,
+    "eval": evaluate.evaluate,
+    "tune": tune.tune,
+    "bench": bench.bench,
+    "inspect": models.inspect,
+    "verify": models.verify,
+    "build": models.build,
+    "split": models.split,
+    "triton": triton.triton,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name, cls=Grouped)(_command)
 
 
 @app.callback(invoke_without_command=True)
 def _options(version: bool = typer.Option(False, "--version", help="Print the version and exit.")) -> None:
-    """Turn an ONNX detector into one file that returns final detections."""
+    """Turn an ONNX detector into one file that returns final detections.
+
+    Start with: nms-onnx append MODEL.onnx --input image
+    """
     if version:
         terminal.say(f"nms-onnx {__version__}")
 

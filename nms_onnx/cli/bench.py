@@ -14,15 +14,19 @@ if TYPE_CHECKING:
 
 def bench(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="ONNX detectors, with or without NMS.")],
-    images: Annotated[Path | None, typer.Option(help="Photos or a video to run on, instead of generated ones.")] = None,
-    threads: Annotated[int, typer.Option(help="Threads for each model.")] = 1,
-    batch: Annotated[int | None, typer.Option(help="Photos in each run, for models with a free batch.")] = None,
-    runs: Annotated[int, typer.Option(help="Timed runs of each model.")] = 50,
+    images: Annotated[
+        Path | None, typer.Option(metavar="PHOTOS", help="Photos or a video to run on, instead of generated ones.")
+    ] = None,
+    threads: Annotated[int, typer.Option(metavar="N", help="Threads for each model.")] = 1,
+    batch: Annotated[
+        int | None, typer.Option(metavar="N", help="Photos in each run, for models with a free batch.")
+    ] = None,
+    runs: Annotated[int, typer.Option(metavar="N", help="Timed runs of each model.")] = 50,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="Network size, for models of free size.")] = None,
     provider: Providers = None,
     json: terminal.JsonFlag = False,
 ) -> None:
-    """Compare the speed of models, interleaved on the same photos."""
+    """Compare the speed of models on the same photos."""
     from nms_onnx.measure import speed
 
     allow_large_photos()

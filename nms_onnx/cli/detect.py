@@ -25,9 +25,13 @@ def detect(
     ] = None,
     hide_labels: Annotated[bool, typer.Option("--hide-labels", help="Draw no names or scores.")] = False,
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="COCO labels whose ids --json uses.")] = None,
-    conf: Annotated[float | None, typer.Option(help="Confidence threshold. Default: the model's.")] = None,
-    iou: Annotated[float | None, typer.Option(help="IoU threshold. Default: the model's.")] = None,
-    batch: Annotated[int | None, typer.Option(help="Photos in each run, for a model with a free batch.")] = None,
+    conf: Annotated[
+        float | None, typer.Option(metavar="0..1", help="Keep scores above this. [default: the model's]")
+    ] = None,
+    iou: Annotated[float | None, typer.Option(metavar="0..1", help="The IoU threshold. [default: the model's]")] = None,
+    batch: Annotated[
+        int | None, typer.Option(metavar="N", help="Photos in each run, for a model with a free batch.")
+    ] = None,
     provider: Providers = None,
     threads: Threads = None,
 ) -> None:
@@ -35,6 +39,8 @@ def detect(
     from nms_onnx.cli.detect_job import Job
     from nms_onnx.runtime.detector import Detector
 
+    if model.suffix.lower() != ".onnx" and (late := [name for name in sources if name.lower().endswith(".onnx")]):
+        raise InputError(f"the model comes first: give {late[0]} before {model}.")
     if labels and not json:
         raise InputError("--labels gives the ids that --json writes. Add --json FILE, or use `nms-onnx eval` for AP.")
     if hide_labels and not draw:

@@ -59,6 +59,8 @@ def evaluate(
 def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
     header = ("model", "AP of", "AP", "AP50", "AP75", "small", "medium", "large", "photos", "capped", "inexact")
     terminal.print_table(header, (row for result in results for row in _ap_rows(result)), text_columns=2)
+    if any(result.capped for result in results):
+        terminal.say("capped: photos that filled --max-det at the very low threshold that AP needs. That is common.")
     terminal.say("\nAt each model's own thresholds:")
     rows = ([each.name, f"{each.conf:g}", *quality_cells(each.quality)] for each in results)
     terminal.print_table(("model", "conf", *QUALITY_COLUMNS), rows)

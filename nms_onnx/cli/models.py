@@ -33,14 +33,18 @@ Names = Annotated[
     topical(Topic.OUTPUTS, metavar="FILE", help="Class names: text, JSON, data.yaml or labelmap.pbtxt."),
 ]
 HeadName = Annotated[
-    str | None, topical(Topic.PIXELS, metavar="NAME|FILE.toml", help="The family whose outputs it has, such as yolox.")
+    str | None,
+    topical(
+        Topic.PIXELS, metavar="NAME|FILE.toml", help="Its family, such as yolox, or a file that describes its outputs."
+    ),
 ]
 Anchors = Annotated[
-    str | None, topical(Topic.PIXELS, metavar="'10x13 16x30 / ...'", help="Anchor sizes in pixels, by level.")
+    str | None,
+    topical(Topic.PIXELS, metavar="'10x13 16x30 / ...'", help="The anchor sizes that it was trained with, in pixels."),
 ]
 Int8 = Annotated[
     Path | None,
-    topical(Topic.NETWORK, metavar="PHOTOS", help="Quantise it, calibrating on these photos or a video."),
+    topical(Topic.NETWORK, metavar="PHOTOS", help="Quantise it to 8 bits for speed, using these photos or a video."),
 ]
 
 
@@ -93,7 +97,7 @@ def inspect(
     anchors: Anchors = None,
     **options: Any,
 ) -> None:
-    """Show what a detector is, the evidence for that, and what append would do."""
+    """Show what a file is, and why. It writes no model."""
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors}
     if write_head:
         summary = nms_onnx.write_head(model, write_head, **keywords)
@@ -130,7 +134,7 @@ def split(
     anchors: Anchors = None,
     **options: Any,
 ) -> None:
-    """Write a plain network for an NPU's compiler, and a model that finishes its outputs on the CPU."""
+    """Write two models for an NPU. One is the plain network, and one finishes its outputs on the CPU."""
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
     print_split(nms_onnx.split(model, output, images=images, force=force, **keywords), as_json)
     note_passed_over(images)

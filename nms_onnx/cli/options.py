@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 from msgspec.inspect import BoolType
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand
 
 from nms_onnx.spec.options import Topic, alternatives, flag, listed_words
 from nms_onnx.spec.settings import OPTIONS, TYPES, Settings
@@ -20,7 +20,10 @@ class Grouped(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[Any]] = {title: [] for title in ("General", *(topic.value for topic in Topic))}
         for parameter in self.get_params(ctx):
-            groups[getattr(parameter, "rich_help_panel", None) or "General"].append(parameter.get_help_record(ctx))
+            row = parameter.get_help_record(ctx)
+            if row and isinstance(parameter, TyperArgument):
+                row = (parameter.metavar or row[0], row[1])  # without its Python type
+            groups[getattr(parameter, "rich_help_panel", None) or "General"].append(row)
         for title, rows in groups.items():
             if rows:
                 with formatter.section(title):

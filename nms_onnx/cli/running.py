@@ -13,7 +13,7 @@ Providers = Annotated[
     list[str] | None,
     typer.Option("--provider", metavar="NAME", help="An ONNX Runtime provider, such as cuda. Repeat it for several."),
 ]
-Threads = Annotated[int | None, typer.Option(help="Threads for the model. Default: one for each core.")]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads for the model. [default: one for each core]")]
 
 
 def allow_large_photos() -> None:

@@ -33,7 +33,9 @@ def print_next_step(result: "Result") -> None:
     if result.record.head and result.record.head.preprocessing:
         terminal.print_facts([("Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn")])
         if result.settings.input == "tensor":
-            terminal.print_facts([("Tip", "with --input image, the model takes frames as they are and resizes them")])
+            terminal.print_facts(
+                [("Tip", "with --input image, the model takes frames as they are, and is often quicker")]
+            )
 
 
 def print_split(split: "Split", as_json: bool) -> None:
@@ -149,7 +151,7 @@ def _checks(result: "Result", speed: "Gain | None") -> Facts:
         yield "Speed", f"{speed.ratio:.2f}x the original's: {times} for {frame}, on one thread of this CPU"
     report = result.verification
     if report is None:
-        yield "Verified", "no, as you asked"
+        yield "Verified", "no (--no-verify)"
         return
     if report.compared_with_original and result.record.head:
         yield "Verified", f"it finds what the original does with NMS done in NumPy, on {report.inputs}"
@@ -175,7 +177,7 @@ def verification_facts(report: "Verification") -> Facts:
     if report.lowest_conf is not None:
         lowered = f", as saved and with the threshold lowered to {report.lowest_conf:.2g}"
     yield "Verified", f"{report.runtime} on {report.inputs}{lowered}"
-    counts = f"{report.candidates:,} boxes over the threshold, {report.suppressed:,} suppressed, {report.detections:,} detections"
+    counts = f"{report.candidates:,} boxes, {report.suppressed:,} suppressed, {report.detections:,} detections"
     crowd = f", also on {report.generated_candidates:,} generated boxes" if report.generated_candidates else ""
     yield "Verified", f"{counts}: the same as NMS in NumPy{crowd}"
     if report.compared_with_original:

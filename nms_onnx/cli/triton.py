@@ -13,7 +13,9 @@ from nms_onnx.cli.terminal import JsonFlag
 def triton(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model written by append or build.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="REPOSITORY", help="The folder to add it to.")],
-    name: Annotated[str | None, typer.Option(help="The name to serve it under. [default: the file's]")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The name to serve it under. [default: the file's]")
+    ] = None,
     max_batch: Annotated[
         int | None, typer.Option(metavar="N", help="The largest batch; 0 for none. [default: 8 where possible]")
     ] = None,

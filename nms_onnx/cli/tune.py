@@ -27,8 +27,12 @@ def tune(
     split: labelled.Split = None,
     images: labelled.Images = None,
     labels: labelled.Labels = None,
-    precision: Annotated[float | None, typer.Option(metavar="0..1", help="Find the most at this precision.")] = None,
-    recall: Annotated[float | None, typer.Option(metavar="0..1", help="Err the least at this recall.")] = None,
+    precision: Annotated[
+        float | None, typer.Option(metavar="0..1", help="Aim for this precision, with the best recall.")
+    ] = None,
+    recall: Annotated[
+        float | None, typer.Option(metavar="0..1", help="Aim for this recall, with the best precision.")
+    ] = None,
     output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help="Save the tuned model.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an OUT that nms-onnx did not write.")] = False,
     draw: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the curves.")] = None,
@@ -40,7 +44,7 @@ def tune(
     json: terminal.JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Choose --conf, --iou and the method from labelled photos, for the best F1."""
+    """Choose --conf and --iou from labelled photos. It aims for the best F1, and tries each --method."""
     from nms_onnx.measure.tuning import api
 
     allow_large_photos()
@@ -64,7 +68,8 @@ def _print(tuning: "Tuning", model: Path) -> None:
     named = {"before": tuning.before, "tuned": tuning.tuned}
     rows = [[name, _in_short(each.options), *quality_cells(each.quality)] for name, each in named.items()]
     if tuning.held_out:
-        rows.append(["held out", "each photo, as tuned on other photos", *quality_cells(tuning.held_out)])
+        what = "tuned on the other photos" + (", and not kept" if tuning.tuned == tuning.before else "")
+        rows.append(["held out", what, *quality_cells(tuning.held_out)])
     terminal.print_table((f"{tuning.photos:,} photos", "settings", *QUALITY_COLUMNS), rows, text_columns=2)
     if len(tuning.methods) > 1:
         terminal.say()
@@ -78,11 +83,13 @@ def _print(tuning: "Tuning", model: Path) -> None:
         terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_READINGS], text_columns=2)
     terminal.say()
     labelled.print_notes({"": tuning.notes})
-    done = (
-        f"Wrote {tuning.path}, as this command would:" if tuning.path else "Save the tuned model with -o OUT, or with:"
-    )
-    terminal.say(terminal.visible(done))
-    terminal.say(terminal.visible(shlex.join(["nms-onnx", "append", str(model), *_as_flags(_restated(tuning))])))
+    command = ["nms-onnx", "append", str(model), *_as_flags(_restated(tuning))]
+    if tuning.path:
+        terminal.say(terminal.visible(f"Wrote {tuning.path}, as this command would:"))
+        command += ["-o", str(tuning.path)]
+    else:
+        terminal.say("Save the tuned model with -o OUT, or with:")
+    terminal.say(terminal.visible(shlex.join(command)))
 
 
 def _restated(tuning: "Tuning") -> dict[str, Any]:

@@ -155,11 +155,11 @@ class _Trial:
             capped=self.events["capped"],
             inexact=self.events["inexact"],
             skipped_labels=self.data.skipped_labels,
-            notes=tuple(map(in_callers_words, self._notes())),
+            notes=tuple(map(in_callers_words, self._notes(overall["boxes"].ap50))),
             skipped=tuple(self.skipped),
         )
 
-    def _notes(self) -> Iterator[str]:
+    def _notes(self, ap50: float | None) -> Iterator[str]:
         yield from self.data.notes
         yield from class_notes(self.subject, self.classes, self.data)
         yield from self.subject.notes
@@ -173,6 +173,11 @@ class _Trial:
             yield (
                 f"it returns at most {cap} detections, and reached that on {self.events['full']} photos even at "
                 "its own threshold, so objects were lost. Raise --max-det."
+            )
+        if ap50 == 0:
+            yield (
+                "no detection matches a label. Check that the class names are in the labels' order, and look at a "
+                "photo with `nms-onnx detect --draw`."
             )
         if self.events["inexact"]:
             yield f"at confidence {CONFIDENCE} it reached --candidates or --rounds on some photos, which can lower AP."

@@ -23,9 +23,10 @@ _PHOTO_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"}
     | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
-_LABEL_SUFFIXES = frozenset({".json", ".txt", ".xml"})
-# Labels, which are many; and files in which Pillow would find only a preview.
-_OTHER_SUFFIXES = _LABEL_SUFFIXES | {".arw", ".cr2", ".dng", ".msk", ".nef", ".ovr", ".pef", ".srw", ".thm"}
+# Labels and the like, which lie beside the photos of a data set.
+_COMPANION_SUFFIXES = frozenset({".cache", ".csv", ".json", ".onnx", ".txt", ".xml", ".yaml", ".yml"})
+# Those, and files in which Pillow would find only a preview.
+_OTHER_SUFFIXES = _COMPANION_SUFFIXES | {".arw", ".cr2", ".dng", ".msk", ".nef", ".ovr", ".pef", ".srw", ".thm"}
 _SIGNED_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "JPEG2000", "PPM")  # known by their first bytes
 
 
@@ -61,11 +62,17 @@ def list_media(paths: PathLike | Iterable[PathLike], expects_labels: bool = Fals
         for file, kind in files:
             key = os.path.abspath(file)  # noqa: PTH100  (a link counts as a photo of its own)
             (taken if kind is wanted else left).setdefault(key, (file, kind))
-    expected = _LABEL_SUFFIXES if expects_labels and taken else ()
-    note = _counted([(file, kind) for key, (file, kind) in left.items() if key not in taken and file.suffix not in expected])
+    expected = _COMPANION_SUFFIXES if expects_labels and taken else ()
+    note = _counted(
+        [(file, kind) for key, (file, kind) in left.items() if key not in taken and file.suffix not in expected]
+    )
     if not taken:
         where = ", ".join(map(str, given)) or "an empty list"
-        sentences = (f"there are no photos in {where}.", note, "Give JPEG, PNG or similar files, or a folder of them.")
+        sentences = (
+            f"there are no photos in {where}.",
+            note and f"It {note}",
+            "Give JPEG, PNG or similar files, or a folder of them.",
+        )
         raise InputError(" ".join(filter(None, sentences)))
     photos = sorted(file for file, kind in taken.values() if kind is _Kind.PHOTO)
     videos = sorted(file for file, kind in taken.values() if kind is _Kind.VIDEO)
@@ -170,4 +177,4 @@ def _counted(left: list[tuple[Path, _Kind]]) -> str:
     for kind in _Kind:
         if files := [file for file, own in left if own is kind]:
             parts.append(f"{kind.value}: {len(files):,}, such as {files[0]}")
-    return f"Files passed over because they are {'; '.join(parts)}." if parts else ""
+    return f"passed over files that are {'; '.join(parts)}." if parts else ""

@@ -36,34 +36,35 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     method = METHODS[saved.method]
     if "iou" in given and not method.uses_iou:
         raise InputError(
-            f"iou would have no effect: {label} was appended with --method {method.name}, which has no such threshold. "
+            f"--iou would have no effect: {label} was appended with --method {method.name}, which does not use it. "
             "Leave it out, or run `nms-onnx append` again with --method greedy."
         )
     if "conf" in given and _every_class_has_its_own(record):
         raise InputError(
-            f"conf would have no effect: {label} has a threshold of its own for every class. "
+            f"--conf would have no effect: {label} has a threshold of its own for every class. "
             "Run `nms-onnx append` on it with other --class-conf values."
         )
     if saved.runtime_thresholds:
         return Overrides({f"{name}_threshold": np.array([value]) for name, value in given.items()})
     changed = {name: value for name, value in given.items() if value != np.float32(getattr(saved, name))}
     if "iou" in changed:
-        raise InputError(f"iou cannot be {parsed.iou:g}: {label} has {saved.iou:g} built in. {_REMEDY}")
+        raise InputError(f"--iou cannot be {parsed.iou:g}: {label} has {saved.iou:g} built in. {_REMEDY}")
     if "conf" not in changed:
         return Overrides({})
     if changed["conf"] < np.float32(saved.conf):
         raise InputError(
-            f"conf cannot be {parsed.conf:g}: {label} has {saved.conf:g} built in, which can only be raised. {_REMEDY}"
+            f"--conf cannot be {parsed.conf:g}: {label} has {saved.conf:g} built in, which can only be raised. "
+            f"{_REMEDY}"
         )
     if method.blends_boxes:
         raise InputError(
-            f"conf cannot be {parsed.conf:g}: {label} has blended boxes down to {saved.conf:g} into its own. {_REMEDY}"
+            f"--conf cannot be {parsed.conf:g}: {label} has blended in boxes down to {saved.conf:g}. {_REMEDY}"
         )
     # A box affects only those with lower scores, so cutting off the tail is exact. A class that keeps a lower
     # threshold would have lost boxes to the ones that are cut, by suppression or by the cap.
     if any(np.float32(own) < changed["conf"] for own in saved.class_conf.values()):
         lowest = min(saved.class_conf.values())
-        raise InputError(f"conf cannot be {parsed.conf:g}: {label} keeps a class down to {lowest:g}. {_REMEDY}")
+        raise InputError(f"--conf cannot be {parsed.conf:g}: {label} keeps a class down to {lowest:g}. {_REMEDY}")
     return Overrides({}, changed["conf"])
 
 

@@ -16,25 +16,25 @@ class BuildOptions(TypedDict, total=False):
     multi_label: bool | None
     """Let one box count for several classes."""
     runtime_thresholds: bool | None
-    """Add the optional inputs conf_threshold and iou_threshold."""
+    """Let the caller choose conf and iou for each run."""
     iou: float | None
     """Drop a box that overlaps a better one by more than this."""
     method: Literal["blend", "greedy", "matrix", "none", "soft"] | None
-    """Drop such boxes, lower their scores (soft, matrix), average them, or leave them."""
+    """greedy drops such boxes, soft and matrix lower their scores, blend averages them."""
     sigma: float | None
     """For soft and matrix: a larger value lowers scores less."""
     overlap: Literal["diou", "ios", "iou"] | None
-    """The measure. ios also finds a box inside a box."""
+    """How overlap is measured. ios also finds a box inside a box."""
     agnostic: bool | None
     """Compare boxes of different classes too."""
     layout: Literal["flat", "packed", "tensors"] | None
-    """The outputs' form."""
+    """Boxes, scores and classes apart (tensors), or as rows (packed, flat)."""
     target: Literal["cpu", "gpu", "npu"] | None
     """The kind of processor. Phones and WASM are cpu."""
     candidates: int | None
     """For gpu and npu: how many of the best boxes go into NMS."""
     rounds: int | None
-    """For gpu and npu: rounds of suppression."""
+    """For gpu and npu: rounds of NMS. Crowds need more."""
 
 
 class AppendOptions(BuildOptions, total=False):
@@ -43,9 +43,9 @@ class AppendOptions(BuildOptions, total=False):
     frame: str | int | Sequence[int] | None
     """Fix the frames' size."""
     frame_format: Literal["bgr", "bgra", "rgb", "rgba"] | None
-    """The frames' channels."""
+    """The frames' channel order. OpenCV's is bgr."""
     trim_padding: bool | None
-    """Run the network at the frame's own shape. On where the network allows."""
+    """Spend no time on the padding around a frame. [default: on where it is safe]"""
     antialias: bool | None
     """Average pixels when shrinking by more than 2x."""
     tile: str | int | Sequence[int] | None
@@ -57,9 +57,9 @@ class AppendOptions(BuildOptions, total=False):
     batch: int | Literal["free"] | None
     """Change its batch size."""
     masks: int | None
-    """Return finished masks of S x S pixels."""
+    """For segmentation: return each mask, S x S pixels."""
     dequantise: bool | None
-    """Compute an int8 file in float. On for dynamic int8 on a CPU."""
+    """Compute an int8 file in float. [default: on for dynamic int8 on a CPU]"""
     pushdown: bool | None
     """Rewrite the network for speed, with the same results."""
     channels: Literal["bgr", "rgb"] | None

@@ -40,7 +40,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
     ] = {}  # noqa: RUF012  (msgspec copies it)
     multi_label: Annotated[bool, Option(Topic.FILTER, "Let one box count for several classes.")] = False
     runtime_thresholds: Annotated[
-        bool, Option(Topic.FILTER, "Add the optional inputs conf_threshold and iou_threshold.")
+        bool, Option(Topic.FILTER, "Let the caller choose --conf and --iou for each run.")
     ] = False
 
     iou: Annotated[
@@ -49,7 +49,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
     ] = 0.45
     method: Annotated[
         Literal["greedy", "soft", "matrix", "blend", "none"],
-        Option(Topic.OVERLAPS, "Drop such boxes, lower their scores (soft, matrix), average them, or leave them."),
+        Option(Topic.OVERLAPS, "greedy drops such boxes, soft and matrix lower their scores, blend averages them."),
     ] = "greedy"
     sigma: Annotated[
         float,
@@ -57,11 +57,15 @@ class Settings(Section, frozen=True, omit_defaults=False):
         Option(Topic.OVERLAPS, "For soft and matrix: a larger value lowers scores less.", "S", options.NUMBER),
     ] = 0.5
     overlap: Annotated[
-        Literal["iou", "ios", "diou"], Option(Topic.OVERLAPS, "The measure. ios also finds a box inside a box.")
+        Literal["iou", "ios", "diou"],
+        Option(Topic.OVERLAPS, "How overlap is measured. ios also finds a box inside a box."),
     ] = "iou"
     agnostic: Annotated[bool, Option(Topic.OVERLAPS, "Compare boxes of different classes too.")] = False
 
-    layout: Annotated[Literal["tensors", "packed", "flat"], Option(Topic.OUTPUTS, "The outputs' form.")] = "tensors"
+    layout: Annotated[
+        Literal["tensors", "packed", "flat"],
+        Option(Topic.OUTPUTS, "Boxes, scores and classes apart (tensors), or as rows (packed, flat)."),
+    ] = "tensors"
 
     target: Annotated[TargetName, Option(Topic.DEVICE, "The kind of processor. Phones and WASM are cpu.")] = "cpu"
     candidates: Annotated[
@@ -70,7 +74,9 @@ class Settings(Section, frozen=True, omit_defaults=False):
         Option(Topic.DEVICE, "For gpu and npu: how many of the best boxes go into NMS.", "N"),
     ] = 1024
     rounds: Annotated[
-        int, Meta(ge=1, le=limits.MAX_ROUNDS), Option(Topic.DEVICE, "For gpu and npu: rounds of suppression.", "N")
+        int,
+        Meta(ge=1, le=limits.MAX_ROUNDS),
+        Option(Topic.DEVICE, "For gpu and npu: rounds of NMS. Crowds need more.", "N"),
     ] = 12
 
     input: Annotated[
@@ -80,11 +86,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
     frame: Annotated[
         tuple[PhotoSide, PhotoSide] | None, Option(Topic.FRAMES, "Fix the frames' size.", "WxH", options.PHOTO_SIZE)
     ] = None
-    frame_format: Annotated[Literal["rgb", "bgr", "rgba", "bgra"], Option(Topic.FRAMES, "The frames' channels.")] = (
-        "rgb"
-    )
+    frame_format: Annotated[
+        Literal["rgb", "bgr", "rgba", "bgra"], Option(Topic.FRAMES, "The frames' channel order. OpenCV's is bgr.")
+    ] = "rgb"
     trim_padding: Annotated[
-        bool | None, Option(Topic.FRAMES, "Run the network at the frame's own shape. On where the network allows.")
+        bool | None, Option(Topic.FRAMES, "Spend no time on the padding around a frame. [default: on where it is safe]")
     ] = None
     antialias: Annotated[bool, Option(Topic.FRAMES, "Average pixels when shrinking by more than 2x.")] = True
     tile: Annotated[
@@ -100,9 +106,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
         Option(Topic.NETWORK, "Change the network's input size.", "WxH|free", options.NETWORK_SIZE),
     ] = None
     batch: Annotated[Batch | Literal["free"] | None, Option(Topic.NETWORK, "Change its batch size.", "N|free")] = None
-    masks: Annotated[_MaskSide | None, Option(Topic.NETWORK, "Return finished masks of S x S pixels.", "S")] = None
+    masks: Annotated[
+        _MaskSide | None, Option(Topic.NETWORK, "For segmentation: return each mask, S x S pixels.", "S")
+    ] = None
     dequantise: Annotated[
-        bool | None, Option(Topic.NETWORK, "Compute an int8 file in float. On for dynamic int8 on a CPU.")
+        bool | None, Option(Topic.NETWORK, "Compute an int8 file in float. [default: on for dynamic int8 on a CPU]")
     ] = None
     pushdown: Annotated[bool, Option(Topic.NETWORK, "Rewrite the network for speed, with the same results.")] = True
 

@@ -46,7 +46,7 @@ def test_append_then_verify(capsys, model, photos):
 def test_inspect_writes_nothing_and_shows_the_stops(capsys, model, always_push):
     outcome = cli(capsys, "inspect", model)
     assert "run only where a score is high enough" in outcome.out
-    assert "the dense part needs it too" in outcome.out
+    assert "the dense part needs it too" in cli(capsys, "inspect", model, "--json").out
     assert list(model.parent.iterdir()) == [model]
 
 
@@ -82,7 +82,7 @@ def test_class_names_stay_text(capsys, model):
         ("-o new/", "is a folder"),
         (f"-o {'x' * 300}", "File name too long"),
         ("--std 0", "--std cannot be"),
-        ("--anchors 1x2", "Name the head too"),
+        ("--anchors 1x2", "fits no family"),
         ("--head yolov5", "Try --head yolov8"),
         ("--names missing.txt", "cannot read the names file"),
         ("--images missing", "missing"),

@@ -42,6 +42,17 @@ def test_a_perfect_model_scores_100_whatever_its_thresholds(measure, options):
     assert (result.photos, result.inexact, result.notes, result.skipped) == (2, 0, (), ())
 
 
+def test_files_that_are_not_photos_and_labels_that_fit_nothing_are_noted(measure, tmp_path):
+    def change(labels):
+        for each in labels["annotations"]:
+            each["bbox"] = [0, 0, 2, 2]
+
+    (tmp_path / "shot.cr2").write_text("raw")
+    passed_over, no_match = measure(change).notes
+    assert "not photos: 1, such as" in passed_over and passed_over.endswith("shot.cr2.")
+    assert "no detection matches a label" in no_match
+
+
 def test_wrong_and_loose_boxes_cost_what_coco_says(measure):
     def change(labels):
         for each in labels["annotations"]:
@@ -101,7 +112,7 @@ def test_a_photo_labelled_at_another_size_is_left_out(measure):
         ({"change": lambda labels: labels.pop("annotations")}, "no labelled object"),
         (
             {"change": lambda labels: labels["categories"].append({"id": 1, "name": "x"}), "names": None},
-            "class names with names",
+            "class names with `names`",
         ),
     ],
 )

@@ -31,7 +31,7 @@ def test_eval_sets_models_side_by_side(run, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--images photos", "either as --data data.yaml, or as --images and --labels"),
+        ("--images photos", "either as --data, a YOLO data.yaml, or as --images and --labels"),
         ("--images photos --labels labels.json --split val", "--split chooses"),
         ("--images photos --labels labels.json --max-scored 0", "--max-scored cannot be 0"),
         ("--data labels.json", "give --images and --labels"),
