@@ -95,8 +95,7 @@ def write_head(
     if stored_record(found):
         raise InputError(f"nms-onnx wrote {found.label}, so its outputs need no description. Give its original.")
     opened = open_detector(found, request)
-    source = opened.finding.head if opened.finding else head
-    text, status = starter_head(prepare(opened.host, opened.settings, []), source, anchors)
+    text, status = starter_head(prepare(opened.host, opened.settings, []), head, anchors, opened.finding)
     with atomic_writer(output) as stream:
         stream.write(text.encode())
     return f"Wrote {output}. {status}"
