@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nms_onnx.base.errors import InputError
+from nms_onnx.base.exhaustion import raise_if_memory_is_short
 from nms_onnx.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.media.listing import is_video
 from nms_onnx.media.pixels import check_size
@@ -99,12 +100,14 @@ class _Decoder:
                 try:
                     frames, faulty = packet.decode(), packet.is_corrupt
                 except failure:
+                    raise_if_memory_is_short()
                     frames, faulty = [], True
                 if started:  # a camera's stream may start between keyframes
                     self.is_damaged |= faulty or any(frame.is_corrupt for frame in frames)
                 started |= bool(frames)
                 yield from frames
         except failure:
+            raise_if_memory_is_short()
             with suppress(failure):
                 yield from stream.decode(None)  # those that the decoder still holds
             self.is_damaged = True

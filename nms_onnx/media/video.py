@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
+from nms_onnx.base.exhaustion import raise_if_memory_is_short
 from nms_onnx.base.files import PathLike
 from nms_onnx.media.pixels import check_size
 
@@ -57,7 +57,7 @@ def open_video(source: Video) -> Iterator[Any]:
         else:
             raise InputError(f"a video is a path, an address or an open binary file, not {type(source).__name__}.")
     except (OSError, av.FFmpegError) as error:  # not chained: PyAV's message repeats the whole address
-        raise_if_out_of_memory(error)
+        raise_if_memory_is_short()
         raise InputError(_cannot_open(label, error)) from None
     with container:
         stream = container.streams.best("video")
