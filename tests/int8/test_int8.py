@@ -104,7 +104,7 @@ def test_the_file_is_standard_and_keeps_its_metadata(result):
     onnx.checker.check_model(result.model, full_check=True)
     original = onnx.load(SHAPES)
     assert result.model.opset_import == original.opset_import and result.model.ir_version == original.ir_version
-    assert topology.metadata_of(result.model).keys() == {*topology.metadata_of(original), "nms_onnx"}
+    assert topology.metadata_of(result.model).keys() == {*topology.metadata_of(original), "nms_onnx", "nms_onnx_source"}
 
 
 def test_scores_are_not_rounded(result):
@@ -176,9 +176,9 @@ def test_options_combine_and_leave_the_comparison_at_its_own_confidence(result, 
         (lambda: builders.yolov8(task="pose"), {"method": "blend", "input": "image", "frame": (160, 60)}),
         (lambda: builders.yolov8(task="segment"), {"input": "image", "masks": 16}),
         (lambda: builders.yolov8(), {"input": "image", "tile": (200, 200), "method": "soft"}),
-        (lambda: builders.yolov8(task="obb"), {"mean": 0, "std": 255}),
+        (lambda: builders.yolov8(task="obb"), {}),
         (lambda: builders.yolov8(size=None, batch=None), {}),
-        (lambda: builders.yolov8(batch=2, input_axes="nhwc", input_type=TensorProto.UINT8), {}),
+        (lambda: builders.yolov8(batch=2, input_axes="nhwc", input_type=TensorProto.UINT8), {"std": 1}),
         (lambda: builders.yolov8(opset=11), {}),
     ],
     ids=["pose", "segment", "tiles", "obb", "free", "uint8-pairs", "opset-11"],
@@ -186,6 +186,7 @@ def test_options_combine_and_leave_the_comparison_at_its_own_confidence(result, 
 def test_hosts(build, options, scenes, always_push):
     model = build()
     helper.set_model_props(model, {"imgsz": "[64, 96]"})
+    options = {"mean": 0, "std": 255, **options}  # photos tell nothing about random weights
     plain, int8 = nms_onnx.inspect(model, **options), nms_onnx.append(model, int8=scenes, **options)
     assert (int8.inputs, int8.outputs) == (plain.inputs, plain.outputs)
     assert int8.pushdown.convolutions == plain.pushdown.convolutions != ()

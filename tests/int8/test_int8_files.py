@@ -99,7 +99,7 @@ def test_static_int8_in_float_gets_its_dropped_activations_back(form):
 @pytest.mark.parametrize(("build", "activations"), [(builders.yolov8, "QInt8"), (builders.yolox, "QUInt8")])
 def test_pushdown_goes_through_static_int8(build, activations, always_push):
     model = static_int8(build(), size=SMALL, activations=activations, per_channel=True)
-    result = nms_onnx.append(model)
+    result = nms_onnx.append(model, mean=0, std=255)  # as it was calibrated
     assert result.verification.detections and not result.pushdown.fell_back
     assert len(result.pushdown.convolutions) >= 6
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nms_onnx
+from nms_onnx.pushdown.stopping import NO_GAIN
 from tests import builders
 from tests.builders import FEATURES as C
 from tests.builders import Net
@@ -47,7 +48,8 @@ def test_random_head(seed, request):
 
 
 def test_the_cost_model_declines_a_tiny_head_and_moves_a_large_one():
-    assert "cost more than it saves" in nms_onnx.inspect(builders.blazeface(), head="blazeface").pushdown.summary
+    tiny = nms_onnx.inspect(builders.blazeface(), head="blazeface").pushdown
+    assert not tiny.convolutions and NO_GAIN in tiny.stops.values()
     assert nms_onnx.inspect(builders.yolov8(size=(1280, 1280), bins=16)).pushdown.convolutions
 
 
