@@ -30,12 +30,16 @@ def print_result(result: "Result", as_json: bool = False, detail: bool = False, 
 
 
 def print_next_step(result: "Result") -> None:
+    terminal.print_facts(_next_steps(result))
+
+
+def _next_steps(result: "Result") -> Facts:
     if result.record.head and result.record.head.preprocessing:
-        terminal.print_facts([("Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn")])
+        yield "Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn"
         if result.settings.input == "tensor":
-            terminal.print_facts(
-                [("Tip", "with --input image, the model takes frames as they are, and is often quicker")]
-            )
+            yield "Tip", "with --input image, the model takes frames as they are, and is often quicker"
+    if not result.record.names:
+        yield "Tip", "its classes are only numbered. Name them with --names FILE"
 
 
 def print_split(split: "Split", as_json: bool) -> None:

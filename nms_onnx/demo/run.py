@@ -1,5 +1,6 @@
 """The demo, start to finish: append, verify, detect, time and draw."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -34,7 +35,7 @@ class Demo:
     result: Result
     raw_boxes: int
     detections: Detections
-    timings: list[Timing]
+    timings: Sequence[Timing]
     original: Path
     scene: Path
     picture: Path
