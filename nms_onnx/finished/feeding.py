@@ -26,7 +26,7 @@ def find_size_inputs(trial: Trial, boxes_with: Callable[[Feeds], np.ndarray], in
     """
     names = [value.name for value in _other_inputs(trial) if value.name not in trial.flow.body]
     names = [name for name in names if 2 <= trial.size(name) // trial.batch <= 4]
-    y_first = bool(names) and box_form(boxes_with({}), in_grid).order == "yx"
+    y_first = bool(names) and box_form(boxes_with({}), trial.network.size, in_grid).order == "yx"
 
     def extents(given: Feeds) -> np.ndarray:
         sums = np.abs(boxes_with(given), dtype=np.float64).reshape(-1, 2).sum(axis=0)

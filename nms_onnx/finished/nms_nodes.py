@@ -88,7 +88,7 @@ def _cut_at(trial: Trial, boxes: str, centres: bool, scores: DenseScores, used: 
     sizes = find_size_inputs(trial, first_image, in_grid=True)
     editor = Editor(trial.host.proto, "dense")
     part = Part(as_rows(trial, editor.tensor(boxes), trial.shape(boxes), scores.boxes), first_image({}))
-    form = replace(box_form(part.values, in_grid=True), coding="centre" if centres else "corners")
+    form = replace(box_form(part.values, trial.network.size, in_grid=True), coding="centre" if centres else "corners")
     head = assemble(trial, editor, [part], form, scores, used, used.start)
     return Cut(editor, head, rules, feed_from_graph(trial, editor, sizes), needs_nms=True)
 

@@ -42,7 +42,12 @@ def read_queries(trial: Trial, described: bool) -> Cut | None:
     editor.set_outputs(kept)
     notes = left_out_note([name for name in trial.flow.outputs if name not in kept])
     notes += feed_from_graph(trial, editor, sizes)
-    return Cut(editor, Head(tuple(outputs), box_form(corners, in_grid=False), scores=scores), OwnRules(), notes)
+    return Cut(
+        editor,
+        Head(tuple(outputs), box_form(corners, trial.network.size, in_grid=False), scores=scores),
+        OwnRules(),
+        notes,
+    )
 
 
 def _score_formula(trial: Trial, values: np.ndarray) -> Scores:

@@ -24,7 +24,7 @@ def replace_selection(trial: Trial) -> Cut:
     origins = Origins(trial, scores, tables)
     editor = Editor(trial.host.proto, "dense")
     parts = origins.parts(editor)
-    form = box_form(parts[0].values, in_grid=not trial.flow.has_queries)
+    form = box_form(parts[0].values, trial.network.size, in_grid=not trial.flow.has_queries)
     head = assemble(trial, editor, parts, form, scores, origins.used, origins.classes.start)
     rotated = head.task.rotated
     notes = left_out_note(origins.unread_outputs(with_extras=head.task.extra is not None))

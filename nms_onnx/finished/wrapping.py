@@ -123,9 +123,9 @@ def _described(trial: Trial, layout: RowLayout, extra: list[Column], outputs: Fe
 
 def _form(trial: Trial, boxes: np.ndarray) -> Boxes:
     """Final rows do not show whether x or y comes first, but the grid of boxes that they were picked from does."""
-    form = box_form(boxes, in_grid=False)
+    form = box_form(boxes, trial.network.size, in_grid=False)
     for table in _tables_holding(trial, boxes):
-        if order := grid_order(table):
+        if order := grid_order(table, form):
             return replace(form, order=order)
     # A second stage moves its boxes off the grid. Each framework has its own input layout, units and order.
     channels_last = trial.network.axes.endswith("c")

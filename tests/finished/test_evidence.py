@@ -10,6 +10,7 @@ from nms_onnx.demo.run import bundled_model
 from nms_onnx.demo.scenes import make_scene
 from nms_onnx.finished.probing.boxes import grid_order
 from nms_onnx.ir.editor import Editor
+from nms_onnx.spec.head import Boxes
 from tests import builders
 from tests.builders import FEATURES, Net
 from tests.finished import endings
@@ -92,8 +93,20 @@ def test_any_order_of_levels_and_anchors_shows_whether_y_comes_first(sides, anch
     centres += random.normal(0, 0.01, centres.shape)
     half = random.uniform(0, 0.2, centres.shape)
     boxes = np.hstack([centres - half, centres + half])
-    assert (grid_order(boxes), grid_order(boxes[:, [1, 0, 3, 2]])) == ("yx", "xy")
-    assert grid_order(random.permutation(boxes)) is None
+    form = Boxes("corners")
+    assert (grid_order(boxes, form), grid_order(boxes[:, [1, 0, 3, 2]], form)) == ("yx", "xy")
+    assert grid_order(random.permutation(boxes), form) is None
+
+
+@pytest.mark.parametrize("coding", ["centre", "top-left"])
+def test_a_position_with_a_size_may_be_the_centre_or_the_corner(coding):
+    end = endings.Ending()
+    boxes = end.centres
+    if coding == "top-left":
+        boxes = end.g.concat([end.boxes.slice(0, 2, 2), end.centres.slice(2, 4, 2)], 2)
+    model = end.model(rows=endings.joined(*endings.best_pairs(boxes, end.scores, CLASSES, 40)))
+    theirs = runner(endings.end_to_end())(images=IMAGE)["rows"][0]
+    assert_same_rows(detections(nms_onnx.inspect(model, multi_label=True)), theirs, conf=0.25)
 
 
 @pytest.mark.parametrize(("order", "fractions"), [("xy", True), ("yx", False)])

@@ -3,23 +3,35 @@
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from nms_onnx.reference.decode import decode
 from nms_onnx.spec.head import Boxes, Field, Head, Output, Scores
 
 
-def box_form(values: np.ndarray, in_grid: bool) -> Boxes:
+def box_form(values: np.ndarray, size: tuple[int, int], in_grid: bool) -> Boxes:
     """`values` is [N,4]. Only boxes that come `in_grid` order can show that y is first."""
     values = values[np.isfinite(values).all(axis=1)].astype(np.float64)
     ordered = (values[:, 2:] >= values[:, :2]).all(axis=1)
     # Both corners move along with a box, while its size does not.
     together = min(_correlation(values[:, 0], values[:, 2]), _correlation(values[:, 1], values[:, 3]))
     corners = ordered.mean() > 0.95 or together > 0.8
-    return Boxes(
+    form = Boxes(
         coding="corners" if corners else "centre",
-        order=(grid_order(values) if in_grid else None) or "xy",
         units="fractions" if np.median(np.abs(values).max(axis=1)) < 2 else "pixels",
     )
+    form = replace(form, order=(grid_order(values, form) if in_grid else None) or "xy")
+    if not corners and _start_at_a_corner(in_pixels(values, form, size), size, in_grid):
+        return replace(form, coding="top-left")
+    return form
+
+
+def _start_at_a_corner(boxes: np.ndarray, size: tuple[int, int], in_grid: bool) -> bool:
+    """`boxes` were read as centres and sizes. True centres lie in the picture, and a grid's lie about its middle."""
+    centres, far_corners = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:]
+    outside = (centres <= 1e-3).any(axis=1).mean() > 0.02
+    as_read, moved = (np.abs(each.mean(axis=0) / size - 0.5).sum() for each in (centres, far_corners))
+    return bool(outside and (not in_grid or 2 * moved < as_read))
 
 
 def follow_boxes(points: np.ndarray, boxes: np.ndarray) -> bool:
@@ -27,15 +39,16 @@ def follow_boxes(points: np.ndarray, boxes: np.ndarray) -> bool:
     return min(_correlation(points[:, axis], boxes[:, axis]) for axis in (0, 1)) > 0.3
 
 
-def grid_order(values: np.ndarray) -> Literal["xy", "yx"] | None:
+def grid_order(values: np.ndarray, form: Boxes) -> Literal["xy", "yx"] | None:
     """A grid is listed line by line, so over part of a line x changes far more than y. None for boxes in no grid."""
-    places = np.nan_to_num(values[:, :2] + values[:, 2:]).astype(np.float64)
+    places = np.nan_to_num(values[:, :2] + values[:, 2:] if form.coding == "corners" else values[:, :2]).astype(float)
     line = int(len(places) ** 0.5)
     if line < 6 or not np.ptp(places, axis=0).all():
         return None
     changes = [np.median(np.abs(places[lag:] - places[:-lag]), axis=0) for lag in (line // 4, line // 3, line // 2)]
-    first, second = np.sum(changes, axis=0) / places.std(axis=0)
-    return "xy" if first > 1.5 * second else "yx" if second > 1.5 * first else None
+    # A narrow picture misleads the plain change, and a wide one the change as a share of the side.
+    first, second = np.array([np.sum(changes, axis=0), np.sum(changes, axis=0) / places.std(axis=0)]).T
+    return "xy" if (first > 1.5 * second).all() else "yx" if (second > 1.5 * first).all() else None
 
 
 def _correlation(a: np.ndarray, b: np.ndarray) -> float:
