@@ -13,7 +13,7 @@ def advice(findings: list[Finding], anchors_given: bool = False) -> str:
     else:
         lines = ["Try the one that it was trained as:"]
         lines += [f"  --head {finding.head.name}  for {_family(finding)}" for finding in findings]
-        lines.append("Or leave out --head and give about 30 photos with --images, which often shows the right one.")
+        lines.append("Or give about 30 photos with --images and no --head, which often shows the right one.")
     if not anchors_given and any(finding.head.grid.anchors for finding in findings):
         lines.append("The file does not hold its anchors. If training used others, add them with --anchors.")
     return "\n".join([*lines, f"Otherwise {describe}. See docs/heads.md."])

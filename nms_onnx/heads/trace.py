@@ -104,9 +104,13 @@ def trace(probe: Probe) -> Trace | None:
     types = {name: np.float16 if probe.types.get(name) == TensorProto.FLOAT16 else np.float32 for name in cuts}
     host = probe.host.with_proto(_tail_model(probe, nodes, types, read))
 
+    # ONNX Runtime's optimiser can move a sigmoid into the convolution.
+    squashed = {name for name in cuts if topology.attributes(probe.made_by[name]).get("activation") == b"Sigmoid"}
+
     def respond(values: list[np.ndarray]) -> Feeds:
         feeds = {
-            name: np.full(first.shapes[name], value, types[name]) for name, value in zip(cuts, values, strict=True)
+            name: np.full(first.shapes[name], sigmoid(value) if name in squashed else value, types[name])
+            for name, value in zip(cuts, values, strict=True)
         }
         return run(host, session, others | feeds)
 

@@ -134,14 +134,18 @@ def number_classes(settings: Settings, names: Names | None, count: int | None) -
             found = [int(number)] if int(number) < (count or limits.MAX_CLASSES) else []
         if found:
             return found
-        close = difflib.get_close_matches(given, known, 1)
-        advice = (
-            f"Did you mean {close[0]!r}?" if close else f"Give a number from 0 to {(count or limits.MAX_CLASSES) - 1}"
-        )
-        advice += "" if close else " or a name." if names else ", or the names with --names."
-        raise InputError(f"{flag(key)}: there is no class {given!r}. {advice}")
+        raise InputError(f"{flag(key)}: there is no class {given!r}. {_advice(given, known, count)}")
 
     wanted = () if settings.classes == ("all",) and "all" not in (names or ()) else settings.classes or ()
     classes = sorted({i for given in wanted for i in numbers("classes", given)})
     class_conf = {str(i): conf for given, conf in settings.class_conf.items() for i in numbers("class_conf", given)}
     return replace(settings, classes=tuple(map(str, classes)) if classes else None, class_conf=class_conf)
+
+
+def _advice(given: str, names: Names, count: int | None) -> str:
+    if close := difflib.get_close_matches(given, names, 1, cutoff=0.75):
+        return f"Did you mean {close[0]!r}?"
+    numbers = f"Give a number from 0 to {(count or limits.MAX_CLASSES) - 1}"
+    if not names:
+        return f"{numbers}, or the names with --names."
+    return f"{numbers} or a name, such as {', '.join(map(repr, names[:3]))}."

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.heads.recognition import UnknownHead, recognise
+from nms_onnx.ir import topology
 from nms_onnx.ir.builder import END, FLOAT
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.reference.decode import decode
@@ -129,6 +131,18 @@ def test_raw_maps_with_decoded_keypoints():
 )
 def test_the_graph_decodes_as_the_reference_does(always_push, model, head):
     assert_proven(nms_onnx.append(model(), head=head, conf=0.003), pushed=False)
+
+
+def test_a_sigmoid_inside_a_convolution_is_not_applied_again():
+    plain, fused = raw_yolo(apart), raw_yolo(apart)
+    made_by = topology.producers(fused.graph.node)
+    for output in fused.graph.output[1::2]:
+        node = made_by[output.name]
+        node = made_by[node.input[0]] if node.op_type == "Identity" else node
+        node.op_type, node.domain = "FusedConv", "com.microsoft"
+        node.attribute.append(helper.make_attribute("activation", "Sigmoid"))
+    fused.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    np.testing.assert_allclose(decoded(fused).scores, decoded(plain).scores, atol=1e-5)
 
 
 def test_maps_with_no_bins_are_not_read_as_bins():

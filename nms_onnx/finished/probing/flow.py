@@ -14,7 +14,6 @@ NMS = "NonMaxSuppression"
 GATHERS = ("Gather", "GatherElements", "GatherND", "Compress")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Cast")
 _CHOOSERS = (NMS, "TopK", "NonZero", "Compress")
-_PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "MatMulNBits", "DynamicQuantizeMatMul", "QGemm")
 _SHAPES = ("Shape", "Size")
 
 
@@ -107,11 +106,16 @@ class Flow:
 
     def _multiplies_activations(self, node: NodeProto) -> bool:
         factors = [node.input[0], node.input[3]] if node.op_type == "QLinearMatMul" else node.input[:2]
-        return node.op_type in (*_PRODUCTS, "Einsum") and self.live.issuperset(factors)
+        return (_is_product(node) or node.op_type == "Einsum") and self.live.issuperset(factors)
 
     def _has_weights(self, node: NodeProto) -> bool:
-        is_layer = node.op_type in CONVOLUTIONS or node.op_type in _PRODUCTS
+        is_layer = node.op_type in CONVOLUTIONS or _is_product(node)
         return is_layer and node.output[0] in self.live and not self._multiplies_activations(node)
+
+
+def _is_product(node: NodeProto) -> bool:
+    """Also in the quantised and fused forms."""
+    return "MatMul" in node.op_type or "Gemm" in node.op_type
 
 
 def holds_nms(node: NodeProto) -> bool:
