@@ -44,7 +44,8 @@ def spare_graph(host: Host, written: ModelProto, is_tiled: bool) -> GraphProto:
 def restored(written: Host, spare: GraphProto, is_tiled: bool) -> ModelProto:
     """The network that `written` was made from, with the metadata of `written`."""
     editor = Editor(written.proto)
-    provided = {*topology.producers(spare.node), *(value.name for value in (*spare.input, *spare.initializer))}
+    provided = {*topology.producers(spare.node), *(value.name for value in spare.input)}
+    provided.update(tensor.name for tensor in spare.initializer)
     editor.nodes = [node for node in _nodes(written.proto, is_tiled) if provided.isdisjoint(node.output)]
     editor.nodes += spare.node
     editor.weights = {name: tensor for name, tensor in _weights(written.proto).items() if name not in provided}

@@ -18,6 +18,7 @@ from nms_onnx.spec.record import NetworkInput, Record
 from nms_onnx.verification.samples import generated_photos
 
 _FRAME_SIZES = ((1403, 789), (333, 500))  # wide and tall, neither a round ratio, and one large enough to be averaged
+_SMALL_BATCH = 4
 
 
 class Case(NamedTuple):
@@ -56,7 +57,7 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) ->
     for start in track(range(0, len(photos), step), "Verifying"):
         yield case(photos[start].name, [read_photo(path) for path in photos[start : start + step]], network)
     if not photos or record.settings.input == "image":
-        yield case("a generated picture", generated_photos(step, _FRAME_SIZES[0]), network)
+        yield case("a generated picture", generated_photos(step, _wide_size(record, network)), network)
     yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)], network, blank=True)
     # A large fixed batch of tensors has had many pictures already, and cannot be given anything of another shape.
     needs_more = not photos and (step < 3 or record.settings.input == "image")
@@ -68,3 +69,11 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) ->
         if len(photos) >= len(pixels):
             pixels = [read_photo(path) for path in photos[: len(pixels)]]
         yield case(f"a batch of {len(pixels)} at {other.size[0]}x{other.size[1]}", pixels, other)
+
+
+def _wide_size(record: Record, network: NetworkInput) -> tuple[int, int]:
+    """A large batch of tensors gets pictures no larger than it can use, since drawing them would take the longest."""
+    (width, height), side = _FRAME_SIZES[0], max(network.size)
+    if record.settings.input == "image" or (network.batch or 1) <= _SMALL_BATCH or side >= width:
+        return width, height
+    return side, side * height // width + 1
