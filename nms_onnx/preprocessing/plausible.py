@@ -16,6 +16,7 @@ from nms_onnx.spec.head import Preprocessing
 # to 3.3 spreads with the right scaling, below 0.03 with pixels that should have been scaled, and above 20 with pixels
 # that should not.
 _LEAST_BIAS, _MOST_BIAS = 0.05, 12.0
+_SWAMPING_BIAS = 35.0  # decides alone, since a network with large weights keeps a usual spread
 _NO_BIAS = 1e-4  # an untrained or bias-free convolution, which shows nothing
 # Their spread was 0.17 to 17 with the right scaling, and above 15 or below 0.03 with those wrong ones.
 _LEAST_SPREAD, _MOST_SPREAD = 0.05, 10.0
@@ -41,7 +42,7 @@ class Inspector:
         if self._stem is None or not self._stem.has_response or scaling.mean.size > self._channels:
             return None
         spread, bias = self._stem.response(scaling)
-        if bias > _MOST_BIAS and spread < _LEAST_SPREAD:
+        if bias > _SWAMPING_BIAS or (bias > _MOST_BIAS and spread < _LEAST_SPREAD):
             return "far larger"
         if _NO_BIAS < bias < _LEAST_BIAS and spread > _MOST_SPREAD:
             return "far smaller"

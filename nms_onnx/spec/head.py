@@ -134,9 +134,8 @@ class Preprocessing(Section, frozen=True):
         return f"{self.channels.upper()}, (pixel - {mean}) / {std}, {self.fit}{padding}"
 
 
-COMMON_PREPROCESSING = Preprocessing(
-    "rgb", (0,), (255,), "letterbox", 114
-)  # for timing or checking, where none is known
+# For timing or checking, where none is known.
+COMMON_PREPROCESSING = Preprocessing("rgb", (0,), (255,), "letterbox", 114)
 
 
 class Place(NamedTuple):

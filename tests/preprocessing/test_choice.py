@@ -97,6 +97,16 @@ def test_weights_that_contradict_the_family_are_refused_with_the_flags_to_try(sc
     assert (choice.preprocessing.std, choice.sources["std"]) == ((1,), "the photos")
 
 
+def test_large_weights_do_not_hide_the_contradiction():
+    model = in_its_weights(onnx.load(bundled_model()), 1 / 255)
+    first = next(node for node in model.graph.node if node.op_type == "Conv")
+    for tensor in model.graph.initializer:
+        if tensor.name in first.input:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * 100, tensor.name))
+    with pytest.raises(InputError, match="expects far larger values"):
+        chosen(model)
+
+
 def test_what_the_user_gives_wins(scenes):
     choice = chosen(bundled_model(), std=1, fit="stretch", images=scenes)
     assert (choice.preprocessing.std, choice.preprocessing.fit) == ((1,), "stretch")
