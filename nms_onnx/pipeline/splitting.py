@@ -68,8 +68,10 @@ def split(
             f"{flag(unusable[0])} does not apply to `split`, whose network takes a prepared tensor and whose "
             "second half runs on the CPU. Leave it out; --size gives the network the shape of your frames."
         )
-    if KEY in topology.metadata_of(found.proto) or found.data_folder:
-        raise InputError(f"`split` takes a model of up to 2 GB as it was exported, which {found.label} is not.")
+    if KEY in topology.metadata_of(found.proto):
+        raise InputError(f"nms-onnx wrote {found.label}, so it is no plain network any more. Split its original.")
+    if found.data_folder:
+        raise InputError(f"`split` takes models of up to 2 GB, and {found.label} is larger. Use `nms-onnx append`.")
     paths = Path(output, NETWORK_FILE), Path(output, POST_FILE)
     for path in filter(os.path.exists, paths):
         check_destination(found, path, request.files, force)

@@ -24,7 +24,8 @@ class PairSession:
         self._network = open_session(folder / NETWORK_FILE, **options)
         self._post = open_session(folder / POST_FILE, threads=1)
         self._between = [output.name for output in self._network.get_outputs()]
-        check_pair(*(each.get_modelmeta().custom_metadata_map for each in (self._network, self._post)), folder)
+        first, second = (each.get_modelmeta().custom_metadata_map for each in (self._network, self._post))
+        check_pair(first, second, folder)
         self.get_outputs, self.get_providers = self._post.get_outputs, self._network.get_providers
 
     def get_inputs(self) -> list[Any]:
