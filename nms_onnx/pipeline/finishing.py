@@ -46,7 +46,8 @@ def finish(analysis: Analysis, request: Request, verify: bool) -> Result:
         plan = plain_plan(error)
     plain = replace(_emitted(analysis, probe, result.record.int8, plan), int8=result.int8)
     result = verified(plain, analysis, probe, request)
-    warnings.warn(f"the model is verified, but slower than it could be: {plan.report.summary}", FallbackWarning, 3)
+    message = f"the model is right, but slower than it could be. One speed-up was {plan.report.summary}"
+    warnings.warn(message, FallbackWarning, stacklevel=4)  # the caller of `append`
     return result
 
 
