@@ -1,4 +1,4 @@
-"""What users stored with format 1 opens whole in every later release. Never regenerate these fixtures."""
+"""What users stored in each format opens whole in every later release. Never regenerate these fixtures."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,12 @@ import pytest
 from msgspec import to_builtins
 
 import nms_onnx
+from nms_onnx.host.loading import load
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec import record as metadata
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
+FORMAT_2 = FIXTURES.with_name("format-2")
 
 
 def assert_holds(read, written):
@@ -46,6 +48,27 @@ def test_a_stored_head_file_gives_the_stored_head():
     head = nms_onnx.inspect(FIXTURES / "original.onnx", head=FIXTURES / "head.toml").head
     stored = json.loads(metadata_of(onnx.load(FIXTURES / "appended.onnx"))[metadata.KEY])["head"]
     assert json.loads(json.dumps(to_builtins(head))) == stored
+
+
+@pytest.mark.parametrize("name", ["trimmed.onnx", "tiled.onnx", "split"])
+def test_a_format_2_model_opens_whole_and_gives_its_detections(name):
+    stored = metadata_of(load(FORMAT_2 / name).proto)
+    written = json.loads(stored[metadata.KEY])
+    assert written["format"] == 2
+    read = json.loads(metadata.encode(metadata.read_record(stored, "it")))
+    assert_holds(read, written | {"format": metadata.FORMAT})
+    found = nms_onnx.Detector(FORMAT_2 / name)(FIXTURES / "photo.png")
+    expected = json.loads((FORMAT_2 / "detections.json").read_text())[name]
+    assert found.labels == expected["labels"] != []
+    np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.01)
+    assert nms_onnx.verify(FORMAT_2 / "original.onnx", FORMAT_2 / name).detections
+
+
+@pytest.mark.parametrize("name", ["trimmed.onnx", "tiled.onnx"])
+def test_a_format_2_model_still_holds_its_network(name):
+    changed = nms_onnx.append(FORMAT_2 / name, max_det=3)
+    assert changed.outputs["det_masks"] == "uint8 [1,3,8,8]"
+    assert nms_onnx.verify(FORMAT_2 / "original.onnx", changed).detections
 
 
 def test_a_newer_format_gets_a_clear_message():
