@@ -19,6 +19,7 @@ class Tiling(NamedTuple):
     frame: Tensor
     spare: Tensor  # by which the frame is larger than a tile
     counts: Tensor  # of tiles
+    last: Tensor  # where the last tile starts
 
     @property
     def runs(self) -> Tensor:
@@ -31,15 +32,20 @@ class Tiling(NamedTuple):
         is_tile, columns = (run > 0).cast(INT64), self.counts.slice(0, 1, 0)
         number = run - is_tile
         place = run.g.concat([number % columns, number // columns], 0)
-        start = place * self.spare // (self.counts - (self.counts > 1).cast(INT64))
-        return run.g.concat([start, start + self.frame - self.spare * is_tile], 0)
+        start = place * self.last // (self.counts - (self.counts > 1).cast(INT64))
+        end = run.g.smaller(start + self.frame - self.spare * is_tile, self.frame)
+        return run.g.concat([start, end], 0)
 
 
 def emit_tiling(g: Builder, settings: Settings) -> Tiling:
     frame, steps = g.tensor(IMAGE_INPUT).apply("Shape").take([2, 1]), np.array(tile_steps(settings), np.int64)
     spare = frame - np.array(settings.tile, np.int64)
     spare = spare * (spare > 0).cast(INT64)
-    return Tiling(frame, spare, (spare + (steps - 1)) // steps + 1)
+    moves = (spare + (steps - 1)) // steps
+    last = spare
+    if settings.trim_padding:  # the last column is then cut short, and costs less
+        last = g.concat([(moves * steps).slice(0, 1, 0), spare.slice(1, 2, 0)], 0)
+    return Tiling(frame, spare, moves + 1, last)
 
 
 def moved(found: Candidates, window: Tensor, head: Head) -> Candidates:

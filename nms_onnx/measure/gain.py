@@ -23,8 +23,8 @@ from nms_onnx.spec.head import COMMON_PREPROCESSING
 from nms_onnx.spec.record import KEY
 from nms_onnx.verification.samples import generated_photos
 
-_SECONDS = 0.4
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 40
+_SECONDS = 0.5  # a slow model is timed only once
+_MOST_ROUNDS = 40
 _MOST_PIXELS, _MOST_BYTES = 2**22, 2**27  # beyond these, even a few runs would keep the user waiting
 _USUAL_FRAME = (1280, 720)
 
@@ -86,9 +86,8 @@ def _call(host: Host, intake: Intake, photo: np.ndarray) -> Callable[[int], obje
 
 
 def _rounds() -> Iterator[int]:
-    yield 0
     deadline = perf_counter() + _SECONDS
-    for number in range(1, _MOST_ROUNDS):
-        if number >= _LEAST_ROUNDS and perf_counter() > deadline:
-            return
+    for number in range(_MOST_ROUNDS):
         yield number
+        if perf_counter() > deadline:
+            return

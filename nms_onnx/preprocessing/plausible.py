@@ -16,6 +16,7 @@ from nms_onnx.spec.head import Preprocessing
 # to 3.3 spreads with the right scaling, below 0.03 with pixels that should have been scaled, and above 20 with pixels
 # that should not.
 _LEAST_BIAS, _MOST_BIAS = 0.05, 12.0
+_TYPICAL_BIAS = 0.2
 _SWAMPING_BIAS = 35.0  # decides alone, since a network with large weights keeps a usual spread
 _NO_BIAS = 1e-4  # an untrained or bias-free convolution, which shows nothing
 # Their spread was 0.17 to 17 with the right scaling, and above 15 or below 0.03 with those wrong ones.
@@ -64,7 +65,13 @@ class Inspector:
             agreed = ("its first convolution suits that scale",) if self._objects_to_any(known[0]) else ()
             return [Candidate(form, "the family", agreed) for form in allowed], None
         objection = f"its first convolution expects {self.objection(Scaling.of(known[0]))} values than {known[0]} gives"
-        return [Candidate(form, "the weights", (objection,)) for form in allowed], None if allowed else objection
+        is_clear = bool(allowed) and self._is_typical(Scaling.of(allowed[0]))
+        return [Candidate(form, "the weights", (objection,)) for form in allowed], None if is_clear else objection
+
+    def _is_typical(self, scaling: Scaling) -> bool:
+        """Ruling out a family's usual form does not prove its rarer one, so that must suit the weights well."""
+        assert self._stem is not None
+        return self._stem.response(scaling).bias >= _TYPICAL_BIAS
 
     def other_forms(self, known: list[Preprocessing], like: Preprocessing) -> list[Preprocessing]:
         """`like` with each usual scaling that the weights allow, and that none of `known` has."""

@@ -23,9 +23,15 @@ class Window(NamedTuple):
 
 
 def windows(frame: tuple[int, int], settings: Settings) -> list[Window]:
-    """The whole frame and then, if it is larger than a tile, evenly spread tiles row by row."""
+    """The whole frame and then, if it is larger than a tile, its tiles row by row.
+
+    They are spread evenly. But where padding is trimmed a narrow tile costs less, so the last column is cut short.
+    """
     assert settings.tile
     columns, rows = map(_spans, frame, settings.tile, tile_steps(settings))
+    if settings.trim_padding:
+        lefts = [number * tile_steps(settings)[0] for number in range(len(columns))]
+        columns = [(left, min(left + settings.tile[0], frame[0])) for left in lefts]
     count = len(columns) * len(rows)
     if count > MAX_TILES:
         raise InputError(

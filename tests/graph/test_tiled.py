@@ -21,17 +21,22 @@ SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
 TILED = {"input": "image", "tile": "96x64", "max_det": 30}
 
 
-def test_tiles_cover_the_frame_and_overlap():
+@pytest.mark.parametrize("trims", [False, True])
+def test_tiles_cover_the_frame_and_overlap(trims):
     random = np.random.default_rng(0)
     for _ in range(200):
         frame, tile, overlap = random.integers(1, 400, 2), random.integers(30, 200, 2), random.uniform(0, 0.6)
-        whole, *tiles = windows(tuple(frame), Settings(input="image", tile=tuple(tile), tile_overlap=overlap))
+        settings = Settings(input="image", tile=tuple(tile), tile_overlap=overlap, trim_padding=trims)
+        whole, *tiles = windows(tuple(frame), settings)
         assert whole == (0, 0, *frame)
         assert bool(tiles) == (frame > tile).any()
         for axis in (0, 1) if tiles else ():
             starts, stops = np.unique([each[axis::2] for each in tiles], axis=0).T
             assert (starts[0], stops[-1]) == (0, frame[axis])
-            assert (stops - starts == min(frame[axis], tile[axis])).all()
+            *lengths, last = stops - starts
+            full = min(frame[axis], tile[axis])
+            assert set(lengths) <= {full}
+            assert 0 < last <= full if trims and axis == 0 else last == full
             assert (stops[:-1] - starts[1:] >= tile[axis] * overlap - 0.5).all()
 
 
