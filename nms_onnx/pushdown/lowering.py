@@ -8,7 +8,7 @@ import numpy as np
 from nms_onnx.graph.reading import largest
 from nms_onnx.host.quantised import dequantiser_of, operand_of, rounding_of
 from nms_onnx.ir import topology
-from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
 from nms_onnx.pushdown.cells import Cells, MapSize, level_starts
 from nms_onnx.pushdown.steps import Step, Steps
 from nms_onnx.pushdown.views import Domain, Factor, Map, Stack, View, tags_of
@@ -41,6 +41,8 @@ class Lowering:
             bound = step.largest(self, wanted)
             if bound is not None:
                 return bound
+        if len(columns) == 1 and not others and self._is_planar(step):
+            return largest(self._planes(step, wanted, None), 0).reshape(-1, 1)
         table = self.rows(columns.ravel(), None)
         if columns.shape[1] == 1:
             return table
@@ -78,6 +80,8 @@ class Lowering:
     def _read(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
         """The step's columns, from the tensor that the host computes."""
         assert step.tensor is not None
+        if self._is_planar(step):
+            return self._planes(step, wanted, cells).transpose(1, 0)
         values, to_float = self._source(step.tensor)
         table = self.table(values, step.view)
         index = self._row_index(step.view, cells)
@@ -87,6 +91,20 @@ class Lowering:
             self.stops.setdefault(step, False)
         held = step.view.columns.ravel()
         return to_float(self.pick(table, _positions(wanted + step.first, held), len(held)))
+
+    def _is_planar(self, step: Step) -> bool:
+        """Whether to read a map channel by channel. Turning one that is fed would cost more than all the rest."""
+        is_float = self.steps.probe.types.get(str(step.tensor)) == FLOAT
+        return step.tensor in self.steps.fed and step.view.is_map and is_float and is_one(self.batch)
+
+    def _planes(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
+        """[len(wanted), n]"""
+        held = step.view.columns.ravel()
+        planes = self.host_tensor(str(step.tensor)).reshape(len(held), -1)
+        if cells:
+            planes = planes.take(cells.index, 1)
+        positions = _positions(wanted + step.first, held)
+        return planes if np.array_equal(positions, np.arange(len(held))) else planes.take(positions, 0)
 
     def _source(self, name: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The tensor to gather `name` from, and how its rows become float32. Integers are gathered as they are."""

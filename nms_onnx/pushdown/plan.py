@@ -60,6 +60,7 @@ def plan_pushdown(
     threshold = min([settings.conf, *settings.class_conf.values()]) ** (1 / power)
     stop = Stopper(steps, next(iter(views.values())).grid, threshold, costs or assumed())
     stop.dense |= set(untouched)
+    steps.fed = frozenset(untouched)
 
     def make_reader(g: Builder, probe: Probe, head: Head, extent: Extent) -> PushedReader:
         return PushedReader(g, probe, head, extent, steps, views, stop)

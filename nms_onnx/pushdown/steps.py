@@ -51,6 +51,7 @@ class Steps:
     probe: Probe
     views: dict[str, View] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # by tensor: why there is no view of it
+    fed: frozenset[str] = frozenset()  # tensors that will come from another model, in no runtime's own layout
     _steps: list[Step] = field(default_factory=list)
     _count: int = 0
 
