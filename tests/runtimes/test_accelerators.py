@@ -34,8 +34,9 @@ def test_qnn_finds_them_in_int8(require, tmp_path, task, options):
     for number, photo in enumerate(generated_photos(16, (160, 90))):
         Image.fromarray(photo).save(tmp_path / f"{number}.bmp")
     host = TASKS[task][0]()
+    scaling = {"mean": 0, "std": 255}  # photos cannot choose one for random weights
     assert_runs_whole_on_qnn(
-        nms_onnx.append(host, target="npu", candidates=100, int8=tmp_path, verify=False, **options)
+        nms_onnx.append(host, target="npu", candidates=100, int8=tmp_path, verify=False, **scaling, **options)
     )
 
 
