@@ -47,7 +47,7 @@ def append_nms(
         placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
     reader = make_reader(g, probe, head, measure_extent(g, probe, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
-    _, selection, taps = emit_selection(_source(reader), thresholds, settings)
+    selection, taps = emit_selection(_source(reader), thresholds, settings)
     with g.stage("output"):
         boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nms_onnx.graph.decode import Decoded
-from nms_onnx.graph.filter import Candidates, Thresholds, best_classes, filter_candidates, filters_late, gate
+from nms_onnx.graph.filter import Thresholds, best_classes, filter_candidates, filters_late, gate
 from nms_onnx.graph.reading import Rows
 from nms_onnx.graph.selection import Selection, Sizes, select
 from nms_onnx.ir.builder import Dim, Tensor
@@ -29,9 +29,7 @@ class Source(NamedTuple):
         return Sizes(self.batch, self.boxes, self.classes, self.rotated, self.keypoints)
 
 
-def emit_selection(
-    source: Source, thresholds: Thresholds, settings: Settings
-) -> tuple[Candidates, Selection, metadata.Taps]:
+def emit_selection(source: Source, thresholds: Thresholds, settings: Settings) -> tuple[Selection, metadata.Taps]:
     g, rows = thresholds.conf.g, None
     if not settings.device.caps_candidates:
         with g.stage("gate"):
@@ -49,4 +47,4 @@ def emit_selection(
     tapped = {**candidates._asdict(), "mask": mask}
     names = {role: tensor.name for role, tensor in tapped.items() if tensor is not None}
     stored = None if thresholds.stored is None else thresholds.stored.name
-    return candidates, selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)
+    return selection, metadata.Taps(thresholds.conf.name, thresholds.iou.name, stored, names)

@@ -35,7 +35,7 @@ def build_standalone(
 
     source = Source(batch, count, classes, False, lambda: largest(scores, 2), lambda x: select_rows(x, [0]), decode)
     thresholds = emit_thresholds(g, settings, shape[2] if shape else None)
-    _, selection, taps = emit_selection(source, thresholds, settings)
+    selection, taps = emit_selection(source, thresholds, settings)
     declared = shape or ("batch", "boxes", "classes")
     with g.stage("output"):
         outputs = emit_outputs(selection, selection.boxes, None, None, None, settings, declared[0])
