@@ -21,7 +21,7 @@ from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_
 from nms_onnx.measure.naming import Models, by_name
 from nms_onnx.measure.overlaps import measures_for, overlaps_of, scoring_library
 from nms_onnx.measure.reports import Accuracy, ClassAccuracy
-from nms_onnx.measure.subjects import Subject, open_subjects
+from nms_onnx.measure.subjects import Subject, given_options, open_subjects
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
@@ -61,8 +61,7 @@ def evaluate(
     scoring_library()
     # Everything that can be refused is, before the first model's long run.
     named, data_set = by_name(models), open_data_set(images, labels, data, split)
-    given = {"head": head, "anchors": anchors, "names": names, **options}
-    subjects = open_subjects(named, {key: value for key, value in given.items() if value is not None})
+    subjects = open_subjects(named, given_options(head=head, anchors=anchors, names=names, **options))
     pairs = zip(subjects, class_maps(subjects, data_set), strict=True)
     return [_Trial(subject, classes, data_set, providers, threads, max_scored).run() for subject, classes in pairs]
 

@@ -50,6 +50,10 @@ class Subject:
         return detector
 
 
+def given_options(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
 def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> list[Subject]:
     """`options` are `append`'s. Those that describe a network apply only to files that nms-onnx did not write."""
     hosts = {name: load(model) for name, model in models.items()}

@@ -19,7 +19,7 @@ from nms_onnx.host.saving import check_destination
 from nms_onnx.measure.counting import Quality
 from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_notes, photo_labels
 from nms_onnx.measure.overlaps import measures_for, scoring_library
-from nms_onnx.measure.subjects import Subject, appended
+from nms_onnx.measure.subjects import Subject, appended, given_options
 from nms_onnx.measure.tuning.candidates import sightings
 from nms_onnx.measure.tuning.chart import check_chart_path, save_chart
 from nms_onnx.measure.tuning.pool import Pool
@@ -71,8 +71,7 @@ def tune(
         check_destination(found, output, [*request.files, *filter(None, [labels, data])], force)
     if draw is not None:
         check_chart_path(Path(draw), output)
-    given = {"head": head, "anchors": anchors, "names": names, **options}
-    given = {key: value for key, value in given.items() if value is not None}
+    given = given_options(head=head, anchors=anchors, names=names, **options)
     record, readings = stored_record(found), list[Reading]()
     if record is None:
         reading, readings = choose_reading(open_detector(found, request), request, data_set)
