@@ -19,7 +19,8 @@ from nms_onnx.finished.reopened import Reopened
 from nms_onnx.finished.replacing import replace_selection
 from nms_onnx.finished.trimming import trimmed_with_care
 from nms_onnx.finished.wrapping import wrap_rows
-from nms_onnx.heads.files import Form, HeadSource, is_preset, read_forms
+from nms_onnx.heads.files import HeadSource, is_preset, read_forms
+from nms_onnx.heads.forms import Form
 from nms_onnx.heads.matching import Finding
 from nms_onnx.host.inputs import describe_input, enforce_limits
 from nms_onnx.host.loading import Host

@@ -16,7 +16,7 @@ from nms_onnx.graph.priors import level_shapes
 from nms_onnx.graph.reading import Extent, Reader
 from nms_onnx.graph.stages import Source, emit_selection
 from nms_onnx.graph.tiled import in_tiles
-from nms_onnx.heads.fitting import level_boxes
+from nms_onnx.heads.shapes import level_boxes
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor

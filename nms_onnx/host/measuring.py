@@ -1,7 +1,7 @@
 """Running a model to learn its real shapes and constants, since declared ones are often missing or wrong."""
 
 from contextlib import suppress
-from math import prod
+from math import gcd, prod
 
 from msgspec.structs import replace
 from onnx import GraphProto, shape_inference
@@ -21,14 +21,15 @@ _COMMON_SIDES = (640, 416, 320, 512, 608, 480, 352, 300, 256, 224, 192, 128, 768
 _ODD_SIZES = ((203, 141), (208, 144))  # shows how grids round, where the model takes one
 
 
-def probe(host: Host, network: NetworkInput, also: Run | None = None) -> Probe:
+def probe(host: Host, network: NetworkInput, also: Run | None = None, multiple: int = 1) -> Probe:
     """Measure `host`. An axis that is declared free but does not work as such comes back fixed.
 
-    If the network takes the input of the run `also`, it is given that too, for comparison.
+    If the network takes the input of the run `also`, it is given that too, for comparison. A free size is not
+    tried at sides that `multiple` does not divide.
     """
     live = _live_tensors(host)
     prober = _Prober(host, network, live)
-    sizes = prober.free_sizes() if network.free_size else []
+    sizes = prober.free_sizes(multiple) if network.free_size else []
     if network.free_size and not sizes:
         network = replace(network, size=prober.only_size(), free_size=False)
     runs = [prober.measure(network.batch or 1, size) for size in sizes or [network.size]]
@@ -42,7 +43,7 @@ def probe(host: Host, network: NetworkInput, also: Run | None = None) -> Probe:
     spare = []
     if also and _takes(network, also) and prober.runs_at(also.batch, also.size):
         spare.append(prober.measure(also.batch, also.size))
-    return Probe(host, network, tuple(runs), live, prober.types, stride, tuple(spare))
+    return Probe(host, network, tuple(runs), live, prober.types, stride, multiple, tuple(spare))
 
 
 def _takes(network: NetworkInput, other: Run) -> bool:
@@ -119,12 +120,13 @@ class _Prober:
             self.done[batch, size] = Run(batch, size, shapes, {name: results[name] for name in self.kept})
         return self.done[batch, size]
 
-    def free_sizes(self) -> list[tuple[int, int]]:
+    def free_sizes(self, multiple: int) -> list[tuple[int, int]]:
         """Sizes at which a model of free size really runs."""
         batch = self.network.batch or 1
         for pair in _FREE_SIZES:
             if all(self.runs_at(batch, size) for size in pair):
-                return [*pair, *(size for size in _ODD_SIZES if self.runs_at(batch, size))]
+                odd = [size for size in _ODD_SIZES if gcd(*size) % multiple == 0]
+                return [*pair, *(size for size in odd if self.runs_at(batch, size))]
         return []
 
     def only_size(self) -> tuple[int, int]:

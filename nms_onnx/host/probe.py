@@ -40,6 +40,7 @@ class Probe:
     live: frozenset[str]  # tensors that depend on the inputs' values
     types: dict[str, int]
     stride: int | None = None  # the multiple that each side should be; known once the size has been free
+    multiple: int = 1  # of a size that we freed: it is proved only for sides that are multiples of this
     spare_runs: tuple[Run, ...] = ()  # made only to compare with another network
     origin: Host | None = None  # an earlier network that computes the same outputs from the same inputs
 

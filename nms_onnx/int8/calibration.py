@@ -1,6 +1,5 @@
 """Measuring a float host's tensors on photos, and choosing the range that each one's 256 steps cover."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -96,10 +95,7 @@ def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodePr
 
 def _silu_inputs(probe: Probe) -> set[str]:
     """The tensors x that nothing reads but x * sigmoid(x), and those that are only rearranged into them."""
-    readers: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in probe.host.proto.graph.node:
-        for name in topology.reads(node):
-            readers[name].append(node)
+    readers = topology.readers(probe.host.proto.graph.node)
     found = set()
     for name, nodes in list(readers.items()):
         if [node.op_type for node in nodes] == ["Sigmoid", "Mul"] and readers[nodes[0].output[0]] == nodes[1:]:

@@ -1,5 +1,6 @@
 """Walking and editing an ONNX graph by tensor name, subgraphs included."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Any
@@ -71,6 +72,15 @@ def reads(node: NodeProto) -> list[str]:
 
 def producers(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
     return {name: node for node in nodes for name in node.output if name}
+
+
+def readers(nodes: Iterable[NodeProto]) -> dict[str, list[NodeProto]]:
+    """For each tensor, the nodes that read it. A tensor that none reads has an empty list."""
+    found: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in nodes:
+        for name in dict.fromkeys(reads(node)):
+            found[name].append(node)
+    return found
 
 
 def upstream(made_by: Mapping[str, NodeProto], names: Iterable[str], stop: Collection[str] = ()) -> set[str]:

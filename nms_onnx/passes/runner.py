@@ -33,7 +33,7 @@ def run_pass(before: Probe, rewrite: Pass, notes: list[str], check: Check = same
     del result  # or it would hold the weights that are parked
     host = parked(host) if host.may_park else host
     try:
-        after = probe(host, network, also=before.runs[0])
+        after = probe(host, network, also=before.runs[0], multiple=before.multiple)
     except InputError as error:
         cause = str(error).splitlines()[0]
         raise VerificationError(f"the rewritten network does not run: {cause}") from error

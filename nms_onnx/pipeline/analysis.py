@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.graph.layouts import check_layout
-from nms_onnx.heads.recognition import Finding, UnknownHead, accepted, recognise
+from nms_onnx.heads.matching import Finding
+from nms_onnx.heads.recognition import UnknownHead, accepted, recognise
 from nms_onnx.host.probe import Probe
 from nms_onnx.host.quantised import holds_int8_weights
 from nms_onnx.ir.topology import metadata_of

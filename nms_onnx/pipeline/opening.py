@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from nms_onnx.finished.opening import Reopened, reopen
+from nms_onnx.finished.opening import reopen
+from nms_onnx.finished.reopened import Reopened
 from nms_onnx.heads.files import is_preset
-from nms_onnx.heads.recognition import Finding
+from nms_onnx.heads.matching import Finding
 from nms_onnx.host.loading import Host
 from nms_onnx.own.recipe import Origin
 from nms_onnx.pipeline.request import Request

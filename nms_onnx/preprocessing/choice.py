@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.heads.recognition import Finding
+from nms_onnx.heads.matching import Finding
 from nms_onnx.host.probe import Probe
 from nms_onnx.media.sources import Source
 from nms_onnx.preprocessing.evidence import Undecided, from_evidence

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.heads.recognition import Finding
+from nms_onnx.heads.matching import Finding
 from nms_onnx.host.probe import Probe
 from nms_onnx.media.sources import Source
 from nms_onnx.preprocessing.forms import as_flags

@@ -71,7 +71,34 @@ def best_pairs(net, x, batch, height, width):
     return rows.take_along((pairs // FEATURES).unsqueeze(2).apply("Tile", [1, 1, 4]), 1) * scores.unsqueeze(2)
 
 
+def simam(net, x, batch, height, width):
+    squares = (x - x.apply("GlobalAveragePool")) ** 2
+    variance = squares.apply("ReduceSum", [2, 3]) / float(height * width - 1)
+    return x * (squares / ((variance + 1e-4) * 4.0) + 0.5).apply("Sigmoid")
+
+
+def unbiased_variance(net, x, batch, height, width):
+    return x * ((x * x).apply("GlobalAveragePool") * float(height * width) / float(height * width - 1)) * 100.0
+
+
+def mean_of_products(net, x, batch, height, width):
+    rows = x.reshape(batch, FEATURES, height * width)
+    return (rows.transpose(0, 2, 1) @ rows * (1 / (height * width))) @ rows.transpose(0, 2, 1)
+
+
+def sums_that_do_not_grow(net, x, batch, height, width):
+    rows = x.reshape(batch, FEATURES, height * width)
+    weights = rows.apply("Sigmoid")
+    return (rows * rows.apply("Softmax", axis=2)).sum(2) + (rows * weights).sum(2) / (weights.sum(2) + 1e-6)
+
+
+def pooled_to_another_map(net, x, batch, height, width):
+    coarse = net.conv(net.levels[1], FEATURES, FEATURES, 3, stride=2)
+    return net.g.concat([x.apply("AveragePool", kernel_shape=[4, 4], strides=[4, 4]), coarse], 1)
+
+
 BLOCKS = (
+    *(simam, unbiased_variance, mean_of_products, sums_that_do_not_grow, pooled_to_another_map),
     *(attention, partial(attention, areas=4), channel_shuffle, resize_by_sizes, pixels_to_channels, repeated_cells),
     *(padded_and_cropped, levels_joined_and_split, best_pairs),
 )
@@ -161,6 +188,16 @@ def whole_map_pooled(net, x, batch, height, width):
     return x * x.apply("AveragePool", kernel_shape=[height, width])
 
 
+def pyramid_pooling(net, x, batch, height, width, cells):
+    window = [height // cells, width // cells]
+    pooled = net.conv(x.apply("AveragePool", kernel_shape=window, strides=window), FEATURES, FEATURES)
+    return x + (pooled * pooled.apply("Sigmoid")).apply("Resize", None, None, [batch, FEATURES, height, width])
+
+
+def count_folded_into_a_scale(net, x, batch, height, width):
+    return x * (x.apply("ReduceSum", [2, 3]) * (4 / (height * width - 1)))
+
+
 def windows(net, x, batch, height, width):
     return x.reshape(batch, FEATURES, height // 8, 8, width // 8, 8).apply("Softmax", axis=3)
 
@@ -190,6 +227,9 @@ def anchors_by_index(net, x, batch, height, width):
         (clipped_boxes, "clipped"),
         (weights_for_each_cell, "weights for each cell"),
         (whole_map_pooled, "as large as a whole map"),
+        (partial(pyramid_pooling, cells=4), "set number of cells"),
+        (partial(pyramid_pooling, cells=8), "set number of cells"),
+        (count_folded_into_a_scale, "scales the sum"),
         (windows, "windows"),
         (resized_input, "resizes its input"),
         (middle_crop, "cuts its maps"),

@@ -1,6 +1,5 @@
 """Where a graph stops computing and starts choosing, read from its data flow alone."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
@@ -25,10 +24,7 @@ class Flow:
         self.made_by = topology.producers(model.graph.node)
         needed = topology.upstream(self.made_by, self.outputs)
         self.nodes = [node for node in model.graph.node if needed.intersection(node.output)]
-        self._readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.nodes:
-            for name in topology.reads(node):
-                self._readers[name].append(node)
+        self._readers = topology.readers(self.nodes)
         self.live = self.values_from(value.name for value in required_inputs(model))
         self.convolutions = [node for node in self.nodes if node.op_type in CONVOLUTIONS]
         self.layers = {node.output[0] for node in self.nodes if self._has_weights(node)}

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.datasets.dataset import DataSet
-from nms_onnx.heads.recognition import Finding, UnknownHead, recognise
+from nms_onnx.heads.matching import Finding
+from nms_onnx.heads.recognition import UnknownHead, recognise
 from nms_onnx.host.probe import Probe
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.measure.tuning.audition import Audition, Entrant

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
+from nms_onnx.passes.freeing.cell_counts import follow_cell_count
 from nms_onnx.passes.freeing.factors import Axes, Axis, CannotResize, constant_axis, follows_size, measure, varies
 from nms_onnx.passes.freeing.tracker import Tracker
 
@@ -39,6 +40,8 @@ def matmul(t: Tracker, node: NodeProto) -> Axes:
         right = right[::-1] if t.option(node, "transB") else right
     if left[-1] != right[-2:][0]:
         raise CannotResize(_WEIGHTS)
+    if follows_size(left[-1]):
+        follow_cell_count(t, node, left[-1])
     own = (*left[-2:-1], *right[1:][-1:])  # a vector brings no axis of its own
     stacked = t.shape(node)[: len(t.shape(node)) - len(own)]
     return (*_broadcast([left[:-2], right[:-2]], stacked), *own)
@@ -53,6 +56,8 @@ def einsum(t: Tracker, node: NodeProto) -> Axes:
         for letter, axis in zip(letters, t.axes(name), strict=True):
             if axis and named.setdefault(letter, axis) != axis:
                 raise CannotResize(_WEIGHTS)
+    if follows_size(cells := sum((axis for letter, axis in named.items() if letter not in result), ())):
+        follow_cell_count(t, node, cells)
     return tuple(named.get(letter, ()) for letter in result)
 
 
@@ -65,6 +70,9 @@ def reduction(t: Tracker, node: NodeProto) -> Axes:
         _note_places(t, node.output[0], axes[min(removed)])
     else:
         removed = {place % len(axes) for place in t.option(node, "axes", 1) or range(len(axes))}
+    cells = sum((axes[place] for place in sorted(removed)), ())
+    if follows_size(cells) and not any(word in node.op_type for word in ("Max", "Min")):
+        follow_cell_count(t, node, cells)
     if t.option(node, "keepdims", default=1):
         return tuple(() if place in removed else axis for place, axis in enumerate(axes))
     return tuple(axis for place, axis in enumerate(axes) if place not in removed)

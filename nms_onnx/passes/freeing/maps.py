@@ -3,6 +3,7 @@
 import numpy as np
 from onnx import NodeProto
 
+from nms_onnx.passes.freeing.cell_counts import refuse_adaptive_pooling
 from nms_onnx.passes.freeing.factors import (
     Axes,
     Axis,
@@ -39,11 +40,13 @@ def windowed(t: Tracker, node: NodeProto) -> Axes:
             result.append(axis)
         elif node.op_type == "ConvTranspose":
             result.append((scaled(as_side(axis), stride, length - stride * measure(axis)),))
-        elif length == 1 and not padded and reach > 3:
+        elif length == 1 and not padded and (reach > 3 or node.op_type == "AveragePool"):
             raise CannotResize("it pools or convolves with a window as large as a whole map of the exported size")
         else:
             rounding = stride - 1 if t.option(node, "ceil_mode") else 0
             result.append((strided(as_side(axis), stride, padded - reach + rounding + stride, length),))
+    if node.op_type.endswith("Pool") and any(map(follows_size, sides)):
+        refuse_adaptive_pooling(t, node)
     return tuple(result)
 
 

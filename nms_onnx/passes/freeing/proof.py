@@ -35,7 +35,7 @@ def freed(probe: Probe, size: bool, batch: bool) -> Probe:
     tracker = follow()
     if size:
         network = replace(network, free_size=True)
-        probe = dataclasses.replace(probe, stride=stride_needed(tracker))
+        probe = dataclasses.replace(probe, stride=stride_needed(tracker), multiple=stride_needed(tracker))
     result = _proved(probe, _declared(tracker.editor, probe, network))
     if not (size and tracker.tables.holds_grid):
         return result

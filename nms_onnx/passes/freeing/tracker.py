@@ -17,6 +17,7 @@ class Tracker:
     def __init__(self, probe: Probe, size: bool, batch: bool, shift: dict[str, int] | None = None) -> None:
         """`size` and `batch` say which of the two may change."""
         self.probe, self.editor = probe, Editor(probe.host.proto, "sizes")
+        self.readers = topology.readers(self.editor.nodes)
         first, network = probe.runs[0], probe.network
         self.lengths = Lengths(self.editor.g, network, first.size)
         self.tables = Tables(self.lengths, shift)

@@ -1,6 +1,5 @@
 """What the rewrites ask about a network, on top of the Editor that they change it with."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,10 +38,7 @@ class Rewriter(Editor):
     def __init__(self, model: ModelProto, probe: Probe) -> None:
         super().__init__(model, "faster")
         self.probe = probe
-        self._readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.nodes:
-            for name in dict.fromkeys(topology.reads(node)):
-                self._readers[name].append(node)
+        self._readers = topology.readers(self.nodes)
         self._returned = {value.name for value in self.outputs}
 
     def of_type(self, *op_types: str) -> list[NodeProto]:
