@@ -14,17 +14,15 @@ if TYPE_CHECKING:
     from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError
     from nms_onnx.base.timing import Timing
     from nms_onnx.deploy.triton import TritonModel, write_triton_repository
-    from nms_onnx.int8.report import Int8Report
     from nms_onnx.measure.accuracy import evaluate
     from nms_onnx.measure.reports import Accuracy
     from nms_onnx.measure.speed import bench
     from nms_onnx.measure.tuning.api import tune
     from nms_onnx.measure.tuning.report import Tuning
-    from nms_onnx.pipeline.api import append, inspect, write_head
-    from nms_onnx.pipeline.building import build
+    from nms_onnx.pipeline.api import append, build, inspect, verify, write_head
+    from nms_onnx.pipeline.int8.agreement import Int8Report
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split, split
-    from nms_onnx.pipeline.verifying import verify
     from nms_onnx.pushdown.plan import Pushdown
     from nms_onnx.runtime.detections import Detections
     from nms_onnx.runtime.detector import Detector
@@ -46,7 +44,7 @@ _HOMES = {
     "FallbackWarning": "base.errors",
     "Head": "spec.head",
     "InputError": "base.errors",
-    "Int8Report": "int8.report",
+    "Int8Report": "pipeline.int8.agreement",
     "Preprocessing": "spec.head",
     "Pushdown": "pushdown.plan",
     "Result": "pipeline.results",
@@ -60,14 +58,14 @@ _HOMES = {
     "append": "pipeline.api",
     "batched_nms": "arrays.batched",
     "bench": "measure.speed",
-    "build": "pipeline.building",
+    "build": "pipeline.api",
     "evaluate": "measure.accuracy",
     "inspect": "pipeline.api",
     "nms": "arrays.textbook",
     "split": "pipeline.splitting",
     "suppress": "arrays.suppression",
     "tune": "measure.tuning.api",
-    "verify": "pipeline.verifying",
+    "verify": "pipeline.api",
     "write_head": "pipeline.api",
     "write_triton_repository": "deploy.triton",
 }

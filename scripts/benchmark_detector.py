@@ -8,6 +8,9 @@ ZOO holds models/, peers/yolo11n_ultralytics_nms.onnx and coco/images/.
 
 import os
 
+from nms_onnx.importers.api import import_detector
+from nms_onnx.importers.request import Request
+
 # NumPy, torch and Ultralytics read these when they are imported.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0")
 os.environ["YOLO_VERBOSE"] = "False"
@@ -37,14 +40,12 @@ import nms_onnx
 from nms_onnx import Detections, Detector
 from nms_onnx.base.sessions import open_session
 from nms_onnx.base.timing import interleave
-from nms_onnx.host.loading import load
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.loading import load
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.media.photos import find_photos, read_photo
-from nms_onnx.passes.prepare import prepare
 from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.masks import Masks
-from nms_onnx.spec.settings import Settings
 
 MODEL = "yolo11n_fp32_640"
 MASKS = 20
@@ -92,7 +93,7 @@ def ours(model: Path, threads: int) -> Callable[[np.ndarray], Sized]:
 
 def exported_at_640x384(zoo: Path, folder: Path) -> Path:
     """What someone with the .pt would get: the same network with the constants of that size, and nothing else."""
-    model = prepare(load(zoo / "models" / f"{MODEL}.onnx"), Settings(size=(640, 384)), []).host.proto
+    model = import_detector(load(zoo / "models" / f"{MODEL}.onnx"), Request({"size": (640, 384)})).network.proto
     helper.set_model_props(model, metadata_of(model) | {"imgsz": "[384, 640]"})
     save_model(model, folder / "640x384.onnx")
     return folder / "640x384.onnx"

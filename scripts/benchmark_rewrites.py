@@ -14,17 +14,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nms_onnx.passes.canonicalise import canonicalise, prepare_network
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as ort
 from engines import ENGINES, missing
 
 from nms_onnx.base.timing import interleave
-from nms_onnx.host.loading import Host, load
-from nms_onnx.host.probe import Probe, probe_feeds, run
+from nms_onnx.demo import run
 from nms_onnx.ir.editor import Editor
-from nms_onnx.passes.prepare import prepare
-from nms_onnx.passes.speed import sped_up
+from nms_onnx.ir.loading import LoadedModel, load
+from nms_onnx.ir.tracing import TracedModel, noise_feeds
+from nms_onnx.passes.speed import optimise
 from nms_onnx.spec.settings import Settings
 
 ROUNDS = {"yolo11n_fp32_640": 7, "yolox_nano_416": 15, "nanodet_m_320": 21, "yunet_n_dynamic": 11, "blazeface_128": 150}
@@ -34,24 +36,24 @@ class OrtEngine:
     def __init__(self, *disabled: str) -> None:
         self._disabled = disabled
 
-    def open(self, host: Host) -> Callable[..., Any]:
+    def open(self, host: LoadedModel) -> Callable[..., Any]:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         session = ort.InferenceSession(host.proto.SerializeToString(), options, disabled_optimizers=self._disabled)
         return partial(run, host, session)
 
 
-def with_one_value_out(probe: Probe) -> Host:
+def with_one_value_out(traced: TracedModel) -> LoadedModel:
     """So that sending the outputs back from node is not what gets timed."""
-    editor = Editor(probe.host.proto)
-    editor.set_outputs([editor.tensor(name).reshape(-1).slice(0, 1, 0).name for name in probe.outputs])
-    for output, name in zip(editor.outputs, probe.outputs, strict=True):
-        output.type.tensor_type.elem_type = probe.types[name]
-    return probe.host.with_proto(editor.finish())
+    editor = Editor(traced.proto)
+    editor.set_outputs([editor.tensor(name).reshape(-1).slice(0, 1, 0).name for name in traced.outputs])
+    for output, name in zip(editor.outputs, traced.outputs, strict=True):
+        output.type.tensor_type.elem_type = traced.types[name]
+    return traced.with_proto(editor.finish())
 
 
-def ratio(engine: Any, before: Probe, after: Probe, size: tuple[int, int], rounds: int) -> float:
-    feeds = probe_feeds(before.host, before.network, 1, size)
+def ratio(engine: Any, before: TracedModel, after: TracedModel, size: tuple[int, int], rounds: int) -> float:
+    feeds = noise_feeds(before, before.input, 1, size)
     if hasattr(engine, "stage"):
         engine.stage(feeds)
     calls = {"before": engine.open(with_one_value_out(before)), "after": engine.open(with_one_value_out(after))}
@@ -68,13 +70,15 @@ def main() -> None:
     for reason in filter(None, map(missing, ENGINES.keys() & chosen)):
         parser.error(reason)
 
-    def probed(name: str, **options: Any) -> Probe:
-        return prepare(load(arguments.zoo / "models" / f"{name}.onnx"), Settings(**options), [])
+    def probed(name: str, **options: Any) -> TracedModel:
+        return prepare_network(
+            canonicalise(load(arguments.zoo / "models" / f"{name}.onnx"), False), Settings(**options)
+        )
 
     rows = {}
     for name, rounds in ROUNDS.items():
         found = probed(name)
-        rows[f"{name}, rewritten"] = found, sped_up(found, Settings(), []), found.network.size, rounds
+        rows[f"{name}, rewritten"] = found, optimise(found, Settings()), found.input.size, rounds
     freed = probed("yolov8n_fp32_640", size="free", batch="free")
     rows["yolov8n at 640x384: freed, over the dynamic export"] = probed("yolov8n_fp32_dynamic"), freed, (640, 384), 7
 

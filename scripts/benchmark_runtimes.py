@@ -21,8 +21,8 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx.base.timing import interleave
-from nms_onnx.host.loading import Host, load
-from nms_onnx.host.probe import Feeds
+from nms_onnx.ir.loading import LoadedModel, load
+from nms_onnx.ir.running import Feeds
 from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import Intake, intake_of
 
@@ -38,7 +38,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 class Entrant:
     """One model in an engine of its own, so that its input can be sent ahead."""
 
-    def __init__(self, engine: Callable[[], Any], model: Host, intake: Intake) -> None:
+    def __init__(self, engine: Callable[[], Any], model: LoadedModel, intake: Intake) -> None:
         self.engine, self.intake = engine(), intake
         self.run = self.engine.open(model)
         self.feeds: Feeds = {}
@@ -78,7 +78,7 @@ def main() -> None:
     ours = {}
     for name, options in VARIANTS.items():
         result = nms_onnx.append(arguments.zoo / MODEL, layout="packed", verify=False, **options)  # the peer's form
-        ours[name] = result.host, intake_of(result.record, MODEL)
+        ours[name] = result.loaded, intake_of(result.record, MODEL)
     models = {"Ultralytics `nms=True`": (load(arguments.zoo / PEER), ours["640x640 tensor"][1]), **ours}
 
     print("| Runtime | Model | Time | Ratio | Boxes |\n|---|---|--:|--:|--:|")

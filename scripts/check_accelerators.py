@@ -15,7 +15,7 @@ import accelerators
 
 import nms_onnx
 from nms_onnx.base.sessions import open_session
-from nms_onnx.host.loading import load
+from nms_onnx.ir.loading import load
 from nms_onnx.media.photos import read_photo
 from nms_onnx.runtime.intake import Intake
 

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from export_structures import STRUCTURES, export, textures
 
-from nms_onnx.host.loading import load
-from nms_onnx.host.probe import Probe, run
+from nms_onnx.ir.loading import load
+from nms_onnx.ir.running import Runner
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.passes.canonicalise import canonicalise, prepare_network
 from nms_onnx.passes.equality import compare_outputs
-from nms_onnx.passes.prepare import prepare
-from nms_onnx.passes.sizing import resized
-from nms_onnx.passes.speed import sped_up
+from nms_onnx.passes.sizing import resize_network
+from nms_onnx.passes.speed import optimise
 from nms_onnx.spec.settings import Settings
 
 NAMES = (
@@ -37,11 +38,11 @@ def exported(name: str, size: tuple[int, int], batch: int, folder: Path, inputs:
     return path
 
 
-def largest_difference(ours: Probe, theirs: Path, size: tuple[int, int], batch: int) -> float:
+def largest_difference(ours: TracedModel, theirs: Path, size: tuple[int, int], batch: int) -> float:
     """Raises VerificationError if it is more than rounding."""
     feeds = {ours.network.name: np.random.default_rng(1).random((batch, 3, *size[::-1]), np.float32)}
     peer = load(theirs)
-    expected, found = run(peer, peer.session(), feeds), run(ours.host, ours.host.session(), feeds)
+    expected, found = Runner(peer, optimise=True)(feeds), Runner(ours, optimise=True)(feeds)
     compare_outputs(expected, found, ours)
     # Sorted, since a model that ranks its rows may swap those that nearly tie.
     gaps = (np.sort(found[name], axis=None) - np.sort(values, axis=None) for name, values in expected.items())
@@ -60,10 +61,10 @@ def main() -> None:
     print("| Structure | Size, batch | Largest difference: free | fixed, with the rewrites |\n|---|---|--:|--:|")
     for name in arguments.names or NAMES:
         square = load(exported(name, (640, 640), 1, arguments.folder, inputs))
-        free = prepare(square, Settings(size="free", batch="free"), [])
+        free = resize_network(prepare_network(canonicalise(square, False), Settings()), "free", "free")
         for size, batch in OTHERS:
             theirs = exported(name, size, batch, arguments.folder, inputs)
-            fixed = sped_up(resized(free, [], size, batch), Settings(), [])
+            fixed = optimise(resize_network(free, size, batch), Settings())
             gaps = " | ".join(f"{largest_difference(ours, theirs, size, batch):.2g}" for ours in (free, fixed))
             print(f"| {name} | {size[0]}x{size[1]}, {batch} | {gaps} |", flush=True)
 

@@ -31,9 +31,9 @@ from tritonclient.utils import np_to_triton_dtype
 import nms_onnx
 from nms_onnx.base.sessions import open_session
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.host.loading import load
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.loading import load
 
 DEMO = Path(__file__).parents[1] / "models" / "shapes.onnx"
 Feeds = dict[str, np.ndarray]

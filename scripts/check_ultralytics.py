@@ -70,7 +70,7 @@ def compare(result: Any, paths: list[Path]) -> tuple[bool, str]:
     detector = nms_onnx.Detector(result.path, threads=1)
     expected = [detector(photo) for photo in photos]
     if not any(map(len, expected)):
-        sys.exit(f"{result.host.label} finds nothing in these photos, so there is nothing to compare.")
+        sys.exit(f"{result.loaded.label} finds nothing in these photos, so there is nothing to compare.")
     model = ultralytics.YOLO(result.path)  # with no task given, so that it must come from the metadata
     try:
         found = [model.predict(np.ascontiguousarray(photo[..., ::-1]))[0] for photo in photos]

@@ -8,8 +8,8 @@ from PIL import Image
 # ONNX Runtime and OpenVINO report usage unless these are set before they load.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.pushdown import costs
-from nms_onnx.verification.samples import generated_photos
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +37,6 @@ def always_push():
 def photos(tmp_path_factory):
     """A folder of three generated photos."""
     folder = tmp_path_factory.mktemp("photos")
-    for number, photo in enumerate(generated_photos(3, (200, 150))):
+    for number, photo in enumerate(generate_pictures(3, (200, 150))):
         Image.fromarray(photo).save(folder / f"{number}.png")
     return folder

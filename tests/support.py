@@ -8,6 +8,9 @@ import onnx
 from nms_onnx import InputError
 from nms_onnx.base.sessions import open_session
 from nms_onnx.cli import main
+from nms_onnx.ir.loading import load
+from nms_onnx.passes.canonicalise import apply_size, canonicalise, prepare_network
+from nms_onnx.spec.settings import Settings
 from tests.builders import Net
 
 # The zoo's detectors whose files do not settle their head.
@@ -63,3 +66,9 @@ def newest_opset():
             runner(net.model(net.levels))
             return opset
     raise AssertionError("ONNX Runtime loads nothing")
+
+
+def traced_network(model, **options):
+    """Any network as an importer would hand it on, whether or not it is a detector."""
+    settings = Settings(**options)
+    return apply_size(prepare_network(canonicalise(load(model), settings.input == "image"), settings), settings)

@@ -11,12 +11,12 @@ from onnx import helper
 
 import nms_onnx
 from nms_onnx import InputError, VerificationError
-from nms_onnx.heads.files import PRESETS, preset_forms, preset_names, read_forms
+from nms_onnx.importers.families import PRESETS, preset_forms, preset_names, read_forms
 from nms_onnx.ir import topology
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.names import read_numbered_names, stored_names
 from nms_onnx.spec.settings import Settings, parse_settings
-from nms_onnx.verification.samples import generated_photos
 from tests import builders
 
 SCALE = int(os.environ.get("NMS_ONNX_FUZZ", 1))
@@ -149,7 +149,7 @@ def test_metadata(seed):
         )
         for use in (
             lambda: nms_onnx.verify(host, model),
-            lambda: nms_onnx.Detector(model)(generated_photos(1, (50, 40))),
+            lambda: nms_onnx.Detector(model)(generate_pictures(1, (50, 40))),
         ):
             try:
                 use()

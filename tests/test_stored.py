@@ -9,7 +9,7 @@ import pytest
 from msgspec import to_builtins
 
 import nms_onnx
-from nms_onnx.host.loading import load
+from nms_onnx.ir.loading import load
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec import record as metadata
 

@@ -1,71 +1,96 @@
-"""The two failures that users see. Each message names the cause and the next step.
+"""The failures that users see, and their messages. Each message names the cause and the next step."""
 
-Messages are written with command-line flags. A Python caller reads them as keywords: `--max-det 5` as `max_det=5`.
-"""
-
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-_VALUES = (
-    "tensors?|image|packed|flat|cpu|gpu|npu|free|rgba?|bgra?|letterbox|top-left|stretch|greedy|soft|matrix|blend|none|"
-    "iou|ios|diou|openvino|onnxruntime|train|val|valid|validation|test"
-)
-_PRESET = r"(?<=--head )(?!(?:does|cannot|and|or|is|that|too)\b)[\w./-]*\w"
-# Quoted text is a command or a user's own words, and stays as it is. A value is a known word or holds a digit.
-_OPTION = re.compile(
-    r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|(?<![^\s(])--(?P<negated>no-)?(?P<name>[a-z][a-z0-9-]*)(?![\w/]|\.\w)"""
-    rf"(?: (?P<value>(?:{_VALUES}|{_PRESET}|-?\d[\w.,]*\w|\d)(?![\w-])))?"
-)
-_SWITCHES = {"agnostic", "force", "multi_label", "runtime_thresholds", "trim_padding"}
-# As bare words these would read as part of the sentence: "give photos with images".
-_NOUNS = {
-    *("anchors", "batch", "candidates", "data", "draw", "frame", "head", "images", "int8", "labels", "masks"),
-    *("name", "names", "provider", "rounds", "shape", "size", "split", "tile"),
-}
-_keeps_flags = False
+from collections.abc import Iterable
+from string import Formatter
+from typing import LiteralString, NamedTuple
 
 
-@contextmanager
-def speaking_in_flags() -> Iterator[None]:
-    """For the command line: messages stay as they were written."""
-    global _keeps_flags
-    before, _keeps_flags = _keeps_flags, True
-    try:
-        yield
-    finally:
-        _keeps_flags = before
+class Option(NamedTuple):
+    """An option that a message mentions, by its Python keyword, and perhaps a value to give it."""
+
+    key: str
+    value: object = None
+
+    def as_flag(self) -> str:
+        flag = ("--no-" if self.value is False else "--") + self.key.replace("_", "-")
+        return flag if self.value is None or isinstance(self.value, bool) else f"{flag} {self.value}"
+
+    def as_keyword(self) -> str:
+        if self.value is None:
+            return f"`{self.key}`"
+        return f'{self.key}="{self.value}"' if isinstance(self.value, str) else f"{self.key}={self.value}"
 
 
-def in_callers_words(message: str) -> str:
-    return message if _keeps_flags else _OPTION.sub(_as_keyword, message)
+class Message(str):
+    """Text that keeps its options as values. As a string it names Python keywords, and `with_flags` names flags.
+
+    The template is filled in as by `str.format`. A field such as `{--conf}`, `{--input image}`, `{--force True}` or
+    `{--no-verify}` is an option. Users' own text goes in as a value, and so is never changed.
+    """
+
+    parts: list[str | Option]
+
+    def __new__(cls, template: LiteralString, *values: object) -> "Message":
+        parts: list[str | Option] = []
+        waiting, formatter = iter(values), Formatter()
+        for text, field, style, conversion in formatter.parse(template):
+            parts.append(text)
+            if field is None:
+                continue
+            value = _read_option(field) if field else formatter.convert_field(next(waiting), conversion)
+            value = value.args[0] if isinstance(value, Exception) and len(value.args) == 1 else value
+            if isinstance(value, Message):
+                parts += value.parts
+            else:
+                parts.append(value if isinstance(value, Option) else format(value, style or ""))
+        message = super().__new__(cls, "".join(x.as_keyword() if isinstance(x, Option) else x for x in parts))
+        message.parts = parts
+        return message
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Message, ("{}" * len(self.parts), *self.parts)
 
 
-def _as_keyword(match: re.Match[str]) -> str:
-    if match["name"] is None:
-        return match[0]
-    keyword, value = match["name"].replace("-", "_"), match["value"]
-    if match["negated"]:
-        return f"{keyword}=False {value or ''}".rstrip()
-    if keyword in _SWITCHES:
-        return f"{keyword}=True {value or ''}".rstrip()
-    if value is None:
-        is_plain = keyword not in _NOUNS or match.string.startswith(" cannot be", match.end())
-        return keyword if is_plain else f"`{keyword}`"
-    return f"{keyword}={value}" if re.fullmatch(r"-?[\d.]+", value) else f'{keyword}="{value}"'
+def _read_option(field: str) -> Option:
+    flag, _, word = field.removeprefix("--").partition(" ")
+    if flag.startswith("no-"):
+        return Option(flag.removeprefix("no-").replace("-", "_"), False)
+    return Option(flag.replace("-", "_"), True if word == "True" else int(word) if word.isdecimal() else word or None)
+
+
+def join_messages(separator: LiteralString, items: Iterable[object]) -> Message:
+    """As `str.join`, for texts and options."""
+    values = list(items)
+    return Message(separator.join(["{}"] * len(values)), *values)
+
+
+def with_flags(text: object) -> str:
+    """A message, an error or anything else as text for the command line."""
+    return "".join(x.as_flag() if isinstance(x, Option) else x for x in Message("{}", text).parts)
 
 
 class _Failure(Exception):
-    def __str__(self) -> str:
-        return in_callers_words(super().__str__())
+    """`problem` leaves out the advice, so that another message can quote it and give its own."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(Message("{}\n{}", problem, advice) if advice else problem)
+        self.problem = problem
 
 
 class InputError(_Failure, ValueError):
     """A file, model or option cannot be used. The command line exits with status 2."""
 
 
+class RunError(InputError):
+    """The runtime cannot load a model, or cannot run it on the input given."""
+
+
 class VerificationError(_Failure, RuntimeError):
     """A model's results differ from what they should be. The command line exits with status 1."""
+
+
+class Disagreement(VerificationError):
+    """An int8 model finds other objects than the float one, which no change to the graph around it can mend."""
 
 
 class FallbackWarning(UserWarning):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.signals import stopping_cleanly
 
 PathLike = str | os.PathLike[str]
@@ -41,7 +41,10 @@ def refuse_replacing(output: PathLike, is_ours: Callable[[], bool]) -> None:
     """Raise if `output` holds anything that nms-onnx did not write."""
     if os.path.isfile(output) and Path(output).stat().st_size and not is_ours():  # noqa: PTH113  (never raises)
         raise InputError(
-            f"{output} exists, and nms-onnx did not write it. Choose another path, or replace it with --force."
+            Message(
+                "{} exists, and nms-onnx did not write it. Choose another path, or replace it with {--force True}.",
+                output,
+            )
         )
 
 

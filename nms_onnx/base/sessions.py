@@ -10,7 +10,7 @@ from typing import Any
 import onnxruntime as ort
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, expect
+from nms_onnx.base.errors import InputError, RunError, expect
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.files import PathLike
 
@@ -50,12 +50,15 @@ def open_session(
     idle_spin: bool = True,
     keep_memory: bool = True,
     weights: Mapping[str, Any] | None = None,
+    exact_int8: bool = False,
+    label: object = None,
 ) -> ort.InferenceSession:
     """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
 
     Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
     Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
     `weights` holds the arrays of tensors that the model marks as external, and must outlive the session.
+    With `exact_int8`, an x86 CPU without VNNI uses slower int8 kernels whose sums cannot saturate.
     """
     wanted = providers_named(providers)
     options = ort.SessionOptions()
@@ -72,6 +75,8 @@ def open_session(
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # a Shape runs at once, and holds nothing up
     if not idle_spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    if exact_int8:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if data_folder is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in (weights or {}).values()]
@@ -83,10 +88,10 @@ def open_session(
         source = model if isinstance(model, bytes) else str(model)
         session = ort.InferenceSession(source, options, providers=wanted, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no base class
-        label = "the model" if isinstance(model, bytes) else model
-        raise InputError(
-            f"ONNX Runtime {ort.__version__} cannot load {label}: {reason(error)}\n"
-            "Check that the file is complete, and export it with standard operators only."
+        label = label or ("the model" if isinstance(model, bytes) else model)
+        raise RunError(
+            f"ONNX Runtime {ort.__version__} cannot load {label}: {reason(error)}",
+            "Check that the file is complete, and export it with standard operators only.",
         ) from error
     if missing := [name for name in wanted if name not in session.get_providers()]:
         raise InputError(f"{missing[0]} did not start. Check that its drivers and libraries are installed.")
@@ -98,7 +103,7 @@ def run_session(session: ort.InferenceSession, feeds: Mapping[str, Any], label: 
     try:
         return session.run(None, feeds)
     except Exception as error:
-        raise InputError(f"{label} failed on this input: {reason(error)}\nCheck the input's type and size.") from error
+        raise RunError(f"{label} failed on this input: {reason(error)}", "Check the input's type and size.") from error
 
 
 def reason(error: Exception) -> str:

@@ -10,7 +10,7 @@ from typing import NoReturn
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.base.errors import InputError, VerificationError, speaking_in_flags
+from nms_onnx.base.errors import InputError, Message, VerificationError
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.signals import stopping_cleanly
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton, tune
@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Class names may lie outside the terminal's encoding. A failed write should show at once, not at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    with speaking_in_flags(), stopping_cleanly():
+    with stopping_cleanly():
         _run(arguments)
 
 
@@ -90,5 +90,5 @@ def _with_home(argument: str) -> str:
 
 
 def _fail(problem: object, status: int) -> NoReturn:
-    terminal.complain(f"error: {problem}")
+    terminal.complain(Message("error: {}", problem))
     sys.exit(status)

@@ -100,7 +100,7 @@ def inspect(
     """Show what a file is, and why. It writes no model."""
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors}
     if write_head:
-        summary = nms_onnx.write_head(model, write_head, **keywords)
+        summary = nms_onnx.write_head(model, write_head, names=names, images=images, **keywords)
         terminal.print_json({"path": write_head, "summary": summary}) if as_json else terminal.say(summary)
     else:
         print_result(nms_onnx.inspect(model, names=names, images=images, **keywords), as_json, detail=True)

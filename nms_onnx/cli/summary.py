@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from nms_onnx.base.errors import Message
 from nms_onnx.cli import terminal
 from nms_onnx.spec.methods import METHODS
 
@@ -143,7 +144,10 @@ def _changes(result: "Result") -> Facts:
         share = f", which spares {pushdown.work_share:.0%} of the arithmetic" if pushdown.work_share >= 0.005 else ""
         yield "Changed", f"computes boxes only where a score is high enough{share}"
     if pushdown and pushdown.fell_back:
-        yield "Warning", f"the model is right, but slower than it could be. One speed-up was {pushdown.summary}"
+        yield (
+            "Warning",
+            Message("the model is right, but slower than it could be. One speed-up was {}", pushdown.summary),
+        )
     if result.int8:
         yield from (("int8", line) for line in result.int8.lines())
 
@@ -158,7 +162,7 @@ def _checks(result: "Result", speed: "Gain | None") -> Facts:
         yield "Verified", "no (--no-verify)"
         return
     if report.compared_with_original and result.record.head:
-        yield "Verified", f"it finds what the original does with NMS done in NumPy, on {report.inputs}"
+        yield "Verified", f"it finds what its network does with decoding and NMS done in NumPy, on {report.inputs}"
     else:
         yield "Verified", f"its NMS keeps what NMS in NumPy does, on {report.inputs}"
     yield from _notes(report)
@@ -193,6 +197,8 @@ def verification_facts(report: "Verification") -> Facts:
 
 
 def _notes(report: "Verification") -> Facts:
+    yield from (("Verified", line) for line in report.checked)
+    yield from (("Not checked", line) for line in report.not_checked)
     if report.inexact:
         yield "Note", f"{report.inexact} images were flagged inexact and not compared. Raise --candidates or --rounds."
     yield from (("Note", note) for note in report.notes)

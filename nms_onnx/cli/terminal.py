@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from nms_onnx.base.errors import with_flags
 from nms_onnx.base.text import visible
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -24,14 +25,14 @@ def print_json(report: Any) -> None:
     """Print dataclasses, structs and plain values as JSON."""
     import msgspec
 
-    print(json.dumps(msgspec.to_builtins(report, enc_hook=str), indent=2))
+    print(json.dumps(msgspec.to_builtins(report, enc_hook=with_flags), indent=2))
 
 
 def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     """Print labelled lines. A label is left out where it repeats the one above."""
     previous = None
     for label, text in facts:
-        print(f"{'' if label == previous else label:<14}{visible(text)}")
+        print(f"{'' if label == previous else label:<14}{visible(with_flags(text))}")
         previous = label
 
 
@@ -48,4 +49,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_co
 
 
 def _lines(text: str) -> str:
-    return "\n".join(map(visible, text.split("\n")))
+    return "\n".join(map(visible, with_flags(text).split("\n")))

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike, read_text
 from nms_onnx.datasets.dataset import Category, Faults, Id, Objects, Outline, RunLengths, Size, bounds
 
@@ -156,8 +156,12 @@ def _read_file(path: PathLike) -> _File:
                     raise ValueError(f"the {kind} id {key} is listed twice")
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"{path} is not a usable COCO label file: {error}. Export the labels as COCO JSON, with `images`, "
-            "`annotations` and `categories`, or give a YOLO data.yaml as --data."
+            Message(
+                "{} is not a usable COCO label file: {}. Export the labels as COCO JSON, with `images`, `annotations` "
+                "and `categories`, or give a YOLO data.yaml as {--data}.",
+                path,
+                error,
+            )
         ) from error
     return file
 
@@ -170,8 +174,11 @@ def _points(annotation: _Annotation) -> int:
 def _check_units(path: PathLike, seen: Counter[str], usable: int) -> None:
     if 2 * seen["fraction"] > usable:
         raise InputError(
-            f"the boxes of {path} are in 0..1 units, as YOLO's are, but COCO's are in pixels. "
-            "Multiply them by each photo's width and height, or give the YOLO data set as --data."
+            Message(
+                "the boxes of {} are in 0..1 units, as YOLO's are, but COCO's are in pixels. Multiply them by each "
+                "photo's width and height, or give the YOLO data set as {--data}.",
+                path,
+            )
         )
     if seen["corners"] == usable and 10 * seen["outside"] > usable:
         raise InputError(

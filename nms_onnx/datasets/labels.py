@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets import yolo
 from nms_onnx.datasets.coco import read_labels
@@ -19,9 +19,11 @@ def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike
     if data is not None and images is None and labels is None:
         return yolo.read_yaml(_yaml_in(Path(data)), (split or "val").strip().lower())
     if data is not None or images is None or labels is None:
-        raise InputError("give the labelled photos either as --data, a YOLO data.yaml, or as --images and --labels.")
+        raise InputError(
+            Message("give the labelled photos either as {--data}, a YOLO data.yaml, or as {--images} and {--labels}.")
+        )
     if split is not None:
-        raise InputError("--split chooses among the photos of --data. Leave it out.")
+        raise InputError(Message("{--split} chooses among the photos of {--data}. Leave it out."))
     folders = [Path(images)] if isinstance(images, str | os.PathLike) else [Path(each) for each in images]
     if Path(labels).is_dir():
         return yolo.read_folders(folders, Path(labels))
@@ -43,11 +45,17 @@ def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike
 
 def _yaml_in(path: Path) -> Path:
     if path.suffix.lower() == ".json":
-        raise InputError(f"--data is for a YOLO data.yaml. For COCO labels such as {path}, give --images and --labels.")
+        raise InputError(
+            Message(
+                "{--data} is for a YOLO data.yaml. For COCO labels such as {}, give {--images} and {--labels}.", path
+            )
+        )
     if not path.is_dir():
         return path
     files = [file for pattern in ("*.yaml", "*.yml") for file in path.glob(pattern)]
     files = [file for file in files if file.stem == "data"] or files
     if len(files) != 1:
-        raise InputError(f"{path} holds {len(files)} .yaml files. Give --data the one that describes the data set.")
+        raise InputError(
+            Message("{} holds {} .yaml files. Give {--data} the one that describes the data set.", path, len(files))
+        )
     return files[0]

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.datasets.coco import Labels, Picture
 from nms_onnx.datasets.dataset import Category, DataSet
 from nms_onnx.spec.record import Record
@@ -60,8 +60,12 @@ def _by_order(labels: Labels | DataSet, record: Record, label: object) -> dict[i
             return dict(enumerate(ordered))
         raise InputError(f"{label} has {count} classes, but the labels have {len(ordered)}. Use its own data set.")
     raise InputError(
-        f"{label} has {count} classes without names, and the labels have {len(ordered)} categories. "
-        "Give its class names with --names."
+        Message(
+            "{} has {} classes without names, and the labels have {} categories. Give its class names with {--names}.",
+            label,
+            count,
+            len(ordered),
+        )
     )
 
 

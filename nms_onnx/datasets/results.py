@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets.coco import read_labels
 from nms_onnx.datasets.dataset import Id
@@ -34,7 +34,9 @@ def choose_ids(photos: Sequence[Source], detector: Detector, labels: PathLike | 
     listed = read_labels(labels)
     pictures = match_photos(listed, files, labels)
     if unlisted := [photo for photo in photos if photo not in pictures]:
-        raise InputError(f"{unlisted[0]} is not listed in {labels}. Give only listed photos, or leave out --labels.")
+        raise InputError(
+            Message("{} is not listed in {}. Give only listed photos, or leave out {--labels}.", unlisted[0], labels)
+        )
     categories = match_categories(listed, detector.record, detector.label)
     return Ids({photo: each.id for photo, each in pictures.items()}, {n: each.id for n, each in categories.items()})
 

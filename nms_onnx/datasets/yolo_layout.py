@@ -11,7 +11,7 @@ import yaml
 from msgspec import Meta, Struct
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import read_text
 from nms_onnx.media.photos import find_photos
 
@@ -46,7 +46,7 @@ def read_description(file: Path, split: str) -> tuple[Description, list[str]]:
             "and `names`."
         ) from error
     if entries is None:
-        others = " or ".join(f"--split {key}" for key in ("train", *_VALIDATION, "test") if key in keys)
+        others = " or ".join(Message("{--split} {}", key) for key in ("train", *_VALIDATION, "test") if key in keys)
         raise InputError(f"{file} names no `{split}` photos. " + (f"Try {others}." if others else "Add that line."))
     return description, [entries] if isinstance(entries, str) else entries
 

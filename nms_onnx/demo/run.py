@@ -14,7 +14,7 @@ from nms_onnx.base.files import PathLike, atomic_writer, make_folder, refuse_ove
 from nms_onnx.base.timing import Timing
 from nms_onnx.demo.picture import before_and_after
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.host.saving import check_destination
+from nms_onnx.ir.saving import check_destination
 from nms_onnx.measure.speed import bench
 from nms_onnx.pipeline.api import append
 from nms_onnx.pipeline.results import Result

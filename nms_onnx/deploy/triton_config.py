@@ -5,9 +5,9 @@ import json
 from google.protobuf.text_encoding import CEscape
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.host.inputs import declared_shape, required_inputs
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.inputs import declared_shape, required_inputs
 from nms_onnx.spec.record import Record
 
 _TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF16", "BOOL": "BOOL"} | {
@@ -18,18 +18,22 @@ _TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "DOUBLE": "FP64", "BFLOAT16": "BF1
 def why_unbatched(model: ModelProto, record: Record) -> str | None:
     """Why Triton cannot join requests to this model and what to change, or None if it can."""
     if record.settings.tile:
-        return "a model with --tile takes one frame at a time."
+        return Message("a model with {--tile} takes one frame at a time.")
     if record.settings.layout == "flat":
-        return "the flat layout's rows cannot be split by request. Use --layout tensors or packed."
+        return Message("the flat layout's rows cannot be split by request. Use {--layout tensors} or packed.")
     if record.settings.runtime_thresholds:
-        return "one threshold would serve every request in a batch. Write it without --runtime-thresholds."
+        return Message(
+            "one threshold would serve every request in a batch. Write it without {--runtime-thresholds True}."
+        )
     if record.input and record.input.batch and record.settings.device.needs_constant_shapes:
-        return f"--target {record.settings.target} fixes the batch. Write it with --target gpu --batch free."
+        return Message(
+            "{--target} {} fixes the batch. Write it with {--target gpu} {--batch free}.", record.settings.target
+        )
     if record.input and record.input.batch:
-        return f"its batch is fixed at {record.input.batch}. Run `nms-onnx append` on it with --batch free."
+        return Message("its batch is fixed at {}. Run `nms-onnx append` on it with {--batch free}.", record.input.batch)
     for value in (*model.graph.input, *model.graph.output):
         if declared_shape(value)[:1] != [None]:
-            advice = "Export the model with one" if record.input else "Run `nms-onnx build` without --shape"
+            advice = "Export the model with one" if record.input else Message("Run `nms-onnx build` without {--shape}")
             return f"{value.name!r} has no free batch axis. {advice}."
     return None
 

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import atomic_writer, make_folder, refuse_overwrite
 from nms_onnx.media.listing import DRAWN_MARK, is_drawn
 from nms_onnx.media.sources import Source, file_of
@@ -47,7 +47,9 @@ def drawn_paths(
         if os.path.exists(path):  # noqa: PTH110  (this one never raises)
             refuse_overwrite(path, filter(None, [inputs.get(path.stat().st_ino)]))
             if not is_drawn(path):
-                raise InputError(f"--draw would replace {path}, which it did not draw. Choose another folder.")
+                raise InputError(
+                    Message("{--draw} would replace {}, which it did not draw. Choose another folder.", path)
+                )
         paths[item] = path
     return paths
 

@@ -16,22 +16,22 @@ from nms_onnx.graph.priors import level_shapes
 from nms_onnx.graph.reading import Extent, Reader
 from nms_onnx.graph.stages import Source, emit_selection
 from nms_onnx.graph.tiled import in_tiles
-from nms_onnx.heads.shapes import level_boxes
-from nms_onnx.host.probe import Probe
+from nms_onnx.importers.raw.shapes import level_boxes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
-from nms_onnx.passes.folding import write_constants
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.passes.sizing import write_constants
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.tiles import tile_settings
 
-MakeReader = Callable[[Builder, Probe, Head, Extent], Reader]
+MakeReader = Callable[[Builder, TracedModel, Head, Extent], Reader]
 
 
 def append_nms(
-    probe: Probe,
+    traced: TracedModel,
     head: Head,
     settings: Settings,
     names: tuple[str, ...] | None,
@@ -40,17 +40,17 @@ def append_nms(
 ) -> tuple[ModelProto, metadata.Record]:
     tiled = settings if settings.tile else None
     settings = tile_settings(tiled) if tiled else settings
-    editor, network = _editor_for(probe, settings), probe.network
+    editor, network = _editor_for(traced, settings), traced.input
     g, batch = editor.g, _declared_batch(editor, network)
     placement = None
     if settings.input == "image":
         placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
-    reader = make_reader(g, probe, head, measure_extent(g, probe, head))
+    reader = make_reader(g, traced, head, measure_extent(g, traced, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
     selection, taps = emit_selection(_source(reader), thresholds, settings)
     with g.stage("output"):
         boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)
-        outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)
+        outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, traced), head, settings, batch)
     if settings.masks:
         _finish_masks(reader, settings, placement)
         outputs.append(declared_masks(settings, batch))
@@ -59,10 +59,10 @@ def append_nms(
     return in_tiles(model, record, tiled) if tiled else (model, record)
 
 
-def _editor_for(probe: Probe, settings: Settings) -> Editor:
-    editor = Editor(probe.host.proto, "nms")
+def _editor_for(traced: TracedModel, settings: Settings) -> Editor:
+    editor = Editor(traced.proto, "nms")
     if settings.device.needs_constant_shapes:
-        write_constants(editor, probe)
+        write_constants(editor, traced)
     return editor
 
 
@@ -105,27 +105,27 @@ def _finish_masks(reader: Reader, settings: Settings, placement: Placement | Non
     with g.stage("masks"):
         prototypes = g.tensor("mask_prototypes")
         cells: tuple[Dim, Dim] = prototypes.dim(3), prototypes.dim(2)
-        if not reader.probe.network.free_size:
-            height, width = reader.probe.shape(str(reader.head.masks.prototypes))[2:]
+        if not reader.traced.input.free_size:
+            height, width = reader.traced.shape(str(reader.head.masks.prototypes))[2:]
             cells = width, height
         g.named(emit_masks(g, settings, placement or Placement(size, size, (0, 0), size), cells), "det_masks")
 
 
-def measure_extent(g: Builder, probe: Probe, head: Head) -> Extent:
-    network, image, output = probe.network, g.tensor(probe.network.name), head.outputs[0]
+def measure_extent(g: Builder, traced: TracedModel, head: Head) -> Extent:
+    network, image, output = traced.input, g.tensor(traced.input.name), head.outputs[0]
     with g.stage("sizes"):
         batch = network.batch or image.dim(0)
         if not network.free_size:
-            return Extent(batch, sum(level_boxes(head, output, probe.runs[0])), *network.size)
+            return Extent(batch, sum(level_boxes(head, output, traced.runs[0])), *network.size)
         width, height = (image.dim(network.axes.index(axis)) for axis in "wh")
         # Reshaping to a grid's own count makes a size that it rounds otherwise fail, instead of decode wrongly.
         boxes = sum(columns * rows * each for columns, rows, each in level_shapes(head.grid, width, height))
         return Extent(batch, boxes if head.has_grid else -1, width, height)
 
 
-def _prototypes(reader: Reader, probe: Probe) -> Emitted | None:
+def _prototypes(reader: Reader, traced: TracedModel) -> Emitted | None:
     name = reader.head.masks.prototypes
     if not reader.head.task.has_masks or name is None:
         return None
-    sides: Shape = ["mask_height", "mask_width"] if probe.network.free_size else list(probe.shape(name)[2:])
+    sides: Shape = ["mask_height", "mask_width"] if traced.input.free_size else list(traced.shape(name)[2:])
     return Emitted(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from onnx import ValueInfoProto, helper
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.graph.filter import with_blank_row
 from nms_onnx.graph.selection import Selection
 from nms_onnx.ir.builder import FLOAT, INT32, Tensor
@@ -24,7 +24,9 @@ class Emitted(NamedTuple):
 def check_layout(settings: Settings, head: Head) -> None:
     if settings.layout == "flat" and head.task.extra:
         raise InputError(
-            f"--layout flat has no room for this model's {head.task.extra}. Use --layout tensors or packed."
+            Message(
+                "{--layout flat} has no room for this model's {}. Use {--layout tensors} or packed.", head.task.extra
+            )
         )
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nms_onnx.host.probe import Probe
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.spec.head import Field, Head, Layout
 
 
@@ -50,11 +50,11 @@ def largest(values: Tensor, axis: int) -> Tensor:
 class Reader:
     """Reads the outputs as the model computes them. Pushdown's reader computes less."""
 
-    def __init__(self, g: Builder, probe: Probe, head: Head, extent: Extent) -> None:
-        self.g, self.probe, self.head, self.extent = g, probe, head, extent
+    def __init__(self, g: Builder, traced: TracedModel, head: Head, extent: Extent) -> None:
+        self.g, self.traced, self.head, self.extent = g, traced, head, extent
 
     def as_float(self, name: str) -> Tensor:
-        return self.g.tensor(name) if self.probe.types.get(name) == FLOAT else self.g.tensor(name).cast(FLOAT)
+        return self.g.tensor(name) if self.traced.types.get(name) == FLOAT else self.g.tensor(name).cast(FLOAT)
 
     def columns(self, field: Field) -> tuple[int, int]:
         """A field's columns in its output. A background column is left out, unless a softmax still needs it."""
@@ -72,7 +72,7 @@ class Reader:
             levels = [self._for_each_anchor(values, field, level) for level, values in enumerate(levels)]
             start, stop, width = start - offset, stop - offset, self.head.width(field)
         for level, name in enumerate(output.names):
-            per_cell, rank = self.head.grid.boxes_per_cell(level), len(self.probe.shape(name))
+            per_cell, rank = self.head.grid.boxes_per_cell(level), len(self.traced.shape(name))
             levels[level] = as_rows(levels[level], output.layout, self.extent.batch, per_cell, width, rank)
         table = self.g.concat(levels, 1).reshape(-1, width)
         table = table.take(rows.index) if rows else table
@@ -87,7 +87,7 @@ class Reader:
     def best(self, field: Field) -> Tensor:
         """[B,N]: at least the largest of a field's columns, or NaN."""
         (start, stop), output = self.columns(field), self.head.place(field).output
-        if output.layout == "columns" and [len(self.probe.shape(name)) for name in output.names] == [3]:
+        if output.layout == "columns" and [len(self.traced.shape(name)) for name in output.names] == [3]:
             values = self.as_float(output.names[0]).slice(start, stop, 1)  # far cheaper than transposed
         else:
             values = self.read(field, None)

@@ -49,10 +49,7 @@ class Editor:
 
     def all_nodes(self) -> Iterator[NodeProto]:
         """`nodes`, and the nodes of their subgraphs."""
-        for node in self.nodes:
-            yield node
-            for subgraph in topology.subgraphs(node):
-                yield from (inner for graph in topology.all_graphs(subgraph) for inner in graph.node)
+        return (inner for node in self.nodes for inner in topology.within(node))
 
     def array(self, name: str) -> np.ndarray:
         return numpy_helper.to_array(self.weights[name])
@@ -163,3 +160,14 @@ class Editor:
 
 def _fields(message: Any, *left_out: str) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields() if field.name not in left_out}
+
+
+def joined(first: ModelProto, second: ModelProto) -> ModelProto:
+    """`second`, reading the outputs of `first` by name. A tensor that both compute is the same in both."""
+    editor = Editor(second)
+    between = {output.name for output in first.graph.output}
+    own_inputs = {value.name for value in first.graph.input}
+    editor.inputs = [*first.graph.input, *(x for x in editor.inputs if x.name not in between | own_inputs)]
+    editor.nodes += [node for node in first.graph.node if editor.made_by.keys().isdisjoint(node.output)]
+    editor.weights |= {tensor.name: tensor for tensor in first.graph.initializer}
+    return editor.finish()

@@ -34,11 +34,17 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
             yield from all_graphs(subgraph)
 
 
+def within(node: NodeProto) -> Iterator[NodeProto]:
+    """The node, and every node of its subgraphs."""
+    yield node
+    for subgraph in subgraphs(node):
+        for inner in subgraph.node:
+            yield from within(inner)
+
+
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    for graph in all_graphs(model.graph):
-        yield from graph.node
-    for function in model.functions:
-        yield from function.node
+    for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
+        yield from within(node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -93,6 +99,20 @@ def upstream(made_by: Mapping[str, NodeProto], names: Iterable[str], stop: Colle
             found.add(name)
             if name in made_by and name not in stop:
                 waiting += reads(made_by[name])
+    return found
+
+
+def downstream(
+    read_by: Mapping[str, list[NodeProto]], names: Iterable[str], not_through: Collection[str] = ()
+) -> set[str]:
+    """`names` and every tensor that is computed from them, other than by the operators `not_through`."""
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop()
+        if name and name not in found:
+            found.add(name)
+            waiting += [out for node in read_by[name] if node.op_type not in not_through for out in node.output]
     return found
 
 

@@ -10,11 +10,11 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, expect, in_callers_words
+from nms_onnx.base.errors import InputError, Message, expect
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets.dataset import DataSet, Objects
 from nms_onnx.datasets.labels import Images, open_data_set
-from nms_onnx.heads.files import HeadSource
+from nms_onnx.importers.families import HeadSource
 from nms_onnx.measure.average_precision import Scorer, summarise
 from nms_onnx.measure.counting import no_tally, tally
 from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_notes, photo_labels
@@ -57,7 +57,7 @@ def evaluate(
     """
     expect("max_scored", max_scored, (int, np.integer, NoneType), "a whole number")
     if max_scored is not None and max_scored < 1:
-        raise InputError(f"--max-scored cannot be {max_scored}: expected 1 or more.")
+        raise InputError(Message("{--max-scored} cannot be {}: expected 1 or more.", max_scored))
     scoring_library()
     # Everything that can be refused is, before the first model's long run.
     named, data_set = by_name(models), open_data_set(images, labels, data, split)
@@ -93,7 +93,7 @@ class _Trial:
         self.counts, self.events, self.skipped = no_tally(len(data.categories)), Counter[str](), list[str]()
 
     def run(self) -> Accuracy:
-        lowered = with_confidence(self.subject.host.proto, self.subject.record, min(CONFIDENCE, self.settings.conf))
+        lowered = with_confidence(self.subject.loaded.proto, self.subject.record, min(CONFIDENCE, self.settings.conf))
         detector = self.subject.detector(lowered, *self.device)
         for photo, pixels, found in sweep(detector, self.data.photos, self.skipped.append):
             objects = photo_labels(
@@ -106,7 +106,7 @@ class _Trial:
 
     @cached_property
     def _unchanged(self) -> Detector:
-        return self.subject.detector(self.subject.host.proto, *self.device)
+        return self.subject.detector(self.subject.loaded.proto, *self.device)
 
     def _as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
         """The detections at the model's own thresholds. It runs again only if weaker boxes could have changed them."""
@@ -154,7 +154,7 @@ class _Trial:
             capped=self.events["capped"],
             inexact=self.events["inexact"],
             skipped_labels=self.data.skipped_labels,
-            notes=tuple(map(in_callers_words, self._notes(overall["boxes"].ap50))),
+            notes=tuple(self._notes(overall["boxes"].ap50)),
             skipped=tuple(self.skipped),
         )
 
@@ -170,8 +170,12 @@ class _Trial:
             yield f"it drops scores below {kept.conf:g} in a step that cannot be changed, which lowers its AP."
         if self.events["full"]:
             yield (
-                f"it returns at most {cap} detections, and reached that on {self.events['full']} photos even at "
-                "its own threshold, so objects were lost. Raise --max-det."
+                Message(
+                    "it returns at most {} detections, and reached that on {} photos even at its own threshold, so "
+                    "objects were lost. Raise {--max-det}.",
+                    cap,
+                    self.events["full"],
+                )
             )
         if ap50 == 0:
             yield (
@@ -179,4 +183,7 @@ class _Trial:
                 "photo with `nms-onnx detect --draw`."
             )
         if self.events["inexact"]:
-            yield f"at confidence {CONFIDENCE} it reached --candidates or --rounds on some photos, which can lower AP."
+            yield Message(
+                "at confidence {} it reached {--candidates} or {--rounds} on some photos, which can lower AP.",
+                CONFIDENCE,
+            )

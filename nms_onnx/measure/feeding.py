@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from PIL import Image
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
-from nms_onnx.heads.recognition import UnknownHead
-from nms_onnx.host.inputs import describe_input
-from nms_onnx.host.loading import Host, Model, stored_record
+from nms_onnx.base.errors import InputError, Message
+from nms_onnx.importers.raw.recognition import UnknownHead
+from nms_onnx.ir.inputs import describe_input
+from nms_onnx.ir.loading import LoadedModel, Model, stored_record
 from nms_onnx.pipeline.api import inspect
 from nms_onnx.runtime.intake import Intake, intake_of
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
@@ -18,14 +18,14 @@ from nms_onnx.spec.record import Record
 
 
 def intakes_for(
-    models: Mapping[str, Model], hosts: Mapping[str, Host], size: tuple[int, int] | None
+    models: Mapping[str, Model], hosts: Mapping[str, LoadedModel], size: tuple[int, int] | None
 ) -> dict[str, Intake]:
     """Our models say how they take photos. The others follow their recognised family, or else one of ours."""
-    ours = {name: _own_intake(record, name) for name, host in hosts.items() if (record := stored_record(host))}
+    ours = {name: _own_intake(record, name) for name, loaded in hosts.items() if (record := stored_record(loaded))}
     example = next(iter(ours.values()), None)
     intakes = {}
-    for name, host in hosts.items():
-        intake = ours.get(name) or Intake(describe_input(host.proto), _likely_steps(models[name], example))
+    for name, loaded in hosts.items():
+        intake = ours.get(name) or Intake(describe_input(loaded.proto), _likely_steps(models[name], example))
         network = intake.network
         if network.free_size and intake.settings.input == "tensor":
             if size:  # the same pixels for all, with no padding trimmed
@@ -34,7 +34,11 @@ def intakes_for(
                 network = replace(network, size=example.network.size)
         if size not in (None, network.size):
             width, height = network.size
-            raise InputError(f"--size does not apply to {name}, whose size is fixed at {width}x{height}. Leave it out.")
+            raise InputError(
+                Message(
+                    "{--size} does not apply to {}, whose size is fixed at {}x{}. Leave it out.", name, width, height
+                )
+            )
         intakes[name] = intake._replace(network=network)
     return intakes
 

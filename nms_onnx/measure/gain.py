@@ -12,16 +12,16 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.base.sessions import open_session, run_session
 from nms_onnx.base.timing import interleave
-from nms_onnx.host.inputs import describe_input, other_feeds
-from nms_onnx.host.loading import Host, load
+from nms_onnx.ir.inputs import describe_input, other_feeds
+from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import find_sources
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.head import COMMON_PREPROCESSING
 from nms_onnx.spec.record import KEY
-from nms_onnx.verification.samples import generated_photos
 
 _SECONDS = 0.5  # a slow model is timed only once
 _MOST_ROUNDS = 40
@@ -42,7 +42,7 @@ class Gain:
 def measure_gain(original: PathLike, result: Result, images: PathLike | None) -> Gain | None:
     """None where a CPU's time would say nothing, would take long to find, or the original is ours or does not run."""
     network, settings = result.record.input, result.settings
-    if network is None or settings.device.caps_candidates or settings.tile or result.host.data_folder:
+    if network is None or settings.device.caps_candidates or settings.tile or result.loaded.data_folder:
         return None
     if (network.batch or 1) * network.size[0] * network.size[1] > _MOST_PIXELS or result.model.ByteSize() > _MOST_BYTES:
         return None
@@ -50,13 +50,15 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
     ours = Intake(network, steps, settings)
     try:
         photo = (
-            read_photo(find_sources(images, 1)[0]) if images else generated_photos(1, settings.frame or _USUAL_FRAME)[0]
+            read_photo(find_sources(images, 1)[0])
+            if images
+            else generate_pictures(1, settings.frame or _USUAL_FRAME)[0]
         )
         found = load(original)
         if KEY in metadata_of(found.proto):
             return None
         theirs = _intake(found, ours)
-        calls = {"original": _call(found, theirs, photo), "ours": _call(result.host, ours, photo)}
+        calls = {"original": _call(found, theirs, photo), "ours": _call(result.loaded, ours, photo)}
         before, after = interleave(calls, _rounds(), warmup=1).values()
     except InputError:
         return None
@@ -67,7 +69,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
     )
 
 
-def _intake(found: Host, ours: Intake) -> Intake:
+def _intake(found: LoadedModel, ours: Intake) -> Intake:
     network = describe_input(found.proto)
     if network.free_size:  # its user can choose the same shape
         network = replace(network, size=ours.network.size, stride=ours.network.stride)
@@ -76,12 +78,12 @@ def _intake(found: Host, ours: Intake) -> Intake:
     return Intake(network, ours.steps)
 
 
-def _call(host: Host, intake: Intake, photo: np.ndarray) -> Callable[[int], object]:
-    session = open_session(host.proto.SerializeToString(), threads=1)
+def _call(loaded: LoadedModel, intake: Intake, photo: np.ndarray) -> Callable[[int], object]:
+    session = open_session(loaded.proto.SerializeToString(), threads=1)
     feeds = {intake.name: intake.stack([intake.prepare(photo)[0]])}
     if len(session.get_inputs()) > 1:
-        feeds |= other_feeds(host.proto, intake.network.batch or 1)
-    run = partial(run_session, session, feeds, host.label)
+        feeds |= other_feeds(loaded.proto, intake.network.batch or 1)
+    run = partial(run_session, session, feeds, loaded.label)
     return lambda _: run()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.host.loading import Model
+from nms_onnx.ir.loading import Model
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 

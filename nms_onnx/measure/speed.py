@@ -7,20 +7,20 @@ from numbers import Integral
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.progress import track
 from nms_onnx.base.sessions import open_session, run_session
 from nms_onnx.base.timing import Timing, interleave
 from nms_onnx.datasets.labels import Images
-from nms_onnx.host.inputs import enforce_limits, other_feeds
-from nms_onnx.host.loading import Host, load
+from nms_onnx.ir.inputs import enforce_limits, other_feeds
+from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.measure.feeding import batch_for, intakes_for
 from nms_onnx.measure.naming import Models, by_name
 from nms_onnx.media.photos import as_pixels
 from nms_onnx.media.sources import Source, find_sources
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.runtime.intake import Intake, batch_size
 from nms_onnx.spec.settings import parse_settings
-from nms_onnx.verification.samples import generated_photos
 
 Feeds = dict[str, np.ndarray]
 
@@ -38,12 +38,18 @@ class Speed(Timing):
 
 class _Entrant:
     def __init__(
-        self, name: str, host: Host, intake: Intake, batch: int, providers: Sequence[str] | str | None, threads: int
+        self,
+        name: str,
+        loaded: LoadedModel,
+        intake: Intake,
+        batch: int,
+        providers: Sequence[str] | str | None,
+        threads: int,
     ) -> None:
         self._name, self._intake, self._sizes = name, intake, list[tuple[int, int]]()
-        model, folder = host.proto.SerializeToString(), host.data_folder
+        model, folder = loaded.proto.SerializeToString(), loaded.data_folder
         self._session = open_session(model, providers=providers, threads=threads, data_folder=folder, idle_spin=False)
-        self._others = other_feeds(host.proto, batch) if len(self._session.get_inputs()) > 1 else {}
+        self._others = other_feeds(loaded.proto, batch) if len(self._session.get_inputs()) > 1 else {}
 
     def feeds(self, photos: Sequence[np.ndarray]) -> Feeds:
         batch, size = batch_for(self._intake, photos)
@@ -75,9 +81,9 @@ def bench(
     not timed, unless the graph itself does it. `size` applies to models of free size.
     """
     if not isinstance(runs, Integral) or runs < 1:
-        raise InputError(f"--runs cannot be {runs!r}: expected a whole number, 1 or more.")
+        raise InputError(Message("{--runs} cannot be {!r}: expected a whole number, 1 or more.", runs))
     asked = parse_settings({"size": size, "batch": batch})
-    photos = generated_photos(_GENERATED_COUNT, _GENERATED_SIZE) if images is None else find_sources(images)
+    photos = generate_pictures(_GENERATED_COUNT, _GENERATED_SIZE) if images is None else find_sources(images)
     named = by_name(models)
     hosts = {name: load(model) for name, model in named.items()}
     intakes = intakes_for(named, hosts, asked.fixed_size)

@@ -8,11 +8,11 @@ from typing import Any
 
 from onnx import ModelProto
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.finished.probing.flow import Flow
-from nms_onnx.host.loading import Host, Model, load, stored_record
-from nms_onnx.own.recipe import network_of
-from nms_onnx.passes.repair import with_scores_recovered
+from nms_onnx.base.errors import InputError, Message
+from nms_onnx.importers.end2end.dataflow import Dataflow
+from nms_onnx.importers.roundtrip.importer import NetworkLost, strip_postprocessing
+from nms_onnx.ir.loading import LoadedModel, Model, load, stored_record
+from nms_onnx.passes.repair import recover_scores
 from nms_onnx.pipeline.api import append
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import intake_of
@@ -28,7 +28,7 @@ class Subject:
     """A model that returns final detections: a file that nms-onnx wrote, or another with NMS added in memory."""
 
     name: str
-    host: Host
+    loaded: LoadedModel
     record: Record
     notes: tuple[str, ...] = ()
 
@@ -40,12 +40,14 @@ class Subject:
     @cached_property
     def can_be_rebuilt(self) -> bool:
         """In some files of the first release only the thresholds can be changed."""
-        return network_of(self.host, self.record) is not None
+        with suppress(NetworkLost):
+            return bool(strip_postprocessing(self.loaded, self.record))
+        return False
 
     def detector(self, proto: ModelProto, providers: Sequence[str] | str | None, threads: int | None) -> Detector:
         """Runs `proto`, which is this model or a changed copy."""
         model = proto.SerializeToString()
-        detector = Detector(model, providers=providers, threads=threads, data_folder=self.host.data_folder)
+        detector = Detector(model, providers=providers, threads=threads, data_folder=self.loaded.data_folder)
         detector.label = self.name
         return detector
 
@@ -57,21 +59,21 @@ def given_options(**options: Any) -> dict[str, Any]:
 def open_subjects(models: Mapping[str, Model], options: Mapping[str, Any]) -> list[Subject]:
     """`options` are `append`'s. Those that describe a network apply only to files that nms-onnx did not write."""
     hosts = {name: load(model) for name, model in models.items()}
-    records = {name: record for name, host in hosts.items() if (record := stored_record(host))}
+    records = {name: record for name, loaded in hosts.items() if (record := stored_record(loaded))}
     for name, record in records.items():
         intake_of(record, name)
     selection = {key: value for key, value in options.items() if key in SELECTION_OPTIONS}
     if len(records) == len(models):
         selection = dict(options)
     subjects = []
-    for name, host in hosts.items():
+    for name, loaded in hosts.items():
         if name not in records:
             subject = _as_found(name, models[name], options, records)
-            subjects.append(replace(subject, notes=(*subject.notes, *_departures(host, subject))))
+            subjects.append(replace(subject, notes=(*subject.notes, *_departures(loaded, subject))))
         elif selection:
             subjects.append(appended(name, models[name], selection))
         else:
-            subjects.append(Subject(name, host, records[name]))
+            subjects.append(Subject(name, loaded, records[name]))
     return subjects
 
 
@@ -79,10 +81,13 @@ def appended(name: str, model: Model, options: Mapping[str, Any], *notes: str) -
     result = append(model, verify=False, **options)
     if result.head.preprocessing is None:
         raise InputError(
-            f"{name} does not show how its photos are prepared. Give --channels, --mean, --std and --fit as in "
-            "training, or let `nms-onnx tune` find them from the labels."
+            Message(
+                "{} does not show how its photos are prepared. Give {--channels}, {--mean}, {--std} and {--fit} as in "
+                "training, or let `nms-onnx tune` find them from the labels.",
+                name,
+            )
         )
-    return Subject(name, result.host, result.record, notes)
+    return Subject(name, result.loaded, result.record, notes)
 
 
 def _as_found(name: str, model: Model, options: Mapping[str, Any], ours: Mapping[str, Record]) -> Subject:
@@ -97,10 +102,10 @@ def _as_found(name: str, model: Model, options: Mapping[str, Any], ours: Mapping
         raise
 
 
-def _departures(found: Host, subject: Subject) -> Iterator[str]:
+def _departures(found: LoadedModel, subject: Subject) -> Iterator[str]:
     """Where the figures are not those of the file as it is."""
-    if Flow(found.proto).suppressors:
+    if Dataflow(found).suppressors:
         yield f"it has NMS of its own, and is scored with it, at an IoU of {subject.record.settings.iou:g}."
-    repaired = with_scores_recovered(found.proto)
-    if repaired:
+    repaired = recover_scores(found)
+    if repaired.notes:
         yield f"it is scored as `append` repairs it, which may be far better than it is: {repaired.notes[0]}."

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.exhaustion import raise_if_memory_is_short
 from nms_onnx.media.listing import DRAWN_MARK
 from nms_onnx.media.video import pyav
@@ -64,4 +64,4 @@ def _explained() -> Iterator[None]:
         raise  # a full disk, which whoever opened the file reports with its name
     except (pyav().FFmpegError, ValueError) as error:
         raise_if_memory_is_short()
-        raise InputError(f"FFmpeg cannot write this video as H.264: {error}. Leave out --draw.") from error
+        raise InputError(Message("FFmpeg cannot write this video as H.264: {}. Leave out {--draw}.", error)) from error

@@ -13,8 +13,8 @@ from onnx import ModelProto, TensorProto
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, INT32
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.operators import FLOAT_LAYERS
 
-_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _LEAST_VALUES = 512  # fewer would not pay for the nodes
 _FLOAT32_ROUNDING = 3e-7  # relative: two roundings
 
@@ -25,13 +25,13 @@ class _Bytes(NamedTuple):
     step: np.ndarray
 
 
-def with_small_weights(model: ModelProto) -> ModelProto:
+def store_as_bytes(model: ModelProto) -> ModelProto:
     """For a model that was made from an int8 file. No weight moves by more than float32's own rounding."""
     editor = Editor(model, "weights")
     bodies = [body for node in editor.nodes for body in topology.subgraphs(node) if body.initializer]
     for body in bodies:  # a tiled model keeps its network in a Loop
-        body.CopyFrom(with_small_weights(ModelProto(graph=body, opset_import=model.opset_import)).graph)
-    names = dict.fromkeys(node.input[1] for node in editor.nodes if node.op_type in _PRODUCTS)
+        body.CopyFrom(store_as_bytes(ModelProto(graph=body, opset_import=model.opset_import)).graph)
+    names = dict.fromkeys(node.input[1] for node in editor.nodes if node.op_type in FLOAT_LAYERS)
     for name in names:
         tensor = editor.weights.get(name)
         if tensor is None or tensor.data_type != FLOAT or tensor.data_location == TensorProto.EXTERNAL:

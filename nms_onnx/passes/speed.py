@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.host.probe import Probe
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.rewrites.channels import widen_channels
 from nms_onnx.passes.rewrites.int8_silu import fuse_dequantised_silu
 from nms_onnx.passes.rewrites.joined import activate_before_joining
@@ -14,7 +14,7 @@ from nms_onnx.passes.rewrites.siblings import merge_siblings
 from nms_onnx.passes.rewrites.splits import split_convolutions
 from nms_onnx.passes.rewrites.transposed import merge_transposed
 from nms_onnx.passes.rewrites.upsampling import convolve_before_enlarging
-from nms_onnx.passes.runner import Rewritten, run_pass
+from nms_onnx.passes.runner import PassResult, run_pass
 from nms_onnx.spec.settings import Settings
 
 Rewrite = Callable[[Rewriter], int]  # returns the number of places that it changed
@@ -33,23 +33,22 @@ REWRITES: dict[str, Rewrite] = {
 }
 
 
-def sped_up(probe: Probe, settings: Settings, notes: list[str]) -> Probe:
+def optimise(traced: TracedModel, settings: Settings) -> TracedModel:
     """The network with every rewrite that applies. They are measured on CPUs, so other targets get none."""
     if not (settings.pushdown and settings.device.tuned_for_cpu_kernels):
-        return probe
+        return traced
     try:
-        return run_pass(probe, rewritten, notes)
+        return run_pass(traced, apply_rewrites)
     except VerificationError as error:
-        notes.append(f"left the layers as they are, since a faster form failed its check: {error}")
-        return probe
+        return traced.with_note(f"left the layers as they are, since a faster form failed its check: {error.problem}")
 
 
-def rewritten(probe: Probe, rewrites: dict[str, Rewrite] = REWRITES) -> Rewritten | None:
-    model, done = probe.host.proto, []
-    rewriter = Rewriter(model, probe)
+def apply_rewrites(traced: TracedModel, rewrites: dict[str, Rewrite] = REWRITES) -> PassResult | None:
+    model, done = traced.proto, []
+    rewriter = Rewriter(model, traced)
     for name, rewrite in rewrites.items():
         if count := rewrite(rewriter):
             done.append(f"{name} ({count})")
             model = rewriter.finish()
-            rewriter = Rewriter(model, probe)
-    return Rewritten(model, [f"rewrote layers for speed, with the same results: {', '.join(done)}"]) if done else None
+            rewriter = Rewriter(model, traced)
+    return PassResult(model, [f"rewrote layers for speed, with the same results: {', '.join(done)}"]) if done else None

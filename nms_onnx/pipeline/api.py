@@ -1,27 +1,46 @@
-"""`append`, and the two commands that only look: `inspect` and `write_head`."""
+"""One function for each command that writes or checks a single model."""
 
+import dataclasses
 import os
-from dataclasses import replace
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from nms_onnx.base.errors import InputError, expect
+from msgspec.structs import replace
+
+from nms_onnx.base.errors import Disagreement, FallbackWarning, InputError, Message, RunError, expect
+from nms_onnx.base.exhaustion import is_out_of_memory
 from nms_onnx.base.files import PathLike, atomic_writer
-from nms_onnx.heads.files import HeadSource
-from nms_onnx.heads.starter import starter_head
-from nms_onnx.host.loading import Host, Model, load, stored_record
-from nms_onnx.host.parking import parked
-from nms_onnx.host.saving import check_destination
-from nms_onnx.passes.prepare import prepare
-from nms_onnx.pipeline.analysis import analyse
-from nms_onnx.pipeline.changing import changed
-from nms_onnx.pipeline.finishing import finish
-from nms_onnx.pipeline.opening import open_detector
-from nms_onnx.pipeline.request import Photos, Request, read_request
+from nms_onnx.graph.standalone import build_standalone
+from nms_onnx.importers.api import import_detector
+from nms_onnx.importers.detector import ImportedDetector
+from nms_onnx.importers.families import HeadSource
+from nms_onnx.importers.raw.recognition import UnknownHead, recognise
+from nms_onnx.importers.raw.starter import describe_found, describe_unknown
+from nms_onnx.importers.request import Photos, Request, find_photos_of, read_request
+from nms_onnx.importers.roundtrip.importer import NetworkLost
+from nms_onnx.importers.roundtrip.thresholds import change_thresholds
+from nms_onnx.ir.external_weights import externalise_weights
+from nms_onnx.ir.inputs import declared_shape
+from nms_onnx.ir.loading import LoadedModel, Model, load, load_written, stored_record
+from nms_onnx.ir.saving import check_destination
+from nms_onnx.ir.tracing import Run, TracedModel
+from nms_onnx.passes.sizing import resize_like
+from nms_onnx.pipeline.emission import emit_model, verify_result
+from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
-from nms_onnx.spec.keywords import AppendOptions
-from nms_onnx.spec.names import NamesSource
-from nms_onnx.spec.settings import Settings
+from nms_onnx.pushdown.plan import Pushdown
+from nms_onnx.spec.keywords import AppendOptions, BuildOptions
+from nms_onnx.spec.names import NamesSource, number_classes, read_numbered_names
+from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings, parse_shape
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
+from nms_onnx.verification.standalone import verify_standalone
+from nms_onnx.verification.verify import verify_appended
+
+_DESCRIBING_OPTIONS = ("size", "batch", "dequantise")  # the only ones that change what a head file holds
 
 
 def append(
@@ -46,13 +65,13 @@ def append(
     """
     expect("verify", verify, bool, "True or False")
     if images is not None and not verify:
-        raise InputError("--images gives the photos to verify on, so it cannot go with --no-verify.")
+        raise InputError(Message("{--images} gives the photos to verify on, so it cannot go with {--no-verify}."))
     request, found = read_request(options, settings, head, anchors, names, images, int8), load(model)
     if output is not None:
         check_destination(found, output, request.files, force)
     if not request.calibration:  # the quantiser needs the weights inside the graph
-        found = parked(found)
-    result = _appended(found, request, verify)
+        found = externalise_weights(found)
+    result = _write_model(found, dataclasses.replace(request, verifies=verify))
     return result if output is None else result.save(output, force=force)
 
 
@@ -74,8 +93,8 @@ def inspect(
     record = stored_record(found)
     if record and request == Request():
         return Result(found, record, is_preview=True)
-    found = parked(found)
-    return replace(_appended(found, request, verify=False), is_preview=True)
+    found = externalise_weights(found)
+    return dataclasses.replace(_write_model(found, request), is_preview=True)
 
 
 def write_head(
@@ -85,25 +104,162 @@ def write_head(
     head: HeadSource | None = None,
     anchors: Any = None,
     names: NamesSource | None = None,
+    images: Photos | None = None,
     **options: Unpack[AppendOptions],
 ) -> str:
     """Write a head file to start from, and return a sentence on how far it can be trusted. `output` must be new."""
     expect("output", output, (str, os.PathLike), "a path")
     if Path(output).exists():
         raise InputError(f"{output} exists, and may hold your edits. Remove it, or choose another name.")
-    found, request = parked(load(model)), read_request(options, None, head, anchors, names)
+    found, request = externalise_weights(load(model)), read_request(options, None, head, anchors, names, images)
+    request.refuse_all_but(_DESCRIBING_OPTIONS, "is no part of a head file. Give it to `append`, or leave it out")
     if stored_record(found):
         raise InputError(f"nms-onnx wrote {found.label}, so its outputs need no description. Give its original.")
-    opened = open_detector(found, request)
-    text, status = starter_head(prepare(opened.host, opened.settings, []), head, anchors, opened.finding)
+    try:
+        detector = import_detector(found, dataclasses.replace(request, needs_preprocessing=False))
+    except UnknownHead as unknown:
+        text, status = describe_unknown(unknown)
+    else:
+        named = replace(detector.finding.head, class_names=detector.names) if names else detector.finding.head
+        text, status = describe_found(detector.network, dataclasses.replace(detector.finding, head=named))
     with atomic_writer(output) as stream:
         stream.write(text.encode())
     return f"Wrote {output}. {status}"
 
 
-def _appended(found: Host, request: Request, verify: bool) -> Result:
-    if record := stored_record(found):
-        result = changed(found, record, request, verify)
+def build(
+    output: PathLike | None = None,
+    *,
+    names: NamesSource | None = None,
+    shape: str | tuple[int, int, int] | None = None,
+    settings: Settings | None = None,
+    verify: bool = True,
+    force: bool = False,
+    **options: Unpack[BuildOptions],
+) -> Result:
+    """A model of NMS alone, from `boxes` [B,N,4] corners and `scores` [B,N,C]. `shape` fixes (B, N, C)."""
+    expect("verify", verify, bool, "True or False")
+    request = dataclasses.replace(read_request(options, settings, names=names), verifies=verify)
+    if output is not None:
+        check_destination(None, output, request.files, force)
+    result = _write_standalone(request, None if shape is None else parse_shape(shape))
+    return result if output is None else result.save(output, force=force)
+
+
+def verify(
+    original: Model,
+    appended: Model,
+    *,
+    images: Photos | None = None,
+    runtime: str = "onnxruntime",
+    providers: Sequence[str] | str = (),
+) -> Verification:
+    """Compare `appended` with the NumPy reference's handling of `original`. Raises VerificationError if they differ."""
+    written, record = load_written(appended)
+    engine = choose_runtime(runtime, [providers] if isinstance(providers, str) else providers)
+    if record.head is None or record.input is None:
+        raise InputError(f"{written.label} comes from `build`, which verifies as it writes. It has no original.")
+    photos, found = find_photos_of("images", images), load(original)
+    if not record.int8 and isinstance(engine, OnnxRuntime):  # the others need the weights inside the graph
+        written, found = externalise_weights(written), externalise_weights(found)
+    names = read_numbered_names([str(number) for number in range(record.head.scores.classes or 1)])
+    request = Request(settings=record.settings, head=record.head, names=names, needs_preprocessing=False)
+    try:
+        detector = import_detector(found, request)
+        network = resize_like(detector.network, record.input)
+        recognise(network, record.head)
+    except InputError as error:
+        problem = Message("{} was not made from {}: {}", written.label, found.label, error.problem)
+        raise InputError(problem, "Give its own original.") from error
+    report = verify_appended(network, written, record, photos, engine, detector.original, same_network=not record.int8)
+    if record.int8:
+        from nms_onnx.pipeline.int8.quantise import check_agreement  # ONNX Runtime's quantiser is slow to import
+
+        report.notes.append(check_agreement(network, written, record, photos))
+    return report
+
+
+def _write_model(found: LoadedModel, request: Request) -> Result:
+    record = stored_record(found)
+    if record and record.head is None:
+        names = request.names or (read_numbered_names(record.names) if record.names else None)
+        request = dataclasses.replace(request, settings=request.settings or record.settings, names=names)
+        return _write_standalone(request, _standalone_shape(found))
+    try:
+        detector = import_detector(found, request)
+    except NetworkLost:
+        if not (record and (changed := change_thresholds(found, record, request))):
+            raise
+        result = _verify_selection(*changed, request)
     else:
-        result = finish(analyse(open_detector(found, request), request), request, verify)
-    return replace(result, host=result.host.whole())
+        refuse_unusable_options(detector, request)
+        result = _write_fastest(detector, request)
+    return dataclasses.replace(result, loaded=result.loaded.inline_weights())
+
+
+def _write_fastest(detector: ImportedDetector, request: Request) -> Result:
+    """The model with every speed-up. Whatever goes wrong with one, it is left out, and the model is written again."""
+    try:
+        return _write_detector(detector, request)
+    except Exception as error:
+        is_refusal = isinstance(error, InputError | Disagreement) and not isinstance(error, RunError)
+        plainer = None if is_refusal or is_out_of_memory(error) else next(_plainer_settings(detector.settings), None)
+        if plainer is None:
+            raise
+        summary = Message("left out, since the model is verified only without it: {}", getattr(error, "problem", error))
+    result = _write_fastest(dataclasses.replace(detector, settings=plainer), request)
+    if not (result.pushdown and result.pushdown.fell_back):
+        message = f"the model is right, but slower than it could be. One speed-up was {summary}"
+        warnings.warn(message, FallbackWarning, stacklevel=4)  # the caller of `append`
+        result = dataclasses.replace(result, pushdown=Pushdown(False, summary, fell_back=True))
+    return result
+
+
+def _plainer_settings(settings: Settings) -> Iterator[Settings]:
+    if settings.pushdown and settings.device.tuned_for_cpu_kernels:
+        yield replace(settings, pushdown=False)
+    if settings.trim_padding is None and settings.input == "image":
+        yield replace(settings, trim_padding=False)
+
+
+def _write_detector(detector: ImportedDetector, request: Request) -> Result:
+    detector = prepare_detector(detector)
+    if request.calibration:
+        from nms_onnx.pipeline.int8.quantise import quantise  # ONNX Runtime's quantiser is slow to import
+
+        detector, result = quantise(detector, request.calibration)
+    else:
+        result = emit_model(detector)
+    return verify_result(result, detector, request.photos) if request.verifies else result
+
+
+def _verify_selection(written: LoadedModel, record: Record, request: Request) -> Result:
+    """For a file whose network is lost, so that there is nothing to compare its candidates with."""
+    assert record.input is not None
+    if not request.verifies:
+        return Result(written, record)
+    runs = (Run(1, record.input.size, {}, {}),)
+    network = TracedModel(written.proto, written.label, input=record.input, runs=runs, live=frozenset(), types={})
+    report = verify_appended(network, written, record, request.photos, OnnxRuntime(), same_network=False)
+    return Result(written, record, verification=report)
+
+
+def _write_standalone(request: Request, sizes: tuple[int, int, int] | None) -> Result:
+    request.refuse_all_but(SELECTION_OPTIONS, "applies to a detector, which `build` does not have. Leave it out")
+    whole = request.over()
+    settings = Settings(**{key: getattr(whole, key) for key in SELECTION_OPTIONS})
+    if settings.device.needs_constant_shapes and sizes is None:
+        raise InputError(Message("{--target npu} needs constant shapes. Give them, such as {--shape 1,8400,80}."))
+    names = request.names.required_for(sizes[2] if sizes else request.names.likely_count) if request.names else None
+    settings = number_classes(settings, names, sizes[2] if sizes else len(names or ()) or None)
+    model, record = build_standalone(settings, names, sizes)
+    written = LoadedModel(model, "the standalone model")
+    return Result(written, record, verification=verify_standalone(written, record, sizes) if request.verifies else None)
+
+
+def _standalone_shape(standalone: LoadedModel) -> tuple[int, int, int] | None:
+    scores = next((value for value in standalone.proto.graph.input if value.name == "scores"), None)
+    if scores is None or len(declared_shape(scores)) != 3:
+        raise InputError(f"{standalone.label} was changed after nms-onnx wrote it. Run `nms-onnx build` again.")
+    batch, boxes, classes = declared_shape(scores)
+    return (batch, boxes, classes) if batch and boxes and classes else None

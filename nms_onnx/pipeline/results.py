@@ -8,9 +8,9 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
-from nms_onnx.host.loading import Host
-from nms_onnx.host.saving import check_destination, save
-from nms_onnx.preprocessing.choice import Choice
+from nms_onnx.importers.preprocessing.choice import Choice
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.saving import check_destination, save
 from nms_onnx.pushdown.plan import Pushdown
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
@@ -18,14 +18,14 @@ from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 
 if TYPE_CHECKING:
-    from nms_onnx.int8.report import Int8Report
+    from nms_onnx.pipeline.int8.agreement import Int8Report
 
 
 @dataclass(frozen=True)
 class Result:
     """A finished model, and what was found out on the way. Pass it wherever a model is taken."""
 
-    host: Host = field(repr=False)  # the model, with the files that it came from
+    loaded: LoadedModel = field(repr=False)  # the model, with the files that it came from
     record: Record  # what the model's metadata holds
     path: Path | None = None  # where it was saved
     reasons: tuple[str, ...] = ()  # why this head
@@ -38,7 +38,7 @@ class Result:
 
     @property
     def model(self) -> ModelProto:
-        return self.host.proto
+        return self.loaded.proto
 
     @property
     def head(self) -> Head:
@@ -63,8 +63,8 @@ class Result:
         """Write the model, and return this result with its `path`. Only `force` replaces a file that is not ours."""
         if self.is_preview:
             raise InputError("`inspect` does not verify, so its model is not saved. Call `append` for that.")
-        check_destination(self.host, output, (), force)
-        save(self.host, output)
+        check_destination(self.loaded, output, (), force)
+        save(self.loaded, output)
         return replace(self, path=Path(output))
 
 

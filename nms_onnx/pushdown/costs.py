@@ -8,7 +8,7 @@ from math import prod
 
 from onnx import NodeProto
 
-from nms_onnx.host.probe import Probe
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pushdown.steps import Kernel
 
 # Counted in what `cells` and `rules/convolution` emit.
@@ -60,12 +60,12 @@ class CostModel:
         """From gathering in each level, instead of joining the levels' `values` densely and gathering once."""
         return 2 * values * self.value - levels * _NODES_FOR_LEVEL * self.node
 
-    def node_time(self, probe: Probe, node: NodeProto, kernel: Kernel | None) -> float:
+    def node_time(self, traced: TracedModel, node: NodeProto, kernel: Kernel | None) -> float:
         """Of one of the host's nodes, in the first probe run."""
-        values = 0 if node.op_type in _FREE else prod(probe.shape(node.output[0]))
+        values = 0 if node.op_type in _FREE else prod(traced.shape(node.output[0]))
         if kernel is None:
-            return values * self.value + multiply_adds(probe, node) * self.multiply_add
-        padded = multiply_adds(probe, node) * self._in_blocks(kernel.outputs) / kernel.outputs
+            return values * self.value + multiply_adds(traced, node) * self.multiply_add
+        padded = multiply_adds(traced, node) * self._in_blocks(kernel.outputs) / kernel.outputs
         return values * self.value + padded * self._multiply_add(kernel)
 
     def _in_blocks(self, channels: int) -> int:
@@ -102,8 +102,8 @@ def widened(share: float, kernel: Kernel) -> float:
     return min(1.0, share * kernel.taps**0.5)
 
 
-def multiply_adds(probe: Probe, node: NodeProto) -> int:
+def multiply_adds(traced: TracedModel, node: NodeProto) -> int:
     """Of a convolution, in the first probe run."""
     if "Conv" not in node.op_type or len(node.input) < 2:
         return 0
-    return prod(probe.shape(node.output[0])) * prod(probe.shape(node.input[1])[1:])
+    return prod(traced.shape(node.output[0])) * prod(traced.shape(node.input[1])[1:])

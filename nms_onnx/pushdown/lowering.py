@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from nms_onnx.graph.reading import largest
-from nms_onnx.host.quantised import dequantiser_of, operand_of, rounding_of
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
+from nms_onnx.ir.quantisation import dequantiser_of, operand_of, rounding_of
 from nms_onnx.pushdown.cells import Cells, MapSize, level_starts
 from nms_onnx.pushdown.steps import Step, Steps
 from nms_onnx.pushdown.views import Domain, Factor, Map, Stack, View, tags_of
@@ -87,14 +87,14 @@ class Lowering:
         index = self._row_index(step.view, cells)
         if index is not None:
             table = table.take(index)
-        if cells and step.tensor in self.steps.probe.live:
+        if cells and step.tensor in self.steps.traced.live:
             self.stops.setdefault(step, False)
         held = step.view.columns.ravel()
         return to_float(self.pick(table, _positions(wanted + step.first, held), len(held)))
 
     def _is_planar(self, step: Step) -> bool:
         """Whether to read a map channel by channel. Turning one that is fed would cost more than all the rest."""
-        is_float = self.steps.probe.types.get(str(step.tensor)) == FLOAT
+        is_float = self.steps.traced.types.get(str(step.tensor)) == FLOAT
         return step.tensor in self.steps.fed and step.view.is_map and is_float and is_one(self.batch)
 
     def _planes(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
@@ -108,15 +108,15 @@ class Lowering:
 
     def _source(self, name: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """The tensor to gather `name` from, and how its rows become float32. Integers are gathered as they are."""
-        probe = self.steps.probe
-        node = dequantiser_of(probe, name) if name in probe.live else None
-        rounding = None if node is None else rounding_of(probe, operand_of(node))
+        traced = self.steps.traced
+        node = dequantiser_of(traced, name) if name in traced.live else None
+        rounding = None if node is None else rounding_of(traced, operand_of(node))
         if node is not None and rounding is not None:
             return self.host_tensor(
                 node.input[0]
             ), lambda rows: (rows.cast(FLOAT) - float(rounding.zero)) * rounding.step
-        values = self.host_tensor(name) if name in probe.live else self._static(name)
-        return values, lambda rows: rows if probe.types.get(name) == FLOAT else rows.cast(FLOAT)
+        values = self.host_tensor(name) if name in traced.live else self._static(name)
+        return values, lambda rows: rows if traced.types.get(name) == FLOAT else rows.cast(FLOAT)
 
     def _row_index(self, view: View, cells: Cells | None) -> Tensor | None:
         """For each of `cells`, its row in the view's table. None where the table serves as it is."""
@@ -161,7 +161,7 @@ class Lowering:
     def _map_to_measure(self, grid: Map) -> str:
         """The last map of this size that is computed anyway. A Shape inside the network would split fused layers."""
         maps = [name for name, view in self.steps.views.items() if view.grid == grid and view.is_map]
-        computed = topology.upstream(self.steps.probe.made_by, self.host_reads)
+        computed = topology.upstream(self.steps.traced.made_by, self.host_reads)
         return next((name for name in reversed(maps) if name in computed), maps[0])
 
     def _length(self, grid: Domain, factor: Factor) -> Dim:
@@ -175,16 +175,16 @@ class Lowering:
 
     def _static(self, name: str) -> Tensor:
         """A tensor that depends on shapes alone, such as a grid, without keeping a deferred tensor for its shape."""
-        probe, node = self.steps.probe, self.steps.probe.made_by.get(name)
+        traced, node = self.steps.traced, self.steps.traced.made_by.get(name)
         if node is None:
             return self.g.tensor(name)
-        if (value := probe.constant(name)) is not None:
+        if (value := traced.constant(name)) is not None:
             return self.g.constant(value)
         if node.op_type == "Shape" and not node.attribute and (view := self.steps.views.get(node.input[0])):
             maps = [view.grid] if isinstance(view.grid, Map) else [level.map for level in view.grid.levels]
             if all(each in self._maps for each in maps):
                 return self.g.vector(*(prod(self._length(view.grid, factor) for factor in axis) for axis in view.axes))
-        if not probe.live.isdisjoint(topology.reads(node)) or node.domain or any(topology.subgraphs(node)):
+        if not traced.live.isdisjoint(topology.reads(node)) or node.domain or any(topology.subgraphs(node)):
             return self.host_tensor(name)
         inputs = [self._static(each) if each else None for each in node.input]
         outputs = self.g.op_outputs(node.op_type, len(node.output), *inputs, **topology.attributes(node))

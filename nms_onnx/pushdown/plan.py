@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from nms_onnx.base.errors import Message
 from nms_onnx.graph.appended import MakeReader, measure_extent
 from nms_onnx.graph.decode import decode, score_bound
 from nms_onnx.graph.reading import Extent, Reader
-from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Builder
 from nms_onnx.ir.editor import builder_for
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pushdown.costs import CostModel, assumed, multiply_adds
 from nms_onnx.pushdown.reader import PushedReader, output_views
 from nms_onnx.pushdown.stopping import NO_GAIN, Stopper
@@ -37,22 +38,19 @@ class Plan:
     dense: frozenset[str] | None = None  # the host's tensors that are still computed; None for all
 
 
-def plain_plan(failure: Exception) -> Plan:
-    """For a second try, after the pushed-down model has failed verification."""
-    return Plan(Pushdown(False, f"left out, since the model is verified only without it: {failure}", fell_back=True))
-
-
 def plan_pushdown(
-    probe: Probe, head: Head, settings: Settings, costs: CostModel | None = None, untouched: Collection[str] = ()
+    traced: TracedModel, head: Head, settings: Settings, costs: CostModel | None = None, untouched: Collection[str] = ()
 ) -> Plan:
     """The tensors `untouched` stay as the network computes them."""
     if not settings.pushdown:
         return Plan(Pushdown(False, "off"))
     if settings.device.caps_candidates:
         return Plan(
-            Pushdown(False, f"not used with --target {settings.target}, where no shape may depend on the photo")
+            Pushdown(
+                False, Message("not used with {--target} {}, where no shape may depend on the photo", settings.target)
+            )
         )
-    steps = walk(probe)
+    steps = walk(traced)
     views, refusals = output_views(steps, head)
     if not views:
         return Plan(Pushdown(False, "nothing moved: the outputs cannot be traced back to cells", stops=refusals))
@@ -62,15 +60,15 @@ def plan_pushdown(
     stop.dense |= set(untouched)
     steps.fed = frozenset(untouched)
 
-    def make_reader(g: Builder, probe: Probe, head: Head, extent: Extent) -> PushedReader:
-        return PushedReader(g, probe, head, extent, steps, views, stop)
+    def make_reader(g: Builder, traced: TracedModel, head: Head, extent: Extent) -> PushedReader:
+        return PushedReader(g, traced, head, extent, steps, views, stop)
 
     whole = {head.masks.prototypes} if head.masks.prototypes else set()  # an output, so needed at every cell
     # Reading a tensor keeps all that it is computed from, which may include steps that were to be moved.
     while True:
-        reader = _rehearse(probe, head, make_reader)
+        reader = _rehearse(traced, head, make_reader)
         assert isinstance(reader, PushedReader)
-        needed = topology.upstream(probe.made_by, reader.lowering.host_reads | whole)
+        needed = topology.upstream(traced.made_by, reader.lowering.host_reads | whole)
         if needed <= stop.dense:
             break
         stop.dense |= needed
@@ -84,31 +82,31 @@ def plan_pushdown(
     moved = {
         str(step.tensor): len(columns) / step.kernel.outputs for step, columns in lowering.moved.items() if step.kernel
     }
-    work = sum(multiply_adds(probe, probe.made_by[name]) * part for name, part in moved.items())
-    work_share = work / max(1, sum(multiply_adds(probe, node) for node in probe.host.proto.graph.node))
+    work = sum(multiply_adds(traced, traced.made_by[name]) * part for name, part in moved.items())
+    work_share = work / max(1, sum(multiply_adds(traced, node) for node in traced.proto.graph.node))
     report = Pushdown(True, _summary(moved, work_share), tuple(moved), work_share, stops)
     return Plan(report, make_reader, frozenset(stop.dense))
 
 
-def _rehearse(probe: Probe, head: Head, make_reader: MakeReader) -> Reader:
+def _rehearse(traced: TracedModel, head: Head, make_reader: MakeReader) -> Reader:
     """Emit the head's nodes to no model, to see what they read and how many they are."""
-    g = builder_for(probe.host.proto)
-    reader = make_reader(g, probe, head, measure_extent(g, probe, head))
+    g = builder_for(traced.proto)
+    reader = make_reader(g, traced, head, measure_extent(g, traced, head))
     decode(reader, reader.select(score_bound(reader)))
     return reader
 
 
 def _time_saved(reader: PushedReader, stop: Stopper) -> float:
     """Microseconds, estimated: the host's nodes that go, less the part of them that stays dense and the nodes added."""
-    probe, lowering, costs = reader.probe, reader.lowering, stop.costs
+    traced, lowering, costs = reader.traced, reader.lowering, stop.costs
     kernels = {step.tensor: step.kernel for step in lowering.moved}
-    dropped = [node for node in probe.host.proto.graph.node if probe.live.intersection(node.output) - stop.dense]
-    saved = sum(costs.node_time(probe, node, kernels.get(node.output[0])) for node in dropped)
+    dropped = [node for node in traced.proto.graph.node if traced.live.intersection(node.output) - stop.dense]
+    saved = sum(costs.node_time(traced, node, kernels.get(node.output[0])) for node in dropped)
     for step, columns in lowering.repeated.items():
         if step.tensor:
-            whole = costs.node_time(probe, probe.made_by[step.tensor], step.kernel)
+            whole = costs.node_time(traced, traced.made_by[step.tensor], step.kernel)
             saved -= whole * len(columns) / step.view.columns.size
-    added = len(reader.g.nodes) - len(_rehearse(probe, reader.head, Reader).g.nodes) - len(dropped)
+    added = len(reader.g.nodes) - len(_rehearse(traced, reader.head, Reader).g.nodes) - len(dropped)
     return saved * stop.scale * (1 - stop.share) - added * costs.node
 
 

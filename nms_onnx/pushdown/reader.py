@@ -1,8 +1,8 @@
 """A Reader that computes the head from its steps, so that the host's own copy of that work can be dropped."""
 
 from nms_onnx.graph.reading import Extent, Reader, Rows, as_rows, select_rows
-from nms_onnx.host.probe import Probe
 from nms_onnx.ir.builder import Builder, Tensor
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pushdown.cells import StackCells, level_starts
 from nms_onnx.pushdown.lowering import Lowering, Stop
 from nms_onnx.pushdown.rules.joining import join_levels
@@ -61,9 +61,16 @@ def _each_anchor_whole(view: View, head: Head, output: Output, level: int) -> Vi
 
 class PushedReader(Reader):
     def __init__(
-        self, g: Builder, probe: Probe, head: Head, extent: Extent, steps: Steps, views: dict[Output, View], stop: Stop
+        self,
+        g: Builder,
+        traced: TracedModel,
+        head: Head,
+        extent: Extent,
+        steps: Steps,
+        views: dict[Output, View],
+        stop: Stop,
     ) -> None:
-        super().__init__(g, probe, head, extent)
+        super().__init__(g, traced, head, extent)
         self.lowering, self._views = Lowering(g, steps, extent.batch, stop), views
         self._cells: dict[Rows, StackCells] = {}
 

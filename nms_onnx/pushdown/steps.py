@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.host.probe import Probe
-from nms_onnx.host.quantised import Rounding, real_constant
 from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.quantisation import Rounding, real_constant
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pushdown.views import Domain, Length, Map, NoRule, View
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Step:
 
 @dataclass
 class Steps:
-    probe: Probe
+    traced: TracedModel
     views: dict[str, View] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # by tensor: why there is no view of it
     fed: frozenset[str] = frozenset()  # tensors that will come from another model, in no runtime's own layout
@@ -56,22 +56,22 @@ class Steps:
     _count: int = 0
 
     def shape(self, name: str) -> list[Length]:
-        if name not in self.probe.runs[0].shapes:
+        if name not in self.traced.runs[0].shapes:
             raise NoRule("it is not a tensor")
-        shapes = [run.shapes[name] for run in self.probe.runs]
+        shapes = [run.shapes[name] for run in self.traced.runs]
         if len(set(map(len, shapes))) > 1 or any(0 in shape for shape in shapes):
             raise NoRule("its shape is irregular")
         return list(zip(*shapes, strict=True))
 
     @property
     def batch(self) -> Length:
-        return tuple(run.batch for run in self.probe.runs)
+        return tuple(run.batch for run in self.traced.runs)
 
     def constant(self, node: NodeProto, index: int) -> np.ndarray | None:
         """The node's input, which must be constant, or None where it has no such input."""
         if index >= len(node.input) or not node.input[index]:
             return None
-        value = real_constant(self.probe, node.input[index])
+        value = real_constant(self.traced, node.input[index])
         if value is None:
             raise NoRule("its weights or parameters are not plain constants")
         return value

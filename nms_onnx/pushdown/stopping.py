@@ -19,7 +19,7 @@ class Stopper:
         self.steps, self.costs = steps, costs
         self.dense: set[str] = set()
         self._too_small: set[Step] = set()
-        first, network = steps.probe.runs[0], steps.probe.network
+        first, network = steps.traced.runs[0], steps.traced.input
         self.scale = prod(network.size) / prod(first.size)  # from the first probe run to the usual size
         self.share = costs.share(threshold, self._cells(grid) / first.batch)
 

@@ -4,18 +4,18 @@ from contextlib import suppress
 
 from onnx import NodeProto
 
-from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pushdown.rules import RULES
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import NoRule
 
 
-def walk(probe: Probe) -> Steps:
-    steps = Steps(probe)
-    for node in probe.host.proto.graph.node:
+def walk(traced: TracedModel) -> Steps:
+    steps = Steps(traced)
+    for node in traced.proto.graph.node:
         # The rule for DequantizeLinear looks past the integers that it reads.
-        if probe.live.isdisjoint(node.output) or node.op_type == "QuantizeLinear":
+        if traced.live.isdisjoint(node.output) or node.op_type == "QuantizeLinear":
             continue
         try:
             if node.domain not in topology.STANDARD_DOMAINS or node.op_type not in RULES:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.limits import MAX_TILES
 from nms_onnx.reference.layouts import Final
 from nms_onnx.spec.settings import Settings
@@ -35,8 +35,14 @@ def windows(frame: tuple[int, int], settings: Settings) -> list[Window]:
     count = len(columns) * len(rows)
     if count > MAX_TILES:
         raise InputError(
-            f"a frame of {frame[0]}x{frame[1]} needs {count:,} tiles, past the limit of {MAX_TILES:,}. "
-            "Use a larger --tile or a smaller --tile-overlap."
+            Message(
+                "a frame of {}x{} needs {:,} tiles, past the limit of {:,}. Use a larger {--tile} or a smaller "
+                "{--tile-overlap}.",
+                frame[0],
+                frame[1],
+                count,
+                MAX_TILES,
+            )
         )
     tiles = [Window(left, top, right, bottom) for top, bottom in rows for left, right in columns]
     return [Window(0, 0, *frame), *tiles] if count > 1 else tiles

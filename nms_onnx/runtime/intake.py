@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.reference.preprocess import Placement, place
 from nms_onnx.reference.tiles import windows
 from nms_onnx.runtime.preprocessing import placed_planes, to_tensor
@@ -61,8 +61,16 @@ class Intake(NamedTuple):
         kept = in_frame / self._place(frame).scale[longer] / self._place(size).resized[longer]
         if kept < _LEAST_KEPT:
             raise InputError(
-                f"{label} takes frames of {frame[0]}x{frame[1]}. Padded into one, a photo of {size[0]}x{size[1]} would "
-                f"reach the network at {kept:.0%} of the size that it should. Run `nms-onnx append` without --frame."
+                Message(
+                    "{} takes frames of {}x{}. Padded into one, a photo of {}x{} would reach the network at {:.0%} of "
+                    "the size that it should. Run `nms-onnx append` without {--frame}.",
+                    label,
+                    frame[0],
+                    frame[1],
+                    size[0],
+                    size[1],
+                    kept,
+                )
             )
 
     def stack(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
@@ -89,8 +97,11 @@ def intake_of(record: Record, label: object) -> Intake:
         )
     if record.head.preprocessing is None:
         raise InputError(
-            f"{label} does not record how its photos are prepared. Run `nms-onnx append` on the original again "
-            "with --channels, --mean, --std and --fit, or pass your own tensor to Detector.run."
+            Message(
+                "{} does not record how its photos are prepared. Run `nms-onnx append` on the original again with "
+                "{--channels}, {--mean}, {--std} and {--fit}, or pass your own tensor to Detector.run.",
+                label,
+            )
         )
     return Intake(record.input, record.head.preprocessing, record.settings)
 

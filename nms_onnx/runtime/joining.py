@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.runtime.masks import Crop, MaskList
 
 Names = Sequence[str] | None
@@ -50,8 +50,10 @@ def common_classes(names: Sequence[Names], classes: Sequence[np.ndarray]) -> tup
     for own, numbers in zip(lists, classes, strict=True):
         if own is None or ((numbers < 0) | (numbers >= len(own))).any():
             raise InputError(
-                "some of these detections have no class names, so their classes cannot be matched with the others'. "
-                "Append that model with --names, or use dataclasses.replace(found, names=[...])."
+                Message(
+                    "some of these detections have no class names, so their classes cannot be matched with the "
+                    "others'. Append that model with {--names}, or use dataclasses.replace(found, names=[...])."
+                )
             )
         if own != lists[0]:
             merged += sorted(set(own) - set(merged), key=own.index)

@@ -30,7 +30,7 @@ def source_of(model: Any, data_folder: PathLike | None) -> ModelSource:
     """`model` is a path, bytes, a ModelProto or what `append` returned. No onnx import is needed to tell."""
     expect("data_folder", data_folder, (str, os.PathLike, NoneType), "the path of a folder")
     if hasattr(getattr(model, "model", None), "SerializeToString"):
-        data_folder = data_folder or getattr(getattr(model, "host", None), "data_folder", None)
+        data_folder = data_folder or getattr(getattr(model, "loaded", None), "data_folder", None)
         model = model.model
     folder = None if data_folder is None else Path(data_folder).absolute()
     if hasattr(model, "SerializeToString"):

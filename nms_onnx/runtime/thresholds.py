@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
 
-_REMEDY = "Run `nms-onnx append` on it with that value, or with --runtime-thresholds."
+_REMEDY = Message("Run `nms-onnx append` on it with that value, or with {--runtime-thresholds True}.")
 
 
 class Overrides(NamedTuple):
@@ -36,35 +36,57 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     method = METHODS[saved.method]
     if "iou" in given and not method.uses_iou:
         raise InputError(
-            f"--iou would have no effect: {label} was appended with --method {method.name}, which does not use it. "
-            "Leave it out, or run `nms-onnx append` again with --method greedy."
+            Message(
+                "{--iou} would have no effect: {} was appended with {--method} {}, which does not use it. Leave it "
+                "out, or run `nms-onnx append` again with {--method greedy}.",
+                label,
+                method.name,
+            )
         )
     if "conf" in given and _every_class_has_its_own(record):
         raise InputError(
-            f"--conf would have no effect: {label} has a threshold of its own for every class. "
-            "Run `nms-onnx append` on it with other --class-conf values."
+            Message(
+                "{--conf} would have no effect: {} has a threshold of its own for every class. Run `nms-onnx append` "
+                "on it with other {--class-conf} values.",
+                label,
+            )
         )
     if saved.runtime_thresholds:
         return Overrides({f"{name}_threshold": np.array([value]) for name, value in given.items()})
     changed = {name: value for name, value in given.items() if value != np.float32(getattr(saved, name))}
     if "iou" in changed:
-        raise InputError(f"--iou cannot be {parsed.iou:g}: {label} has {saved.iou:g} built in. {_REMEDY}")
+        raise InputError(
+            Message("{--iou} cannot be {:g}: {} has {:g} built in. {}", parsed.iou, label, saved.iou, _REMEDY)
+        )
     if "conf" not in changed:
         return Overrides({})
     if changed["conf"] < np.float32(saved.conf):
         raise InputError(
-            f"--conf cannot be {parsed.conf:g}: {label} has {saved.conf:g} built in, which can only be raised. "
-            f"{_REMEDY}"
+            Message(
+                "{--conf} cannot be {:g}: {} has {:g} built in, which can only be raised. {}",
+                parsed.conf,
+                label,
+                saved.conf,
+                _REMEDY,
+            )
         )
     if method.blends_boxes:
         raise InputError(
-            f"--conf cannot be {parsed.conf:g}: {label} has blended in boxes down to {saved.conf:g}. {_REMEDY}"
+            Message(
+                "{--conf} cannot be {:g}: {} has blended in boxes down to {:g}. {}",
+                parsed.conf,
+                label,
+                saved.conf,
+                _REMEDY,
+            )
         )
     # A box affects only those with lower scores, so cutting off the tail is exact. A class that keeps a lower
     # threshold would have lost boxes to the ones that are cut, by suppression or by the cap.
     if any(np.float32(own) < changed["conf"] for own in saved.class_conf.values()):
         lowest = min(saved.class_conf.values())
-        raise InputError(f"--conf cannot be {parsed.conf:g}: {label} keeps a class down to {lowest:g}. {_REMEDY}")
+        raise InputError(
+            Message("{--conf} cannot be {:g}: {} keeps a class down to {:g}. {}", parsed.conf, label, lowest, _REMEDY)
+        )
     return Overrides({}, changed["conf"])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.spec.head import Section
 from nms_onnx.spec.settings import Settings
 
@@ -24,15 +24,21 @@ class KeptSelection(Section, frozen=True):
 
     def _problem(self, settings: Settings, given: Collection[str]) -> str | None:
         if self.conf is not None and min([settings.conf, *settings.class_conf.values()]) < self.conf:
-            return f"That drops scores below {self.conf:g}. Give --conf and --class-conf no lower than that"
+            return Message(
+                "That drops scores below {:g}. Give {--conf} and {--class-conf} no lower than that", self.conf
+            )
         if self.iou is not None and "iou" in given and settings.iou > self.iou:
-            return f"That drops boxes that overlap by more than {self.iou:g}. Give --iou no higher than that"
+            return Message(
+                "That drops boxes that overlap by more than {:g}. Give {--iou} no higher than that", self.iou
+            )
         if self.max_det is not None and "max_det" in given and settings.max_det > self.max_det and not settings.tile:
-            return f"That returns {self.max_det} rows at most. Give --max-det no higher than that"
+            return Message("That returns {} rows at most. Give {--max-det} no higher than that", self.max_det)
         if self.iou is not None and settings.method not in ("greedy", "none"):
-            return f"That has dropped the boxes which --method {settings.method} works with. Leave out --method"
+            return Message(
+                "That has dropped the boxes which {--method} {} works with. Leave out {--method}", settings.method
+            )
         if self.iou is not None and settings.device.needs_constant_shapes:
-            return f"That has no constant shapes. Leave out --target {settings.target}"
+            return Message("That has no constant shapes. Leave out {--target} {}", settings.target)
         if settings.multi_label:
-            return "That decides which classes a box gets. Leave out --multi-label"
+            return Message("That decides which classes a box gets. Leave out {--multi-label True}")
         return None

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from nms_onnx.base.errors import Message
+
 
 @dataclass(frozen=True)
 class Method:
@@ -26,10 +28,10 @@ METHODS = {method.name: method for method in (GREEDY, SOFT, MATRIX, BLEND, NONE)
 def refusal(method: str, overlap: str, rotated: bool) -> str | None:
     """Why this method and overlap make no sense for such boxes, or None if they do."""
     if rotated and overlap != "iou":
-        return f"--overlap {overlap} is defined for upright boxes, and these are rotated. Leave it out."
+        return Message("{--overlap} {} is defined for upright boxes, and these are rotated. Leave it out.", overlap)
     if rotated and METHODS[method].blends_boxes:
-        return (
-            "--method blend cannot average rotated boxes, since one box has several equally right angles. "
-            "Use --method greedy, soft or matrix."
+        return Message(
+            "{--method blend} cannot average rotated boxes, since one box has several equally right angles. Use "
+            "{--method greedy}, soft or matrix."
         )
     return None

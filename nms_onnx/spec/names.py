@@ -12,10 +12,10 @@ import yaml
 from msgspec.structs import replace
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message, Option
 from nms_onnx.base.files import PathLike, read_text
 from nms_onnx.spec.names_files import as_pairs, parse_file, parse_literal
-from nms_onnx.spec.options import flag, plain
+from nms_onnx.spec.options import plain
 from nms_onnx.spec.settings import Settings
 
 Names = tuple[str, ...]
@@ -53,7 +53,9 @@ class NumberedNames(NamedTuple):
     def required_for(self, count: int, background: str = "none") -> Names:
         names = self.for_classes(count, background)
         if names is None:
-            raise InputError(f"--names gives {self}, but the model has {count} classes. Give one name for each.")
+            raise InputError(
+                Message("{--names} gives {}, but the model has {} classes. Give one name for each.", self, count)
+            )
         return names
 
     def __str__(self) -> str:
@@ -125,8 +127,15 @@ def number_classes(settings: Settings, names: Names | None, count: int | None) -
         if given.isascii() and given.isdecimal() and len(given) < 10 and int(given) < (count or limits.MAX_CLASSES):
             if found and found != [int(given)]:
                 raise InputError(
-                    f"{flag(key)}: {given!r} is both a class number and the name of class {found[0]}. "
-                    f"Write #{given} for the number, or #{found[0]} for the name."
+                    Message(
+                        "{}: {!r} is both a class number and the name of class {}. Write #{} for the number, or #{} "
+                        "for the name.",
+                        Option(key),
+                        given,
+                        found[0],
+                        given,
+                        found[0],
+                    )
                 )
             return [int(given)]
         number = given.removeprefix("#")
@@ -134,7 +143,7 @@ def number_classes(settings: Settings, names: Names | None, count: int | None) -
             found = [int(number)] if int(number) < (count or limits.MAX_CLASSES) else []
         if found:
             return found
-        raise InputError(f"{flag(key)}: there is no class {given!r}. {_advice(given, known, count)}")
+        raise InputError(Message("{}: there is no class {!r}. {}", Option(key), given, _advice(given, known, count)))
 
     wanted = () if settings.classes == ("all",) and "all" not in (names or ()) else settings.classes or ()
     classes = sorted({i for given in wanted for i in numbers("classes", given)})
@@ -147,5 +156,5 @@ def _advice(given: str, names: Names, count: int | None) -> str:
         return f"Did you mean {close[0]!r}?"
     numbers = f"Give a number from 0 to {(count or limits.MAX_CLASSES) - 1}"
     if not names:
-        return f"{numbers}, or the names with --names."
+        return Message("{}, or the names with {--names}.", numbers)
     return f"{numbers} or a name, such as {', '.join(map(repr, names[:3]))}."

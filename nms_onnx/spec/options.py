@@ -108,7 +108,7 @@ BY_CHANNEL = Spelling(
 )
 
 
-class Option(NamedTuple):
+class OptionInfo(NamedTuple):
     """What the command line and the Python keywords need to know of a setting, beside its type and default."""
 
     topic: Topic

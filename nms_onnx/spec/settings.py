@@ -8,17 +8,19 @@ import msgspec
 from msgspec import Meta
 
 from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message, Option
 from nms_onnx.spec import options
 from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section
 from nms_onnx.spec.methods import METHODS
-from nms_onnx.spec.options import Option, Topic, flag
+from nms_onnx.spec.options import OptionInfo, Topic
 from nms_onnx.spec.targets import TARGETS, Target, TargetName
 
 Threshold = Annotated[float, Meta(ge=0, le=1)]
 Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
+OFF = "off"  # given for an option that a file of ours was written with, it takes that option back
+_MAY_BE_OFF = ("frame", "tile", "masks", "size", "batch")
 _TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -28,102 +30,114 @@ _MaskSide = Annotated[int, Meta(ge=1, le=limits.MAX_MASK_SIDE)]
 class Settings(Section, frozen=True, omit_defaults=False):
     """Sizes are (width, height). Stored classes are numbers, written as text. None: absent, or found from the model."""
 
-    conf: Annotated[Threshold, Option(Topic.FILTER, "Keep scores greater than this.", "0..1", options.THRESHOLD)] = 0.25
+    conf: Annotated[
+        Threshold, OptionInfo(Topic.FILTER, "Keep scores greater than this.", "0..1", options.THRESHOLD)
+    ] = 0.25
     max_det: Annotated[
-        int, Meta(ge=1, le=limits.MAX_DETECTIONS), Option(Topic.FILTER, "The most detections in an image.", "N")
+        int, Meta(ge=1, le=limits.MAX_DETECTIONS), OptionInfo(Topic.FILTER, "The most detections in an image.", "N")
     ] = 300
     classes: Annotated[
-        _ClassList | None, Option(Topic.FILTER, "Keep only these classes.", "person,2", options.CLASSES)
+        _ClassList | None, OptionInfo(Topic.FILTER, "Keep only these classes.", "person,2", options.CLASSES)
     ] = None
     class_conf: Annotated[
-        dict[str, Threshold], Option(Topic.FILTER, "A class's own threshold.", "person=0.5", options.CLASS_THRESHOLDS)
+        dict[str, Threshold],
+        OptionInfo(Topic.FILTER, "A class's own threshold.", "person=0.5", options.CLASS_THRESHOLDS),
     ] = {}  # noqa: RUF012  (msgspec copies it)
-    multi_label: Annotated[bool, Option(Topic.FILTER, "Let one box count for several classes.")] = False
+    multi_label: Annotated[bool, OptionInfo(Topic.FILTER, "Let one box count for several classes.")] = False
     runtime_thresholds: Annotated[
-        bool, Option(Topic.FILTER, "Let the caller choose --conf and --iou for each run.")
+        bool, OptionInfo(Topic.FILTER, "Let the caller choose --conf and --iou for each run.")
     ] = False
 
     iou: Annotated[
         Threshold,
-        Option(Topic.OVERLAPS, "Drop a box that overlaps a better one by more than this.", "0..1", options.THRESHOLD),
+        OptionInfo(
+            Topic.OVERLAPS, "Drop a box that overlaps a better one by more than this.", "0..1", options.THRESHOLD
+        ),
     ] = 0.45
     method: Annotated[
         Literal["greedy", "soft", "matrix", "blend", "none"],
-        Option(Topic.OVERLAPS, "greedy drops such boxes, soft and matrix lower their scores, blend averages them."),
+        OptionInfo(Topic.OVERLAPS, "greedy drops such boxes, soft and matrix lower their scores, blend averages them."),
     ] = "greedy"
     sigma: Annotated[
         float,
         Meta(ge=0.001, le=1000),
-        Option(Topic.OVERLAPS, "For soft and matrix: a larger value lowers scores less.", "S", options.NUMBER),
+        OptionInfo(Topic.OVERLAPS, "For soft and matrix: a larger value lowers scores less.", "S", options.NUMBER),
     ] = 0.5
     overlap: Annotated[
         Literal["iou", "ios", "diou"],
-        Option(Topic.OVERLAPS, "How overlap is measured. ios also finds a box inside a box."),
+        OptionInfo(Topic.OVERLAPS, "How overlap is measured. ios also finds a box inside a box."),
     ] = "iou"
-    agnostic: Annotated[bool, Option(Topic.OVERLAPS, "Compare boxes of different classes too.")] = False
+    agnostic: Annotated[bool, OptionInfo(Topic.OVERLAPS, "Compare boxes of different classes too.")] = False
 
     layout: Annotated[
         Literal["tensors", "packed", "flat"],
-        Option(Topic.OUTPUTS, "Boxes, scores and classes apart (tensors), or as rows (packed, flat)."),
+        OptionInfo(Topic.OUTPUTS, "Boxes, scores and classes apart (tensors), or as rows (packed, flat)."),
     ] = "tensors"
 
-    target: Annotated[TargetName, Option(Topic.DEVICE, "The kind of processor. Phones and WASM are cpu.")] = "cpu"
+    target: Annotated[TargetName, OptionInfo(Topic.DEVICE, "The kind of processor. Phones and WASM are cpu.")] = "cpu"
     candidates: Annotated[
         int,
         Meta(ge=1, le=limits.MAX_CANDIDATES),
-        Option(Topic.DEVICE, "For gpu and npu: how many of the best boxes go into NMS.", "N"),
+        OptionInfo(Topic.DEVICE, "For gpu and npu: how many of the best boxes go into NMS.", "N"),
     ] = 1024
     rounds: Annotated[
         int,
         Meta(ge=1, le=limits.MAX_ROUNDS),
-        Option(Topic.DEVICE, "For gpu and npu: rounds of NMS. Crowds need more.", "N"),
+        OptionInfo(Topic.DEVICE, "For gpu and npu: rounds of NMS. Crowds need more.", "N"),
     ] = 12
 
     input: Annotated[
         Literal["tensor", "image"],
-        Option(Topic.FRAMES, "image: uint8 frames of any size in, boxes in their pixels out."),
+        OptionInfo(Topic.FRAMES, "image: uint8 frames of any size in, boxes in their pixels out."),
     ] = "tensor"
     frame: Annotated[
-        tuple[PhotoSide, PhotoSide] | None, Option(Topic.FRAMES, "Fix the frames' size.", "WxH", options.PHOTO_SIZE)
+        tuple[PhotoSide, PhotoSide] | None,
+        OptionInfo(Topic.FRAMES, "Fix the frames' size.", "WxH|off", options.PHOTO_SIZE),
     ] = None
     frame_format: Annotated[
-        Literal["rgb", "bgr", "rgba", "bgra"], Option(Topic.FRAMES, "The frames' channel order. OpenCV's is bgr.")
+        Literal["rgb", "bgr", "rgba", "bgra"], OptionInfo(Topic.FRAMES, "The frames' channel order. OpenCV's is bgr.")
     ] = "rgb"
     trim_padding: Annotated[
-        bool | None, Option(Topic.FRAMES, "Spend no time on the padding around a frame. [default: on where it is safe]")
+        bool | None,
+        OptionInfo(Topic.FRAMES, "Spend no time on the padding around a frame. [default: on where it is safe]"),
     ] = None
-    antialias: Annotated[bool, Option(Topic.FRAMES, "Average pixels when shrinking by more than 2x.")] = True
+    antialias: Annotated[bool, OptionInfo(Topic.FRAMES, "Average pixels when shrinking by more than 2x.")] = True
     tile: Annotated[
         tuple[PhotoSide, PhotoSide] | None,
-        Option(Topic.FRAMES, "Also look in tiles of this size, for small objects.", "WxH", options.PHOTO_SIZE),
+        OptionInfo(Topic.FRAMES, "Also look in tiles of this size, for small objects.", "WxH|off", options.PHOTO_SIZE),
     ] = None
     tile_overlap: Annotated[
-        float, Meta(ge=0, le=0.9), Option(Topic.FRAMES, "The share by which tiles overlap.", "0..0.9", options.NUMBER)
+        float,
+        Meta(ge=0, le=0.9),
+        OptionInfo(Topic.FRAMES, "The share by which tiles overlap.", "0..0.9", options.NUMBER),
     ] = 0.2
 
     size: Annotated[
         tuple[NetworkSide, NetworkSide] | Literal["free"] | None,
-        Option(Topic.NETWORK, "Change the network's input size.", "WxH|free", options.NETWORK_SIZE),
+        OptionInfo(Topic.NETWORK, "Change the network's input size.", "WxH|free", options.NETWORK_SIZE),
     ] = None
-    batch: Annotated[Batch | Literal["free"] | None, Option(Topic.NETWORK, "Change its batch size.", "N|free")] = None
+    batch: Annotated[Batch | Literal["free"] | None, OptionInfo(Topic.NETWORK, "Change its batch size.", "N|free")] = (
+        None
+    )
     masks: Annotated[
-        _MaskSide | None, Option(Topic.NETWORK, "For segmentation: return each mask, S x S pixels.", "S")
+        _MaskSide | None, OptionInfo(Topic.NETWORK, "For segmentation: return each mask, S x S pixels.", "S|off")
     ] = None
     dequantise: Annotated[
-        bool | None, Option(Topic.NETWORK, "Compute an int8 file in float. [default: on for dynamic int8 on a CPU]")
+        bool | None, OptionInfo(Topic.NETWORK, "Compute an int8 file in float. [default: on for dynamic int8 on a CPU]")
     ] = None
-    pushdown: Annotated[bool, Option(Topic.NETWORK, "Rewrite the network for speed, with the same results.")] = True
+    pushdown: Annotated[bool, OptionInfo(Topic.NETWORK, "Rewrite the network for speed, with the same results.")] = True
 
-    channels: Annotated[Channels | None, Option(Topic.PIXELS, "The channel order that it expects.")] = None
+    channels: Annotated[Channels | None, OptionInfo(Topic.PIXELS, "The channel order that it expects.")] = None
     mean: Annotated[
         tuple[Finite, ...] | None,
-        Option(Topic.PIXELS, "Subtracted from pixels of 0 to 255.", "M|M,M,M", options.BY_CHANNEL),
+        OptionInfo(Topic.PIXELS, "Subtracted from pixels of 0 to 255.", "M|M,M,M", options.BY_CHANNEL),
     ] = None
     std: Annotated[
-        tuple[Positive, ...] | None, Option(Topic.PIXELS, "Divides pixels after --mean.", "S|S,S,S", options.BY_CHANNEL)
+        tuple[Positive, ...] | None,
+        OptionInfo(Topic.PIXELS, "Divides pixels after --mean.", "S|S,S,S", options.BY_CHANNEL),
     ] = None
-    fit: Annotated[Fit | None, Option(Topic.PIXELS, "How a photo is fitted to its size.")] = None
-    pad: Annotated[Byte | None, Option(Topic.PIXELS, "The padding's pixel value.", "0..255")] = None
+    fit: Annotated[Fit | None, OptionInfo(Topic.PIXELS, "How a photo is fitted to its size.")] = None
+    pad: Annotated[Byte | None, OptionInfo(Topic.PIXELS, "The padding's pixel value.", "0..255")] = None
 
     @property
     def device(self) -> Target:
@@ -149,26 +163,35 @@ class Settings(Section, frozen=True, omit_defaults=False):
 
     def __post_init__(self) -> None:
         if self.input != "image" and (self.frame or self.frame_format != "rgb"):
-            raise InputError("--frame and --frame-format describe the image input. Add --input image.")
+            raise InputError(Message("{--frame} and {--frame-format} describe the image input. Add {--input image}."))
         if self.input != "image" and self.tile:
-            raise InputError("--tile cuts up a camera frame. Add --input image.")
+            raise InputError(Message("{--tile} cuts up a camera frame. Add {--input image}."))
         if self.tile and self.device.caps_candidates:
-            raise InputError(f"--tile loops over the tiles, which --target {self.target} cannot do. Leave out one.")
+            raise InputError(
+                Message("{--tile} loops over the tiles, which {--target} {} cannot do. Leave out one.", self.target)
+            )
         if self.layout == "flat" and self.device.caps_candidates:
             raise InputError(
-                f"--target {self.target} needs the `inexact` output and fixed shapes, which --layout flat cannot carry."
-                " Use --layout tensors or packed."
+                Message(
+                    "{--target} {} needs the `inexact` output and fixed shapes, which {--layout flat} cannot carry. "
+                    "Use {--layout tensors} or packed.",
+                    self.target,
+                )
             )
         if self.device.needs_constant_shapes and self.input == "image" and not self.frame:
-            raise InputError("--target npu needs constant shapes. Give the camera's size, such as --frame 1280x720.")
+            raise InputError(
+                Message("{--target npu} needs constant shapes. Give the camera's size, such as {--frame 1280x720}.")
+            )
         if self.device.needs_constant_shapes and self.candidates > 2048:
-            raise InputError("--target npu takes at most 2,048 --candidates, the most that float16 can count.")
+            raise InputError(
+                Message("{--target npu} takes at most 2,048 {--candidates}, the most that float16 can count.")
+            )
         if self.frame and self.frame[0] * self.frame[1] > limits.MAX_PHOTO_PIXELS:
-            raise InputError(f"--frame is past the limit of {limits.MAX_PHOTO_PIXELS:,} pixels.")
+            raise InputError(Message("{--frame} is past the limit of {:,} pixels.", limits.MAX_PHOTO_PIXELS))
 
 
 TYPES: dict[str, Any] = get_type_hints(Settings, include_extras=True)
-OPTIONS: dict[str, Option] = {key: annotation.__metadata__[-1] for key, annotation in TYPES.items()}
+OPTIONS: dict[str, OptionInfo] = {key: annotation.__metadata__[-1] for key, annotation in TYPES.items()}
 SELECTION_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic in options.SELECTION_TOPICS)
 SPLIT_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic not in (Topic.FRAMES, Topic.DEVICE))
 
@@ -185,24 +208,32 @@ def read_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Settings:
     """Settings from the options given, and then from `defaults`, which are in stored form. None means not given."""
     given = read_options(keywords)
-    if "tile" in given and not defaults.get("tile"):
+    if given.get("tile", OFF) != OFF and not defaults.get("tile"):
         defaults = {**defaults, "max_det": max(defaults.get("max_det", 0), _TILED_MAX_DET)}
-    if "iou" in given and defaults.get("method") == "none":  # asking for a threshold is asking for suppression
-        defaults = {**defaults, "method": "greedy"}
-    settings = Settings(**{**defaults, **given})
+    if defaults.get("method") == "none" and ("iou" in given or "overlap" in given or given.get("agnostic")):
+        defaults = {**defaults, "method": "greedy"}  # saying how to suppress is asking for suppression
+    values: dict[str, Any] = {key: None if value == OFF else value for key, value in {**defaults, **given}.items()}
+    settings = Settings(**values)
     if given.keys() & {"candidates", "rounds"} and not settings.device.caps_candidates:
-        raise InputError("--candidates and --rounds apply to --target gpu and npu. The cpu target has no such cap.")
+        raise InputError(
+            Message("{--candidates} and {--rounds} apply to {--target gpu} and npu. The cpu target has no such cap.")
+        )
     method = METHODS[settings.method]
-    effects = {"iou": method.uses_iou, "rounds": method.uses_iou, "overlap": method.compares_boxes}
     if "sigma" in given and not method.decays_scores:
-        raise InputError("--sigma sets how scores decay. Add --method soft or --method matrix.")
-    if idle := [key for key, has_effect in effects.items() if key in given and not has_effect]:
-        raise InputError(f"{flag(idle[0])} has no effect with --method {method.name}. Leave it out, or use greedy.")
+        raise InputError(Message("{--sigma} sets how scores decay. Add {--method soft} or {--method matrix}."))
+    effects = dict.fromkeys(("iou", "rounds"), method.uses_iou) | dict.fromkeys(
+        ("overlap", "agnostic"), method.compares_boxes
+    )
+    for key in [key for key, has_effect in effects.items() if given.get(key, False) is not False and not has_effect]:
+        template = "{} has no effect with {}. Leave it out, or use greedy."
+        raise InputError(Message(template, Option(key), Option("method", method.name)))
     if settings.tile and given.get("method") == "none":
-        raise InputError("with --tile one object is found in several tiles, which --method none would leave. Drop it.")
+        raise InputError(
+            Message("with {--tile} one object is found in several tiles, which {--method none} would leave. Drop it.")
+        )
     if "tile_overlap" in given and not settings.tile:
-        raise InputError("--tile-overlap applies to tiles. Give their size too, such as --tile 640x640.")
-    return settings
+        raise InputError(Message("{--tile-overlap} applies to tiles. Give their size too, such as {--tile 640x640}."))
+    return settings if method.compares_boxes else msgspec.structs.replace(settings, agnostic=False)
 
 
 def as_defaults(settings: Settings) -> dict[str, Any]:
@@ -218,7 +249,9 @@ def parse_shape(shape: Any) -> tuple[int, int, int]:
         sizes = options.items(shape.lower(), "[x,]") if isinstance(shape, str) else options.plain(shape)
         batch, boxes, classes = msgspec.convert(sizes, tuple[_Length, _Length, _Length], strict=False)
     except msgspec.ValidationError as error:
-        raise InputError(f"--shape cannot be {shape!r}: expected BATCH,BOXES,CLASSES such as 1,8400,80.") from error
+        raise InputError(
+            Message("{--shape} cannot be {!r}: expected BATCH,BOXES,CLASSES such as 1,8400,80.", shape)
+        ) from error
     limits.enforce("the batch", batch, limits.MAX_BATCH)
     limits.enforce("the number of boxes", boxes, limits.MAX_BOXES)
     limits.enforce("the number of classes", classes, limits.MAX_CLASSES)
@@ -228,8 +261,10 @@ def parse_shape(shape: Any) -> tuple[int, int, int]:
 
 def _read_option(key: str, value: Any) -> Any:
     spelling = OPTIONS[key].spelling
+    if key in _MAY_BE_OFF and (value is False or str(value).strip().lower() in (OFF, "none")):
+        return OFF
     try:
         return msgspec.convert(spelling.read(options.plain(value)), TYPES[key], strict=False)
     except msgspec.ValidationError as error:
         expected = spelling.expected or f"expected {options.expectation(TYPES[key])}"
-        raise InputError(f"{flag(key)} cannot be {value!r}: {expected}.") from error
+        raise InputError(Message("{} cannot be {!r}: {}.", Option(key), value, expected)) from error

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from math import gcd
 
+from nms_onnx.base.errors import Message
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput, Record
 
@@ -43,7 +44,7 @@ def ultralytics_notes(record: Record) -> list[str]:
     head, network = record.head, record.input
     if record.settings.layout != "packed" or head is None or network is None:
         return []
-    instead = "Run it with nms_onnx.Detector, or add --input image and feed it frames"
+    instead = Message("Run it with nms_onnx.Detector, or add {--input image} and feed it frames")
     if network.axes != "nchw" or network.dtype == "uint8":
         problem = f"feeds float NCHW, and the network takes {network.dtype} {network.axes.upper()}"
     elif head.preprocessing and not _takes_rgb_over_255(head, network):
@@ -51,7 +52,9 @@ def ultralytics_notes(record: Record) -> list[str]:
     else:
         problem = None
     if record.settings.input == "image":
-        advice = "Run it with nms_onnx.Detector" if problem else "For Ultralytics, write it with --input tensor"
+        advice = (
+            "Run it with nms_onnx.Detector" if problem else Message("For Ultralytics, write it with {--input tensor}")
+        )
         return [f"Ultralytics cannot run this model: it feeds a prepared tensor, not a frame. {advice}"]
     if problem:
         return [f"Ultralytics cannot run this model: it {problem}. {instead}"]

@@ -1,11 +1,13 @@
 """Stage one: the graph's candidates against the reference's decoding of the original model, within a tolerance."""
 
+from collections.abc import Callable
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.host.probe import Feeds
+from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.methods import floors
 from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter
@@ -25,6 +27,10 @@ class Tolerance(NamedTuple):
 
 FLOAT32 = Tolerance("float32", score=(2e-6, 5e-4), coordinate=(0.005, 3e-5), coefficient=(1e-3, 1e-4))
 FLOAT16 = Tolerance("float16", score=(1e-3, 2e-2), coordinate=(0.5, 5e-3), coefficient=(0.02, 1e-2))
+
+
+_LEAST_OUTLIERS, _OUTLIER_SHARE = 2, 0.02  # of an image's boxes; less than the coarsest level's share of them
+_OUTLIER_NOTE = "a few boxes differ by an int8 step, as they do when a value on the edge of one rounds the other way"
 
 
 class BoxDiffers(VerificationError):
@@ -64,8 +70,42 @@ def tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings
 
 
 def compare_candidates(
-    got: Tapped, truth: Decoded, settings: Settings, tolerance: Tolerance, report: Verification
+    got: Tapped,
+    truth: Decoded,
+    settings: Settings,
+    tolerance: Tolerance,
+    report: Verification,
+    step_tolerance: Callable[[np.ndarray], Tolerance] | None = None,
 ) -> None:
+    """Raise VerificationError unless the graph's candidates are those of `truth`, within `tolerance`.
+
+    In an int8 network, a value on the edge between two integers rounds either way, depending on the order of a sum.
+    So a few boxes may differ by what one step does to them. `step_tolerance` gives that, for the boxes listed.
+    """
+    boxes, outliers = np.unique(got.pairs.box_index), list[int]()
+    while True:
+        try:
+            _compare(*_subset(got, truth, outliers, invert=True), settings, tolerance, report)
+            break
+        except BoxDiffers as error:
+            if step_tolerance is None or len(outliers) >= _LEAST_OUTLIERS + int(_OUTLIER_SHARE * len(boxes)):
+                raise
+            outliers.append(error.box)
+    if step_tolerance and outliers:
+        _compare(*_subset(got, truth, outliers), settings, step_tolerance(np.union1d(boxes, outliers)), copy(report))
+        report.notes += [] if _OUTLIER_NOTE in report.notes else [_OUTLIER_NOTE]
+
+
+def _subset(got: Tapped, truth: Decoded, boxes: list[int], invert: bool = False) -> tuple[Tapped, Decoded]:
+    """Both sides with only `boxes` or, with `invert`, without them."""
+    if invert and not boxes:
+        return got, truth
+    rows, wanted = (np.isin(each, boxes, invert=invert) for each in (got.pairs.box_index, np.arange(len(truth.boxes))))
+    got = Tapped(got.pairs.take(rows), got.boxes[rows], None if got.extras is None else got.extras[rows])
+    return got, truth._replace(scores=np.where(wanted[:, None], truth.scores, np.nan))
+
+
+def _compare(got: Tapped, truth: Decoded, settings: Settings, tolerance: Tolerance, report: Verification) -> None:
     boxes, classes, scores = got.pairs
     count, class_count = truth.scores.shape
     if len(boxes) and (boxes.max() >= count or not 0 <= classes.min() <= classes.max() < class_count):

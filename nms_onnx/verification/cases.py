@@ -1,6 +1,7 @@
 """The inputs that a model is verified on."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +9,16 @@ from msgspec.structs import replace
 from PIL import Image
 
 from nms_onnx.base.progress import track
-from nms_onnx.host.inputs import other_feeds
-from nms_onnx.host.probe import Feeds, Probe
+from nms_onnx.ir.inputs import other_feeds
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.running import Feeds
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.runtime.intake import Intake
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.spec.record import NetworkInput, Record
-from nms_onnx.verification.samples import generated_photos
 
 _FRAME_SIZES = ((1403, 789), (333, 500))  # wide and tall, neither a round ratio, and one large enough to be averaged
 _SMALL_BATCH = 4
@@ -37,38 +40,43 @@ def stretched(photo: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return photo if photo.shape[1::-1] == size else np.asarray(Image.fromarray(photo).resize(size))
 
 
-def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) -> Iterator[Case]:
+def make_case(
+    label: str, pixels: list[np.ndarray], written: LoadedModel, record: Record, network: NetworkInput | None = None
+) -> Case:
+    """RGB pictures as the input of a written model. `network` stands in for the record's, to give another size."""
+    network, takes_frames = network or record.input, record.settings.input == "image"
+    assert network is not None
+    if takes_frames or network.stride:  # a batch has one shape
+        size = record.settings.frame or (pixels[0].shape[1], pixels[0].shape[0])
+        pixels = [stretched(photo, size) for photo in pixels]
+    intake, batch = Intake(network, steps_of(record), record.settings), network.batch or len(pixels)
+    feeds = {intake.name: intake.stack([intake.prepare(photo)[0] for photo in pixels])}
+    return Case(label, feeds | other_feeds(written.proto, batch, intake.name), batch, pixels if takes_frames else [])
+
+
+def detector_cases(
+    original: TracedModel, written: LoadedModel, record: Record, photos: Sequence[Source]
+) -> Iterator[Case]:
     """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free."""
     network = record.input
     assert network is not None
 
-    def case(label: str, pixels: list[np.ndarray], network: NetworkInput, blank: bool = False) -> Case:
-        takes_frames = record.settings.input == "image"
-        if takes_frames or network.stride:  # a batch has one shape
-            size = record.settings.frame or (pixels[0].shape[1], pixels[0].shape[0])
-            pixels = [stretched(photo, size) for photo in pixels]
-        frames = pixels if takes_frames else []
-        intake = Intake(network, steps_of(record), record.settings)
-        batch = network.batch or len(pixels)
-        feeds = {intake.name: intake.stack([intake.prepare(photo)[0] for photo in pixels])}
-        return Case(label, feeds | other_feeds(original.host.proto, batch), batch, frames, blank)
-
-    step = network.batch or 1
+    step, case = network.batch or 1, partial(make_case, written=written, record=record)
     for start in track(range(0, len(photos), step), "Verifying"):
-        yield case(photos[start].name, [read_photo(path) for path in photos[start : start + step]], network)
+        yield case(photos[start].name, [read_photo(path) for path in photos[start : start + step]])
     if not photos or record.settings.input == "image":
-        yield case("a generated picture", generated_photos(step, _wide_size(record, network)), network)
-    yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)], network, blank=True)
+        yield case("a generated picture", generate_pictures(step, _wide_size(record, network)))
+    yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)])._replace(blank=True)
     # A large fixed batch of tensors has had many pictures already, and cannot be given anything of another shape.
     needs_more = not photos and (step < 3 or record.settings.input == "image")
     if needs_more or network.free_size or not network.batch:
         other = network
         if network.free_size and record.settings.input == "tensor":
             other = replace(network, size=original.runs[-1].size, stride=None)
-        pixels = generated_photos(network.batch or 3, _FRAME_SIZES[1], seed=1)
+        pixels = generate_pictures(network.batch or 3, _FRAME_SIZES[1], seed=1)
         if len(photos) >= len(pixels):
             pixels = [read_photo(path) for path in photos[: len(pixels)]]
-        yield case(f"a batch of {len(pixels)} at {other.size[0]}x{other.size[1]}", pixels, other)
+        yield case(f"a batch of {len(pixels)} at {other.size[0]}x{other.size[1]}", pixels, network=other)
 
 
 def _wide_size(record: Record, network: NetworkInput) -> tuple[int, int]:

@@ -1,14 +1,14 @@
 """Running a written model on one case after another, as saved and with lowered thresholds (docs/verification.md)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, VerificationError
-from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Feeds
+from nms_onnx.base.errors import InputError, Message, VerificationError
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import class_thresholds
@@ -21,7 +21,6 @@ from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
 from nms_onnx.verification.samples import generated_candidates
 from nms_onnx.verification.selection import SelectionCheck, compare_output
-from nms_onnx.verification.strays import compare_but_for_strays, rounds_rows
 from nms_onnx.verification.tapping import from_candidates, with_taps
 from nms_onnx.verification.thresholds import StoredThresholds, lowered, passing_everything
 
@@ -36,15 +35,15 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except (VerificationError, InputError) as error:
-        raise _Located(f"{where}{', ' if isinstance(error, _Located) else ': '}{error}") from error
+        raise _Located(Message("{}{}{}", where, ", " if isinstance(error, _Located) else ": ", error)) from error
 
 
 class Checker:
     def __init__(
-        self, host: Host, record: Record, runtime: Runtime, tolerance: Tolerance, report: Verification
+        self, loaded: LoadedModel, record: Record, runtime: Runtime, tolerance: Tolerance, report: Verification
     ) -> None:
         self.record, self.tolerance, self.report = record, tolerance, report
-        self._compare_candidates = compare_but_for_strays if rounds_rows(host) else compare_candidates
+        self.step_tolerance: Callable[[np.ndarray], Tolerance] | None = None  # see `compare_candidates`
         taps = record.taps
         self._method = METHODS[record.settings.method]
         self._iou_unproven = self._method.uses_iou  # until the graph has suppressed at another IoU too
@@ -54,11 +53,11 @@ class Checker:
         with located("verification failed on the file itself"):
             if not {"boxes", "scores"} <= taps.candidates.keys():
                 raise VerificationError("its metadata does not name the candidate tensors.")
-            self._thresholds = StoredThresholds(host.proto, record)
-            tapped = with_taps(host.proto, inner, self._thresholds.feeds(record.settings))
-        self._host, self._runtime = host, runtime
-        self._as_saved: Runner = runtime.open(host)
-        self._tapped: Runner = runtime.open(host.with_proto(tapped))
+            self._thresholds = StoredThresholds(loaded.proto, record)
+            tapped = with_taps(loaded.proto, inner, self._thresholds.feeds(record.settings))
+        self.written, self.runtime = loaded, runtime
+        self._as_saved: Runner = runtime.open(loaded)
+        self._tapped: Runner = runtime.open(loaded.with_proto(tapped))
 
     def run(self, case: Case, settings: Settings) -> Feeds:
         """The tapped copy's outputs under the thresholds of `settings`."""
@@ -67,7 +66,7 @@ class Checker:
     def check(self, case: Case, outputs: Feeds, truth: Sequence[Decoded] | None, placement: Placement | None) -> None:
         """Check one case, given the tapped `outputs` at the recorded settings. `truth` is the original's decoding."""
         settings, report = self.record.settings, self.report
-        found = self._compare(case, outputs, truth, settings, placement)
+        found = self.compare(case, outputs, truth, settings, placement)
         report.detections_as_saved += found
         report.inexact += int(outputs["inexact"].sum()) if "inexact" in outputs else 0
         for name, values in self._as_saved(case.feeds).items():
@@ -75,10 +74,10 @@ class Checker:
         # Where nothing is detected and suppressed, the run above proves nothing.
         if case.blank or (found and self.is_exercised and report.lowest_conf is not None):
             return
-        for lenient in lowered(settings, self._scores(case, truth)):
+        for lenient in lowered(settings, self.scores(case, truth)):
             before = self._evidence
             with located(f"with the thresholds lowered to conf {lenient.conf:.3g}, iou {lenient.iou:.3g}"):
-                self._compare(case, self.run(case, lenient), truth, lenient, placement)
+                self.compare(case, self.run(case, lenient), truth, lenient, placement)
             report.lowest_conf = min(lenient.conf, 1 if report.lowest_conf is None else report.lowest_conf)
             if self._evidence > before:
                 self._iou_unproven &= lenient.iou == settings.iou
@@ -97,8 +96,10 @@ class Checker:
     def conclude(self) -> Verification:
         if not self.report.detections:
             raise VerificationError(
-                "verification proves nothing: no input gave a detection to compare, even with the thresholds lowered. "
-                "Give photos with --images, or more --candidates if the model has a cap."
+                Message(
+                    "verification proves nothing: no input gave a detection to compare, even with the thresholds "
+                    "lowered. Give photos with {--images}, or more {--candidates} if the model has a cap."
+                )
             )
         if not self.is_exercised:
             self.report.notes.append("no two boxes overlapped, so suppression itself was not exercised")
@@ -112,14 +113,14 @@ class Checker:
         like = {role: outputs[name] for role, name in roles.items()}
         made = generated_candidates(like, case.batch, class_thresholds(settings, classes), max(count, 1))
         feeds = {roles[role]: values for role, values in made.items()}
-        run = self._runtime.open(self._host.with_proto(from_candidates(self._host.proto, feeds)))
+        run = self.runtime.open(self.written.with_proto(from_candidates(self.written.proto, feeds)))
         with located("with generated candidates"):
             outputs, apart = outputs | run(case.feeds | feeds) | feeds, copy(self.report)
             images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
             self._selection(settings, placement).compare(outputs, images, apart)
         self.report.generated_candidates = apart.candidates - self.report.candidates
 
-    def _compare(
+    def compare(
         self,
         case: Case,
         outputs: Feeds,
@@ -127,17 +128,18 @@ class Checker:
         settings: Settings,
         placement: Placement | None,
     ) -> int:
+        """Check both stages for `outputs`, which the model gave under `settings`. Returns the number of detections."""
         images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             with located(f"in image {number}"):
-                self._compare_candidates(image, decoded, settings, self.tolerance, self.report)
+                compare_candidates(image, decoded, settings, self.tolerance, self.report, self.step_tolerance)
         self.report.images += case.batch
         return self._selection(settings, placement).compare(outputs, images, self.report)
 
     def _selection(self, settings: Settings, placement: Placement | None) -> SelectionCheck:
-        return SelectionCheck(self.record, settings, self.tolerance, self._runtime.orders_ties, placement)
+        return SelectionCheck(self.record, settings, self.tolerance, self.runtime.orders_ties, placement)
 
-    def _scores(self, case: Case, truth: Sequence[Decoded] | None) -> list[np.ndarray]:
+    def scores(self, case: Case, truth: Sequence[Decoded] | None) -> list[np.ndarray]:
         """Those that would compete in each image, were there no threshold."""
         settings = passing_everything(self.record.settings)
         if truth is None:

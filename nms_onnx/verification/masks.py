@@ -3,7 +3,7 @@
 import numpy as np
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.host.probe import Feeds
+from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.masks import finished_mask
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.runtime.outputs import read_rows

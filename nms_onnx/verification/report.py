@@ -22,4 +22,6 @@ class Verification:
     score_difference: float = 0.0
     extras_difference: float = 0.0  # keypoints in pixels, or mask coefficients
     pixel_difference: float | None = None  # grey levels, with --input image
+    checked: list[str] = field(default_factory=list)  # what shows that the original file was read rightly
+    not_checked: list[str] = field(default_factory=list)  # and what could not be shown, with the reason
     notes: list[str] = field(default_factory=list)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.sessions import CPU, provider_named
-from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Feeds, runner
+from nms_onnx.ir import running, topology
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.running import Feeds
 
 Runner = Callable[[Feeds], Feeds]
 
@@ -27,8 +28,8 @@ class OnnxRuntime:
         self.full_precision = set(self._providers) == {CPU}  # accelerators round to TF32 or float16 by default
         self.orders_ties = self.full_precision  # by index, as the standard says
 
-    def open(self, host: Host) -> Runner:
-        return runner(host, self._providers)
+    def open(self, loaded: LoadedModel) -> Runner:
+        return running.Runner(loaded, optimise=True, providers=self._providers)
 
 
 class OpenVino:
@@ -42,10 +43,12 @@ class OpenVino:
         self._options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
         self.name = f"OpenVINO {openvino.__version__.partition('-')[0]} (CPU)"
 
-    def open(self, host: Host) -> Runner:
-        if host.data_folder:
-            raise InputError(f"{host.label} is over 2 GB, which --runtime openvino does not take. Use the default.")
-        request_for = cache(partial(self._request, host))
+    def open(self, loaded: LoadedModel) -> Runner:
+        if loaded.data_folder:
+            raise InputError(
+                Message("{} is over 2 GB, which {--runtime openvino} does not take. Use the default.", loaded.label)
+            )
+        request_for = cache(partial(self._request, loaded))
 
         def run_request(feeds: Feeds) -> Feeds:
             try:
@@ -54,15 +57,15 @@ class OpenVino:
                 raise_if_out_of_memory(error)
                 cause = " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from"))
                 raise InputError(
-                    f"OpenVINO cannot run {host.label}: {cause.strip()[-400:]}\nUpgrade it, or see docs/targets.md."
+                    f"OpenVINO cannot run {loaded.label}: {cause.strip()[-400:]}\nUpgrade it, or see docs/targets.md."
                 ) from error
-            return {output.name: np.asarray(results[output.name]) for output in host.proto.graph.output}
+            return {output.name: np.asarray(results[output.name]) for output in loaded.proto.graph.output}
 
         return run_request
 
-    def _request(self, host: Host, fed: frozenset[str]) -> Any:
+    def _request(self, loaded: LoadedModel, fed: frozenset[str]) -> Any:
         """OpenVINO takes an input that has a default for a constant, so the inputs `fed` lose their defaults."""
-        model = host.copy().proto
+        model = topology.copy_of(loaded.proto)
         for tensor in [tensor for tensor in model.graph.initializer if tensor.name in fed]:
             model.graph.initializer.remove(tensor)
         compiled = self._core.compile_model(self._core.read_model(model.SerializeToString()), "CPU", self._options)
@@ -75,7 +78,7 @@ def _import_openvino() -> Any:
     try:
         import openvino
     except ImportError as error:
-        raise InputError("--runtime openvino needs OpenVINO. Run `pip install openvino`.") from error
+        raise InputError(Message("{--runtime openvino} needs OpenVINO. Run `pip install openvino`.")) from error
     finally:
         if hidden:
             del sys.modules[_TELEMETRY]
@@ -89,7 +92,9 @@ def choose_runtime(name: str, providers: Sequence[str]) -> Runtime:
     if name.lower() == "onnxruntime":
         return OnnxRuntime(providers)
     if name.lower() != "openvino":
-        raise InputError(f"--runtime cannot be {name!r}: expected 'onnxruntime' or 'openvino'.")
+        raise InputError(Message("{--runtime} cannot be {!r}: expected 'onnxruntime' or 'openvino'.", name))
     if providers:
-        raise InputError("--provider chooses among ONNX Runtime's providers. Leave out --runtime openvino.")
+        raise InputError(
+            Message("{--provider} chooses among ONNX Runtime's providers. Leave out {--runtime openvino}.")
+        )
     return OpenVino()

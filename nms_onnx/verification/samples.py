@@ -4,24 +4,8 @@ import math
 import mmap
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 _MOST_SCORES = 2**23  # that are made up for one run of a standalone model, however large its input
-
-
-def generated_photos(count: int, size: tuple[int, int], seed: int = 0) -> list[np.ndarray]:
-    """RGB uint8 pictures of `size` (width, height): overlapping shapes on a soft background, with a little noise."""
-    photos = []
-    for number in range(count):
-        random = np.random.default_rng([seed, number])
-        image = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize(size, Image.Resampling.BILINEAR)
-        draw = ImageDraw.Draw(image)
-        for shape in (draw.ellipse, draw.rectangle) * 8:
-            corner, extent = random.uniform(-0.1, 0.9, 2) * size, random.uniform(0.04, 0.35, 2) * size
-            shape([*corner, *(corner + extent)], fill=tuple(random.integers(0, 256, 3).tolist()))
-        noise = random.integers(0, 16, (size[1], size[0], 3), np.uint8)
-        photos.append(np.minimum(np.asarray(image), 240) + noise)
-    return photos
 
 
 def generated_boxes(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nms_onnx.host.loading import Host
+from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
@@ -16,7 +16,7 @@ from nms_onnx.verification.samples import generated_boxes
 _MOST_CASES = 40  # with room for only a few boxes, it takes some tries until two of them overlap
 
 
-def verify_standalone(model: Host, record: Record, shape: tuple[int, int, int] | None) -> Verification:
+def verify_standalone(model: LoadedModel, record: Record, shape: tuple[int, int, int] | None) -> Verification:
     runtime = OnnxRuntime()
     report = Verification(runtime.name, "generated boxes", FLOAT32.name)
     checker = Checker(model, record, runtime, FLOAT32, report)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from onnx import ModelProto, numpy_helper
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.host.probe import Feeds
+from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
@@ -52,18 +52,18 @@ def lowered(settings: Settings, scores: Sequence[np.ndarray]) -> Iterator[Settin
     """Ever more lenient settings, given each image's scores. Another IoU shows that the graph reads that constant."""
     if settings.device.caps_candidates:  # no image overflows, even if that takes a higher threshold
         count = min(_LOWERED_CANDIDATES, max(settings.candidates // 2, 1))
-        conf = max(_threshold_passing(each, count) for each in scores)
+        conf = max(threshold_passing(each, count) for each in scores)
     else:  # every image has candidates
         count = _LOWERED_CANDIDATES
-        conf = min(settings.conf, *(_threshold_passing(each, count) for each in scores))
+        conf = min(settings.conf, *(threshold_passing(each, count) for each in scores))
     everything = passing_everything(settings)
     yield settings.at_confidence(min(conf, settings.conf))
     yield replace(everything, conf=conf, iou=settings.iou / 2 if settings.iou > 0.2 else 0.4)
     yield replace(everything, conf=conf, iou=0.01)
-    yield replace(everything, conf=min(_threshold_passing(each, 20 * count) for each in scores), iou=0.0)
+    yield replace(everything, conf=min(threshold_passing(each, 20 * count) for each in scores), iou=0.0)
 
 
-def _threshold_passing(scores: np.ndarray, count: int) -> float:
+def threshold_passing(scores: np.ndarray, count: int) -> float:
     """A threshold that about `count` of `scores` exceed, and at least the best."""
     scores = scores[scores > 0]
     cut = np.partition(scores, -count - 1)[-count - 1] if len(scores) > count else scores.min(initial=1) / 2

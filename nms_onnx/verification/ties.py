@@ -3,6 +3,7 @@
 import numpy as np
 
 from nms_onnx.reference.layouts import Final
+from nms_onnx.reference.matching import match_detections, nearness
 from nms_onnx.reference.methods import Choose
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.verification.candidates import Tapped
@@ -14,13 +15,8 @@ def in_order_found(image: Tapped, found: Final, placement: Placement | None) -> 
     Selection sorts by score, so this moves only ties. If some order of the ties gives `found`, this one does.
     """
     boxes = placement.boxes_to_source(image.boxes) if placement else image.boxes
-    waiting, first = np.ones(len(boxes), bool), []
-    for box, score, label in zip(found.boxes, found.scores, found.classes, strict=True):
-        tied = np.flatnonzero(waiting & (image.pairs.scores == score) & (image.pairs.classes == label))
-        if len(tied):
-            first.append(tied[np.abs(boxes[tied] - box).sum(axis=1).argmin()])
-            waiting[first[-1]] = False
-    order = np.concatenate([np.array(first, int), np.flatnonzero(waiting)])
+    partners = match_detections(found, Final(boxes, image.pairs.scores, image.pairs.classes, None), nearness(), 0)
+    order = np.concatenate([partners[partners >= 0], np.setdiff1d(np.arange(len(boxes)), partners)])
     return Tapped(image.pairs.take(order), image.boxes[order], None if image.extras is None else image.extras[order])
 
 

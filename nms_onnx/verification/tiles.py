@@ -7,13 +7,15 @@ from msgspec.structs import replace
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from nms_onnx.base.errors import VerificationError
-from nms_onnx.host.inputs import other_feeds
-from nms_onnx.host.loading import Host
-from nms_onnx.host.probe import Feeds, Probe
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.inputs import other_feeds
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.running import Feeds
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.selection import Candidates, class_thresholds
 from nms_onnx.reference.tiles import pooled, windows
@@ -26,14 +28,13 @@ from nms_onnx.verification.cases import stretched
 from nms_onnx.verification.checking import located
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
-from nms_onnx.verification.samples import generated_photos
 from nms_onnx.verification.selection import SelectionCheck
 from nms_onnx.verification.tapping import with_confidence
 
 _INTEGERS = {"num_dets": TensorProto.INT32, "det_classes": TensorProto.INT32, "det_masks": TensorProto.UINT8}
 
 
-def one_tile(tiled: Host, record: Record) -> tuple[Host, Record]:
+def one_tile(tiled: LoadedModel, record: Record) -> tuple[LoadedModel, Record]:
     """The model that the loop runs on each tile, taken out of it."""
     editor = Editor(tiled.proto)
     body = _body(_loop_of(editor.nodes))
@@ -47,8 +48,8 @@ def one_tile(tiled: Host, record: Record) -> tuple[Host, Record]:
 
 
 def check_merging(
-    original: Probe,
-    tiled: Host,
+    original: TracedModel,
+    tiled: LoadedModel,
     record: Record,
     photos: Sequence[Source],
     runtime: Runtime,
@@ -64,8 +65,8 @@ def check_merging(
     record = replace(record, settings=replace(settings.at_confidence(conf), frame=None))
     (width, height), (across, down) = settings.tile, tile_steps(settings)
     size = width + across + across // 5 + 1, height + down // 3 + 1
-    photo = stretched(read_photo(photos[0]), size) if photos else generated_photos(1, size)[0]
-    frame, others = intake_of(record, tiled.label).prepare(photo)[0], other_feeds(original.host.proto, 1)
+    photo = stretched(read_photo(photos[0]), size) if photos else generate_pictures(1, size)[0]
+    frame, others = intake_of(record, tiled.label).prepare(photo)[0], other_feeds(original.proto, 1)
     parts = windows(size, settings)
     with located(f"verification failed on a frame of {len(parts) - 1} tiles"):
         outputs = runtime.open(tiled.with_proto(_with_each_tile(tiled.proto)))({IMAGE_INPUT: frame, **others})
@@ -88,7 +89,12 @@ def check_merging(
 
 
 def look_in_tiles(
-    original: Probe, tiled: Host, record: Record, photos: Sequence[Source], runtime: Runtime, report: Verification
+    original: TracedModel,
+    tiled: LoadedModel,
+    record: Record,
+    photos: Sequence[Source],
+    runtime: Runtime,
+    report: Verification,
 ) -> None:
     """Raise the report's best score with the model as saved. Shrunk whole, a photo of small objects shows none."""
     if not photos or report.best_score > record.settings.conf:
@@ -96,7 +102,7 @@ def look_in_tiles(
     run, intake = runtime.open(tiled), intake_of(record, tiled.label)
     for photo in map(read_photo, photos):
         intake.check_shape(photo, tiled.label)
-        outputs = run({IMAGE_INPUT: intake.prepare(photo)[0], **other_feeds(original.host.proto, 1)})
+        outputs = run({IMAGE_INPUT: intake.prepare(photo)[0], **other_feeds(original.proto, 1)})
         scores = read_rows(outputs, 0, record).scores
         if len(scores):
             report.best_score = float(scores.max())

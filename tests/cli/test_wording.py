@@ -1,23 +1,39 @@
 """What a new user reads: help, notes, and errors in the words of whoever called."""
 
+import pickle
+
 import pytest
 
-from nms_onnx.base.errors import in_callers_words
+import nms_onnx
+from nms_onnx.base.errors import InputError, Message, with_flags
 from nms_onnx.demo.scenes import make_scene
 from tests import builders
 from tests.support import cli
 
 
 @pytest.mark.parametrize(
-    ("written", "read"),
+    ("template", "in_python", "in_a_shell"),
     [
-        ("Give photos with --images.", "Give photos with `images`."),
-        ("--size cannot be 0.", "size cannot be 0."),
-        ("Add --runtime-thresholds, or --split train.", 'Add runtime_thresholds=True, or split="train".'),
+        ("Give photos with {--images}.", "Give photos with `images`.", "Give photos with --images."),
+        ("{--max-det 5} or {--size 640x384}", 'max_det=5 or size="640x384"', "--max-det 5 or --size 640x384"),
+        ("{--force True}, {--no-verify}", "force=True, verify=False", "--force, --no-verify"),
     ],
 )
-def test_keywords_do_not_read_as_plain_words(written, read):
-    assert in_callers_words(written) == read
+def test_options_are_named_in_the_callers_words(template, in_python, in_a_shell):
+    error = InputError(Message("in {}: {}", "a.onnx", InputError(Message(template))))
+    for each in (error, pickle.loads(pickle.dumps(error))):
+        assert (str(each), with_flags(each)) == (f"in a.onnx: {in_python}", f"in a.onnx: {in_a_shell}")
+
+
+@pytest.mark.parametrize("folder", ["run --size 2", "{--force True} {}", "a --no-verify b"])
+def test_a_path_that_looks_like_an_option_stays_as_it_is(folder, tmp_path, capsys):
+    path = tmp_path / folder / "best.onnx"
+    path.parent.mkdir()
+    path.write_bytes(builders.nanodet().SerializeToString())
+    with pytest.raises(InputError, match='head="nanodet"') as caught:
+        nms_onnx.append(path)
+    in_a_shell = cli(capsys, "append", path).err
+    assert str(path) in str(caught.value) and str(path) in in_a_shell and "--head nanodet" in in_a_shell
 
 
 def test_no_command_has_its_summary_cut_short(capsys):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from nms_onnx.verification.samples import generated_photos
+from nms_onnx.media.synthetic import generate_pictures
 from tests.finished.endings import SIZE
 from tests.support import runner
 
-IMAGE = (generated_photos(1, SIZE, seed=5)[0].transpose(2, 0, 1)[None] / 255).astype(np.float32)
+IMAGE = (generate_pictures(1, SIZE, seed=5)[0].transpose(2, 0, 1)[None] / 255).astype(np.float32)
 
 
 def detections(result, image=IMAGE):

@@ -8,7 +8,7 @@ import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.demo.run import bundled_model
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.finished.probing.boxes import grid_order
+from nms_onnx.importers.end2end.boxes import grid_order
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Boxes
 from tests import builders

@@ -4,12 +4,8 @@ import numpy as np
 import pytest
 
 import nms_onnx
-from nms_onnx import InputError, VerificationError
-from nms_onnx.finished.opening import reopen
-from nms_onnx.host.loading import load
+from nms_onnx import InputError
 from nms_onnx.ir import topology
-from nms_onnx.media.photos import find_photos
-from nms_onnx.spec.settings import Settings
 from tests.finished import endings
 from tests.finished.comparing import IMAGE, assert_same_rows, detections, stacked
 from tests.finished.endings import SIZE, Ending
@@ -91,16 +87,6 @@ def test_boxes_that_are_decoded_only_once_picked(photos):
     assert options_of(result) == (0.3, 0.55, 30, False, True)
     assert_same_rows(detections(result), stacked(runner(model)(images=IMAGE)))
     assert "If" not in {node.op_type for node in topology.all_nodes(result.model)}
-
-
-def test_a_difference_from_the_original_on_photos_fails(photos):
-    reopened = reopen(load(endings.class_offsets()), Settings())
-    assert "from photos are the same" in reopened.check(find_photos(photos))[0]
-    for weight in reopened.host.proto.graph.initializer:
-        if len(weight.dims) == 4 and weight.dims[0] == endings.CLASSES:
-            weight.raw_data = (-np.frombuffer(weight.raw_data, np.float32)).tobytes()
-    with pytest.raises(VerificationError, match="equal its own"):
-        reopened.check(find_photos(photos))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.finished.probing.rules import Harness, repeats_boxes
+from nms_onnx.importers.end2end.rules import Harness, repeats_boxes
 from nms_onnx.reference import iou
 from nms_onnx.reference.decode import sigmoid, softmax
 from tests import builders

@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 import nms_onnx
 from nms_onnx.ir import topology
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.reference.preprocess import preprocess
-from nms_onnx.verification.samples import generated_photos
 from tests import builders
 from tests.support import assert_proven, newest_opset, runner
 
@@ -125,7 +125,7 @@ def test_image_input_gives_boxes_in_source_pixels(fit, size):
 
 
 def test_frame_formats_agree():
-    (photo,) = generated_photos(1, (150, 77))
+    (photo,) = generate_pictures(1, (150, 77))
     alpha = np.full((77, 150, 1), 7, np.uint8)
     frames = {"rgb": photo, "bgr": photo[..., ::-1], "rgba": np.dstack([photo, alpha])}
     boxes = [

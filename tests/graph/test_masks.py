@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import nms_onnx
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.reference.masks import finished_mask
 from nms_onnx.reference.preprocess import place
-from nms_onnx.verification.samples import generated_photos
 from tests import builders
 from tests.support import runner
 
-(PHOTO,) = generated_photos(1, (301, 177))
+(PHOTO,) = generate_pictures(1, (301, 177))
 
 
 def test_the_reference_samples_the_box_evenly():

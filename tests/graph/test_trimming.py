@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nms_onnx
-from nms_onnx.verification.samples import generated_photos
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.verification.tapping import with_taps
 from tests import builders
 from tests.support import runner
@@ -48,7 +48,7 @@ def test_the_network_runs_at_each_frames_shape():
 
 @pytest.mark.parametrize("task", ["pose", "segment", "obb"])
 def test_every_way_of_trimming_gives_what_a_network_of_that_size_does(task):
-    host, (photo,) = builders.yolov8(task=task, **SQUARE), generated_photos(1, (300, 131))
+    host, (photo,) = builders.yolov8(task=task, **SQUARE), generate_pictures(1, (300, 131))
     ways = [{"size": "128x64"}, {"trim_padding": True}, IMAGE, IMAGE | {"frame": "300x131"}]
     expected, *others = (
         nms_onnx.Detector(nms_onnx.append(host, max_det=5, verify=False, **options), threads=1)(photo)

@@ -1,13 +1,11 @@
 """Recognition alone, which is far quicker than a whole `inspect`."""
 
-from nms_onnx.heads.recognition import recognise
-from nms_onnx.host.loading import load
-from nms_onnx.passes.prepare import prepare
-from nms_onnx.spec.settings import Settings
+from nms_onnx.importers.raw.recognition import recognise
+from tests.support import traced_network
 
 
 def probed(model):
-    return prepare(load(model), Settings(), [])
+    return traced_network(model)
 
 
 def found(model, head=None, anchors=None):

@@ -2,8 +2,8 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.heads.files import read_forms
-from nms_onnx.heads.recognition import recognise
+from nms_onnx.importers.families import read_forms
+from nms_onnx.importers.raw.recognition import recognise
 from tests import builders
 from tests.heads.support import found, probed
 from tests.support import assert_proven, cli, saved

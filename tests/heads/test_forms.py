@@ -6,7 +6,7 @@ from onnx import helper
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.heads.recognition import UnknownHead, recognise
+from nms_onnx.importers.raw.recognition import UnknownHead, recognise
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import END, FLOAT
 from nms_onnx.ir.editor import Editor, declared
@@ -285,11 +285,11 @@ def test_anchors_are_never_presented_as_known():
 
 
 def test_preprocessing_is_open_until_the_user_states_it():
-    probe = probed(builders.yolox())
-    assert [steps.channels for steps in recognise(probe).preprocessings] == ["bgr", "rgb"]
+    traced = probed(builders.yolox())
+    assert [steps.channels for steps in recognise(traced).preprocessings] == ["bgr", "rgb"]
     for source in ("yolox", {"base": "yolox"}):
-        assert not recognise(probe, source).preprocessing_given
-    stated = recognise(probe, {"base": "yolox", "preprocessing": {"std": [255]}})
+        assert not recognise(traced, source).preprocessing_given
+    stated = recognise(traced, {"base": "yolox", "preprocessing": {"std": [255]}})
     assert stated.preprocessing_given
     assert [steps.std for steps in stated.preprocessings] == [(255,)]
 

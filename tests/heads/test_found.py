@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from PIL import Image
 
 import nms_onnx
-from nms_onnx.heads.recognition import UnknownHead
+from nms_onnx.importers.raw.recognition import UnknownHead
 from nms_onnx.ir.editor import Editor
 from nms_onnx.reference import iou
 from nms_onnx.reference.decode import decode

@@ -7,13 +7,13 @@ from onnx import helper, numpy_helper
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.heads.files import preset_forms, preset_names
-from nms_onnx.heads.matching import Matcher
-from nms_onnx.heads.recognition import UnknownHead, recognise
-from nms_onnx.heads.shapes import Mismatch
-from nms_onnx.heads.trace import trace
+from nms_onnx.importers.families import preset_forms, preset_names
+from nms_onnx.importers.raw.matching import Matcher
+from nms_onnx.importers.raw.recognition import UnknownHead, recognise
+from nms_onnx.importers.raw.response import measure_response
+from nms_onnx.importers.raw.shapes import Mismatch
 from nms_onnx.ir import topology
-from nms_onnx.verification.samples import generated_photos
+from nms_onnx.media.synthetic import generate_pictures
 from tests import builders
 from tests.builders import FAMILIES
 from tests.heads.support import found, probed
@@ -76,20 +76,20 @@ def test_preset(preset, form):
 
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_recognised_only_where_the_file_settles_it(preset):
-    probe = probed(stripped(FAMILIES[preset]()))
+    traced = probed(stripped(FAMILIES[preset]()))
     if preset in SETTLED:
-        assert recognise(probe).head.name == preset
+        assert recognise(traced).head.name == preset
     else:
         with pytest.raises(UnknownHead, match=f'(?s)cannot tell how to decode.*head="{preset}"') as refusal:
-            recognise(probe)
+            recognise(traced)
         assert {finding.head.name for finding in refusal.value.fitting} == ALLOWED.get(preset, {preset})
 
 
 @pytest.mark.parametrize("options", [{}, {"classes": 80}], ids=str)
 @pytest.mark.parametrize("preset", FAMILIES)
 def test_every_other_head_is_refused(preset, options):
-    probe = probed(FAMILIES[preset](**({} if preset == "centerface" else options)))
-    matcher = Matcher(probe, trace(probe))
+    traced = probed(FAMILIES[preset](**({} if preset == "centerface" else options)))
+    matcher = Matcher(traced, measure_response(traced))
     for other in set(preset_names()) - ALLOWED.get(preset, {preset}):
         with pytest.raises(Mismatch):
             matcher.first_fit(preset_forms(other))
@@ -220,7 +220,7 @@ def test_each_cut_of_yolov5_gives_the_same_detections(arrange):
         net = builders.Net()
         maps = [net.conv(x, builders.FEATURES, 24, gain=2, bias=-0.7) for x in net.levels]
         host = net.model([arrange(x, 64 // stride, 96 // stride) for x, stride in zip(maps, net.strides, strict=True)])
-        return nms_onnx.Detector(nms_onnx.append(host, head="yolov5-raw").model)(generated_photos(1, (96, 64))[0])
+        return nms_onnx.Detector(nms_onnx.append(host, head="yolov5-raw").model)(generate_pictures(1, (96, 64))[0])
 
     expected = detections(lambda x, h, w: x)
     assert len(expected)

@@ -11,8 +11,7 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.host import loading
-from nms_onnx.ir import topology
+from nms_onnx.ir import loading, topology
 from tests import builders
 from tests.support import assert_proven, runner, saved
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nms_onnx
-from nms_onnx.host import parking
-from nms_onnx.host.loading import external_tensors, load
+from nms_onnx.ir import external_weights
+from nms_onnx.ir.loading import external_tensors, load
 from tests import builders
 from tests.support import runner
 
@@ -15,15 +15,15 @@ pytestmark = pytest.mark.usefixtures("always_push")
 
 @pytest.fixture
 def all_are_large(monkeypatch):
-    monkeypatch.setattr(parking, "LARGE_MODEL_BYTES", 0)
-    monkeypatch.setattr(parking, "LARGE_TENSOR_BYTES", 500)
+    monkeypatch.setattr(external_weights, "LARGE_MODEL_BYTES", 0)
+    monkeypatch.setattr(external_weights, "LARGE_TENSOR_BYTES", 500)
 
 
 def test_weights_come_back_as_they_were(all_are_large):
     model = builders.yolov8()
-    host = parking.parked(load(model))
+    host = external_weights.externalise_weights(load(model))
     assert host.proto.ByteSize() < model.ByteSize() / 2
-    assert host.whole().proto == model
+    assert host.inline_weights().proto == model
 
 
 @pytest.mark.parametrize("options", [{}, {"size": "128x96"}, {"input": "image", "tile": "64x64"}], ids=str)

@@ -18,22 +18,23 @@ from PIL import Image
 import nms_onnx
 from nms_onnx import Detector, InputError, VerificationError
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.host.loading import load
-from nms_onnx.int8.agreement import Agreement, count_matches
-from nms_onnx.int8.calibration import calibrate
-from nms_onnx.int8.choice import choose_nodes, kept_in_float, last_convolutions
-from nms_onnx.int8.photos import split_photos
-from nms_onnx.int8.quantise import _convert, in_int8
-from nms_onnx.int8.rewrites import ForIntegerKernels
-from nms_onnx.int8.starting import ready_to_quantise
+from nms_onnx.importers.api import import_detector
+from nms_onnx.importers.request import Request
 from nms_onnx.ir import topology
-from nms_onnx.passes.prepare import prepare
+from nms_onnx.ir.layers import last_convolutions
+from nms_onnx.ir.loading import load
 from nms_onnx.passes.runner import run_pass
+from nms_onnx.pipeline.int8.agreement import Agreement, count_matches, split_photos
+from nms_onnx.pipeline.int8.calibration import calibrate
+from nms_onnx.pipeline.int8.choice import choose_nodes, kept_in_float
+from nms_onnx.pipeline.int8.quantise import _convert, quantise
+from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
+from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.settings import Settings
 from tests import builders
 from tests.int8.quantisers import SHAPES, dynamic_int8, kernels_of, operators, scene_tensor, static_int8
-from tests.support import cli, runner, saved
+from tests.support import cli, runner, saved, traced_network
 
 
 @pytest.fixture(scope="module")
@@ -232,32 +233,32 @@ def test_the_rewrites_before_quantising_keep_the_results(seed):
     x = net.conv(net.levels[0], 8, 12, kernel, stride, pads=[1, left, 0, kernel - 1 - left])
     modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     x = x.apply("Resize", np.float32([]), np.float32([1, 1, 3, 2]), **modes)
-    probe = prepare(load(net.model([net.conv(x, 12, 16)])), Settings(), [])
-    floats = kept_in_float(probe, (), 0)
-    rewrite = ForIntegerKernels(choose_nodes(probe, floats, Settings().device), last_convolutions(probe), False)
-    found = operators(run_pass(probe, rewrite, []).host.proto)
+    traced = traced_network(net.model([net.conv(x, 12, 16)]))
+    floats = kept_in_float(traced, (), 0)
+    rewrite = ForIntegerKernels(choose_nodes(traced, floats, Settings().device), last_convolutions(traced), False)
+    found = operators(run_pass(traced, rewrite).proto)
     assert (found["Resize"], found["MatMul"], len(rewrite.starts)) == (0, 1, 2 if free else 3)
 
 
 def test_a_relu_is_kept_after_a_narrow_convolution_and_after_pooling(result, scenes):
     net = builders.Net(size=(64, 64), strides=(2,))
     x = net.conv(net.conv(net.levels[0], 8, 8, 3).apply("Relu"), 8, 16).apply("MaxPool", kernel_shape=[2, 2])
-    probe = prepare(load(net.model([net.conv(net.conv(x.apply("Relu"), 16, 16), 16, 4)])), Settings(), [])
-    network = _convert(probe, result.head, Settings(), scenes[:4], (), 0).network
-    assert operators(network.host.proto)["Relu"] == 1
-    before, after = (runner(each.host.proto)(images=scene_tensor(0, (64, 64)))["output0"] for each in (probe, network))
+    traced = traced_network(net.model([net.conv(net.conv(x.apply("Relu"), 16, 16), 16, 4)]))
+    network = _convert(traced, result.head, Settings(), scenes[:4], (), 0).network
+    assert operators(network.proto)["Relu"] == 1
+    before, after = (runner(each.proto)(images=scene_tensor(0, (64, 64)))["output0"] for each in (traced, network))
     assert np.linalg.norm(after - before) < 0.05 * np.linalg.norm(before)
 
 
 def test_pixels_that_the_network_dequantises_itself(result, scenes):
     net = builders.Net(size=(64, 64), strides=(2,), input_type=TensorProto.UINT8)
     x = net.g.tensor("images").apply("DequantizeLinear", np.float32(1 / 128), np.uint8(128))
-    probe = prepare(load(net.model([net.conv(net.conv(x, 3, 16, 3, stride=2), 16, 4)])), Settings(), [])
+    traced = traced_network(net.model([net.conv(net.conv(x, 3, 16, 3, stride=2), 16, 4)]))
     unscaled = msgspec.structs.replace(result.head.preprocessing, std=(1,))
     head = msgspec.structs.replace(result.head, preprocessing=unscaled)
     with pytest.raises(InputError, match="cannot find a range"):  # instead of never returning
-        _convert(probe, head, Settings(), scenes[:2], (), 0)
-    assert _convert(ready_to_quantise(probe, []), head, Settings(), scenes[:2], (), 0).int8_convolutions == 1
+        _convert(traced, head, Settings(), scenes[:2], (), 0)
+    assert _convert(prepare_for_quantiser(traced), head, Settings(), scenes[:2], (), 0).int8_convolutions == 1
 
 
 def test_a_frame_of_any_shape_gets_the_same_integer_kernels(scenes, tmp_path):
@@ -309,18 +310,17 @@ def test_unusable_photos_are_refused(scenes, tmp_path):
 def test_unusable_models_are_refused(result, scenes, tmp_path):
     with pytest.raises(InputError, match="Give channels"):
         nms_onnx.append(builders.pair(), head="pair", int8=scenes)
-    probe = prepare(load(SHAPES), Settings(), [])
-    large = replace(probe, host=replace(probe.host, data_folder=tmp_path))
+    large = import_detector(replace(load(SHAPES), data_folder=tmp_path), Request())
     with pytest.raises(InputError, match="up to 2 GB"):
-        in_int8(large, result.head, Settings(), scenes, emit=None)
+        quantise(large, scenes)
 
 
 def test_calibration_memory_does_not_grow_with_the_photos(result, scenes):
-    probe = prepare(load(SHAPES), Settings(), [])
-    nodes, peaks = choose_nodes(probe, kept_in_float(probe, (), 0), Settings().device), []
+    traced = traced_network(SHAPES)
+    nodes, peaks = choose_nodes(traced, kept_in_float(traced, (), 0), Settings().device), []
     for photos in (scenes[:4], scenes * 2):
         tracemalloc.start()
-        calibrate(probe, nodes, result.head.preprocessing, Settings(), photos)
+        calibrate(traced, nodes, result.head.preprocessing, Settings(), photos)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]

@@ -8,17 +8,13 @@ import pytest
 import nms_onnx
 from nms_onnx import Detector, VerificationError
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.host.loading import load
-from nms_onnx.int8.agreement import count_matches
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes import dynamic_int8 as dynamic_pass
-from nms_onnx.passes.prepare import prepare
-from nms_onnx.passes.small_weights import with_small_weights
-from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.strays import rounds_rows
+from nms_onnx.passes.small_weights import store_as_bytes
+from nms_onnx.pipeline.int8.agreement import count_matches
 from tests import builders
 from tests.int8.quantisers import SHAPES, dynamic_int8, kernels_of, operators, scene_tensor, static_int8
-from tests.support import runner
+from tests.support import runner, traced_network
 
 SMALL = (96, 64)
 
@@ -66,7 +62,7 @@ def test_matrix_products(weights, per_channel):
     original = net.model([mixed @ rows.transpose(0, 2, 1)])
     model = dynamic_int8(original, weights, per_channel=per_channel)
     assert operators(model)["MatMulInteger"]
-    in_float = prepare(load(model), Settings(), []).host.proto
+    in_float = traced_network(model).proto
     assert operators(in_float)["MatMul"] == 2 and not operators(in_float)["DynamicQuantizeLinear"]
     expected, found = (runner(each)(images=scene_tensor(0, SMALL))["output0"] for each in (original, in_float))
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
@@ -89,8 +85,8 @@ def test_static_int8_in_float_gets_its_dropped_activations_back(form):
     original = net.model([net.conv(net.g.concat([x, x.apply("Sigmoid")], 1), 16, 4)])
     model = static_int8(original, form, SMALL, per_channel=True)
     assert not operators(model).keys() & {"Relu", "Clip"}
-    assert operators(prepare(load(model), Settings(), []).host.proto)["QuantizeLinear"]  # not by default
-    in_float = prepare(load(model), Settings(dequantise=True), []).host.proto
+    assert operators(traced_network(model).proto)["QuantizeLinear"]  # not by default
+    in_float = traced_network(model, dequantise=True).proto
     assert not [name for name in operators(in_float) if "Linear" in name]
     expected, found = (runner(each)(images=scene_tensor(0, SMALL))["output0"] for each in (original, in_float))
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
@@ -115,7 +111,7 @@ def test_small_weights_keep_their_values(seed):
     anything = random.normal(size=on_steps.shape).astype(np.float32)
     net = builders.Net()
     identity = net.g.tensor("images").reshape(-1).slice(0, 1, 0) * 0.0 + np.eye(len(on_steps), dtype=np.float32)
-    small = with_small_weights(net.model([identity @ on_steps, identity @ anything]))
+    small = store_as_bytes(net.model([identity @ on_steps, identity @ anything]))
     kinds = [tensor.data_type for tensor in small.graph.initializer if tuple(tensor.dims) == on_steps.shape]
     assert sorted(kinds) == [onnx.TensorProto.FLOAT, onnx.TensorProto.UINT8]
     found = runner(small)(images=scene_tensor(0, SMALL))
@@ -123,24 +119,25 @@ def test_small_weights_keep_their_values(seed):
     np.testing.assert_array_equal(found["output1"], anything)
 
 
-def test_verification_forgives_a_stray_box_but_not_a_wrong_layer(always_push):
+def test_verification_forgives_one_step_in_a_few_boxes_and_nothing_more(always_push):
     model = static_int8(builders.yolov8(), size=SMALL, op_types_to_quantize=["Conv"])
     written = nms_onnx.inspect(model, conf=0.01).model
-    assert rounds_rows(load(written)) and not rounds_rows(load(nms_onnx.inspect(model, pushdown=False).model))
 
-    def damaged(rows):
-        """With the results of a last box convolution shifted in its first `rows`."""
+    def damaged(rows, steps):
+        """With a bin of a last box convolution moved by so many `steps`, in its first `rows`."""
         editor = Editor(written)
         product = next(node for node in reversed(editor.nodes) if node.op_type == "Gemm")
-        name, shifts = product.output[0], np.arange(editor.array(product.input[2]).size, dtype=np.float32) % 3 * 3
+        divisor = next(node.input[1] for node in editor.nodes if product.output[0] in node.input)
+        name, is_moved = product.output[0], np.arange(editor.array(product.input[2]).size) == 3
         values = editor.detach(name)
         first = (editor.g.arange(values.dim(0)) < rows).cast(onnx.TensorProto.FLOAT).unsqueeze(1)
-        editor.replace(name, values + first * shifts)
+        editor.replace(name, values + first * np.float32(is_moved * steps * editor.array(divisor)))
         return editor.finish()
 
-    assert "a few boxes differ" in " ".join(nms_onnx.verify(model, damaged(1)).notes)
-    with pytest.raises(VerificationError, match="more than the tolerance"):
-        nms_onnx.verify(model, damaged(1000))
+    assert "a few boxes differ" in " ".join(nms_onnx.verify(model, damaged(1, 1)).notes)
+    for rows, steps in ((1000, 1), (1, 60)):
+        with pytest.raises(VerificationError, match="more than the tolerance"):
+            nms_onnx.verify(model, damaged(rows, steps))
 
 
 def test_signed_int8_keeps_its_kernels():

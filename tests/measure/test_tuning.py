@@ -103,7 +103,7 @@ def test_the_sweep_counts_what_the_saved_model_would(scenes, model, settings):
         open_data_set(None, None, scenes, None),
     )
     pool, _ = api.gather(subject, *class_maps([subject], data), data, None, 1)
-    (result,) = evaluate(subject.host.proto, data=scenes, threads=1)
+    (result,) = evaluate(subject.loaded.proto, data=scenes, threads=1)
     assert pool.tally(subject.record.settings).quality() == result.quality
     assert 20 < result.quality.f1 < 100
 

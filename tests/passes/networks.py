@@ -2,23 +2,16 @@
 
 import numpy as np
 
-from nms_onnx.host.loading import load
 from nms_onnx.ir.editor import Editor
-from nms_onnx.passes.folding import write_constants
-from nms_onnx.passes.prepare import prepare
-from nms_onnx.spec.settings import Settings
-from tests.support import runner
-
-
-def probed(model, notes=None, **options):
-    return prepare(load(model), Settings(**options), [] if notes is None else notes)
+from nms_onnx.passes.sizing import write_constants
+from tests.support import runner, traced_network
 
 
 def simplified(model):
     """With its grids and shapes stored, as onnxslim leaves a fixed export."""
-    probe = probed(model)
-    editor = Editor(probe.host.proto)
-    write_constants(editor, probe)
+    traced = traced_network(model)
+    editor = Editor(traced.proto)
+    write_constants(editor, traced)
     return editor.finish()
 
 

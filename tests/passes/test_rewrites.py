@@ -5,10 +5,11 @@ import pytest
 
 import nms_onnx
 from nms_onnx.ir import topology
-from nms_onnx.passes.speed import rewritten
+from nms_onnx.passes.speed import apply_rewrites
 from tests import builders
 from tests.builders import FEATURES, Net
-from tests.passes.networks import assert_same_outputs, operators, probed
+from tests.passes.networks import assert_same_outputs, operators
+from tests.support import traced_network
 
 
 def rewrite(block, **options):
@@ -16,7 +17,7 @@ def rewrite(block, **options):
     net = Net(strides=(8, 16), **options)
     outputs = block(net, net.levels[0])
     model = net.model(outputs if isinstance(outputs, list) else [outputs])
-    result = rewritten(probed(model))
+    result = apply_rewrites(traced_network(model))
     if result is None:
         return None
     assert_same_outputs(result.model, model, (96, 64))

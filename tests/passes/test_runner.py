@@ -4,11 +4,12 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError, VerificationError
+from nms_onnx.base.errors import FallbackWarning
 from nms_onnx.ir.editor import Editor
-from nms_onnx.passes import normalise, runner, speed
-from nms_onnx.passes.runner import Rewritten, run_pass
+from nms_onnx.passes import canonicalise, speed
+from nms_onnx.passes.runner import PassResult, run_pass
 from tests import builders
-from tests.passes.networks import probed
+from tests.support import traced_network
 
 
 def edit_scores(editor, change):
@@ -18,27 +19,27 @@ def edit_scores(editor, change):
     return 1
 
 
-def scores_pass(change):
-    def rewrite(probe):
-        editor = Editor(probe.host.proto)
+def scores_pass(change, inexact=None):
+    def rewrite(traced):
+        editor = Editor(traced.proto)
         edit_scores(editor, change)
-        return Rewritten(editor.finish(), ["changed"])
+        return PassResult(editor.finish(), ["changed"], inexact=inexact)
 
     return rewrite
 
 
 def test_a_sound_pass_gives_a_new_network_and_leaves_the_old():
-    before, notes = probed(builders.yolov8()), []
-    stored = before.host.proto.SerializeToString()
-    after = run_pass(before, scores_pass(lambda x: x * 3.0 / 3.0), notes)
-    assert (notes, before.host.proto.SerializeToString()) == (["changed"], stored)
-    assert after.host.proto != before.host.proto
+    before = traced_network(builders.yolov8())
+    stored = before.proto.SerializeToString()
+    after = run_pass(before, scores_pass(lambda x: x * 3.0 / 3.0))
+    assert (after.notes, before.notes, before.proto.SerializeToString()) == (("changed",), (), stored)
+    assert after.proto != before.proto
     assert after.reference is before.reference
 
 
 def test_a_pass_with_nothing_to_do_costs_nothing():
-    before = probed(builders.yolov8())
-    assert run_pass(before, lambda _: None, []) is before
+    before = traced_network(builders.yolov8())
+    assert run_pass(before, lambda _: None) is before
 
 
 @pytest.mark.parametrize(
@@ -51,16 +52,17 @@ def test_a_pass_with_nothing_to_do_costs_nothing():
     ],
 )
 def test_a_sabotaged_pass_is_caught(change, message):
-    notes = []
     with pytest.raises(VerificationError, match=message):
-        run_pass(probed(builders.yolov8(class_bias=-6.0)), scores_pass(change), notes)
-    assert not notes
+        run_pass(traced_network(builders.yolov8(class_bias=-6.0)), scores_pass(change))
 
 
 def test_an_inexact_pass_has_its_own_check_and_becomes_the_reference():
     seen = []
-    after = run_pass(probed(builders.yolov8()), scores_pass(lambda x: x + 1.0), [], lambda *pair: seen.extend(pair))
-    assert after.reference is after.host is seen[1].host
+    after = run_pass(
+        traced_network(builders.yolov8()), scores_pass(lambda x: x + 1.0, "it adds 1"), lambda *pair: seen.extend(pair)
+    )
+    assert after.reference is after is seen[1]
+    assert after.inexact == "it adds 1"
 
 
 @pytest.fixture
@@ -76,16 +78,17 @@ def test_a_rewrite_that_fails_its_check_is_left_out(sabotaged_rewrite):
 
 def test_verification_catches_what_a_check_misses(sabotaged_rewrite, monkeypatch):
     monkeypatch.setattr("nms_onnx.passes.equality.compare_outputs", lambda *_: None)
-    with pytest.raises(VerificationError):
-        nms_onnx.append(builders.yolov8(), pushdown=True)
+    with pytest.warns(FallbackWarning, match="more than the tolerance|candidate"):
+        result = nms_onnx.append(builders.yolov8())
+    assert result.pushdown.fell_back and "SPP" not in str(result.notes)
 
 
 def test_the_regular_form_is_checked_against_the_file(monkeypatch):
     def sabotaged(host, wanted):
         editor = Editor(host.proto)
         edit_scores(editor, lambda x: x + 0.5)
-        return runner.Rewritten(editor.finish())
+        return PassResult(editor.finish())
 
-    monkeypatch.setattr(normalise, "converted", sabotaged)
+    monkeypatch.setattr(canonicalise, "raise_opset", sabotaged)
     with pytest.raises(InputError, match="output 'output0' holds"):
-        probed(builders.yolov8())
+        traced_network(builders.yolov8())

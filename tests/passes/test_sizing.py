@@ -9,11 +9,11 @@ from onnx import helper
 
 import nms_onnx
 from nms_onnx.ir.builder import END, FLOAT
-from nms_onnx.passes.sizing import resized, stride_of
+from nms_onnx.passes.sizing import resize_network, stride_of
 from tests import builders
 from tests.builders import FEATURES, Net
-from tests.passes.networks import assert_same_outputs, operators, probed, simplified
-from tests.support import assert_proven, runner
+from tests.passes.networks import assert_same_outputs, operators, simplified
+from tests.support import assert_proven, runner, traced_network
 
 SQUARE = (128, 128)  # which does not tell height from width; and a side of 16, 8 or 4 is also a channel count
 
@@ -116,7 +116,7 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_freed_network_equals_other_exports(name):
     build = NETWORKS[name]
-    free = probed(simplified(build(size=SQUARE)), size="free", batch="free").host.proto
+    free = traced_network(simplified(build(size=SQUARE)), size="free", batch="free").proto
     onnx.checker.check_model(onnx.shape_inference.infer_shapes(free), full_check=True)
     for size, batch in [((192, 64), 1), ((96, 160), 3)]:
         assert_same_outputs(free, build(size=size, batch=batch), size, batch)
@@ -128,19 +128,19 @@ def test_any_export_becomes_any_other(seed):
     build = NETWORKS[["pose", "yolov5", "areas", "channel_shuffle"][seed]]
     old, new = (tuple(32 * int(side) for side in random.integers(2, 7, 2)) for _ in range(2))
     old_batch, new_batch = random.permutation([1, 2, 3])[:2].tolist()
-    fixed = probed(simplified(build(size=old, batch=old_batch)), size=new, batch=new_batch)
-    fixed = resized(fixed, [], batch=new_batch).host.proto
+    fixed = traced_network(simplified(build(size=old, batch=old_batch)), size=new, batch=new_batch)
+    fixed = resize_network(fixed, batch=new_batch).proto
     assert "Shape" not in operators(fixed)
     assert_same_outputs(fixed, build(size=new, batch=new_batch), new, new_batch)
 
 
 def test_shapes_that_were_never_simplified():
-    free = probed(builders.yolov5(size=SQUARE), size="free").host.proto
+    free = traced_network(builders.yolov5(size=SQUARE), size="free").proto
     assert_same_outputs(free, builders.yolov5(size=(64, 192)), (64, 192))
 
 
 def test_float16_grids():
-    free = probed(builders.in_float16(simplified(builders.yolov5(size=SQUARE))), size="free").host.proto
+    free = traced_network(builders.in_float16(simplified(builders.yolov5(size=SQUARE))), size="free").proto
     images = np.random.default_rng(0).random((1, 3, 64, 192)).astype(np.float16)
     expected = runner(builders.in_float16(builders.yolov5(size=(192, 64))))(images=images)["output0"]
     found = runner(free)(images=images)["output0"]
@@ -149,12 +149,12 @@ def test_float16_grids():
 
 
 def test_priors_of_a_size_that_the_stride_does_not_divide():
-    free = probed(builders.ultraface(size=(320, 272)), size="free").host.proto
+    free = traced_network(builders.ultraface(size=(320, 272)), size="free").proto
     assert_same_outputs(free, builders.ultraface(size=(384, 512)), (384, 512))
 
 
 def test_the_batch_of_a_network_whose_size_is_free():
-    free = probed(builders.yolov8(size=None), batch="free").host.proto
+    free = traced_network(builders.yolov8(size=None), batch="free").proto
     assert_same_outputs(free, builders.yolov8(size=None, batch=2), (96, 64), 2)
 
 
@@ -162,7 +162,7 @@ def test_another_input_gets_the_batch_too():
     net = Net()
     net.inputs.append(helper.make_tensor_value_info("gain", FLOAT, [1, 1]))
     model = net.model([net.levels[0].reshape(1, -1) * net.g.tensor("gain")])
-    outputs = runner(probed(model, batch="free").host.proto)(
+    outputs = runner(traced_network(model, batch="free").proto)(
         images=np.ones((2, 3, 64, 96), np.float32), gain=np.float32([[1], [3]])
     )["output0"]
     np.testing.assert_allclose(outputs[1], 3 * outputs[0], 1e-6)
@@ -238,44 +238,44 @@ def anchors_by_index(net, x, batch, height, width):
     ],
 )
 def test_what_holds_for_one_size_is_refused_but_takes_a_batch(block, reason):
-    probe = probed(simplified(with_block(block, SQUARE)))
+    traced = traced_network(simplified(with_block(block, SQUARE)))
     with pytest.raises(nms_onnx.InputError, match=f"works only at 128x128: .*{reason}"):
-        resized(probe, [], size=(256, 192))
+        resize_network(traced, size=(256, 192))
     if block is not anchors_by_index:
-        assert resized(probe, [], batch="free").network.batch is None
+        assert resize_network(traced, batch="free").input.batch is None
 
 
 def test_a_network_that_mixes_images_keeps_its_batch():
     model = with_block(lambda net, x, *_: x - x.apply("ReduceMean"), SQUARE)
     with pytest.raises(nms_onnx.InputError, match="depend on the other images"):
-        probed(model, batch="free")
+        traced_network(model, batch="free")
 
 
 @pytest.mark.parametrize("exported", [SQUARE, None])
 def test_a_size_is_rounded_up_to_the_stride(exported):
-    notes = []
     build = partial(with_block, lambda net, x, *_: x + net.levels[1].apply("Resize", None, np.float32([1, 1, 2, 2])))
     model = build(SQUARE)
     for dim in [] if exported else model.graph.input[0].type.tensor_type.shape.dim[2:]:
         dim.dim_param = "side"
-    assert probed(model, notes, size=(200, 100)).network.size == (208, 112)
-    assert "rounded the size up from 200x100 to 208x112: each side must be a multiple of 16" in notes
+    traced = traced_network(model, size=(200, 100))
+    assert traced.input.size == (208, 112)
+    assert "rounded the size up from 200x100 to 208x112: each side must be a multiple of 16" in traced.notes
 
 
 def test_a_size_and_batch_past_the_limit_are_refused_before_they_run():
     with pytest.raises(nms_onnx.InputError, match="past the limit"):
-        probed(builders.yolov8(), size=(8192, 8192), batch=64)
+        traced_network(builders.yolov8(), size=(8192, 8192), batch=64)
 
 
 def test_a_size_that_is_declared_free_is_freed():
     model = simplified(builders.yolov5(size=(320, 320)))
     for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
         dim.dim_param = name
-    assert_same_outputs(probed(model).host.proto, builders.yolov5(), (96, 64))
+    assert_same_outputs(traced_network(model).proto, builders.yolov5(), (96, 64))
 
 
 def test_a_declared_size_of_one_cell_is_freed():
-    network = probed(builders.yolov8_raw(size=(32, 32), batch=10)).network
+    network = traced_network(builders.yolov8_raw(size=(32, 32), batch=10)).input
     assert (network.batch, network.free_size, network.size) == (None, True, (640, 640))
 
 
@@ -290,8 +290,8 @@ def test_a_resized_model_is_pushed_down_and_verifies(options):
 
 
 def test_the_fixed_yolov8n_equals_the_dynamic_one(zoo):
-    free = probed(zoo / "models/yolov8n_fp32_640.onnx", size="free", batch="free")
+    free = traced_network(zoo / "models/yolov8n_fp32_640.onnx", size="free", batch="free")
     dynamic = onnx.load(zoo / "models/yolov8n_fp32_dynamic.onnx")
     assert stride_of(free) == 32
     for size, batch in [((672, 384), 1), ((160, 288), 2), ((224, 96), 3)]:
-        assert_same_outputs(free.host.proto, dynamic, size, batch)
+        assert_same_outputs(free.proto, dynamic, size, batch)

@@ -10,7 +10,6 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.base.errors import in_callers_words
 from nms_onnx.base.sessions import reason
 from tests import builders
 
@@ -61,11 +60,6 @@ def test_a_result_its_head_and_its_settings_go_back_in(tmp_path):
 def test_errors_name_keywords(arguments, message):
     with pytest.raises(InputError, match=message):
         nms_onnx.append(builders.yolov8(), **arguments)
-
-
-def test_commands_and_users_text_keep_their_dashes():
-    kept = "Run `nms-onnx append --conf 0.1` on '--odd name' in a/--b or --c.onnx."
-    assert in_callers_words(f"{kept} Or --no-verify, --size 640x384.") == f'{kept} Or verify=False, size="640x384".'
 
 
 def test_running_out_of_memory_is_reported_as_that():

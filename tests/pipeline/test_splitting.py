@@ -7,12 +7,12 @@ import pytest
 
 import nms_onnx
 from nms_onnx import Detector, InputError
-from nms_onnx.host.inputs import declared_shape
-from nms_onnx.verification.samples import generated_photos
+from nms_onnx.ir.inputs import declared_shape
+from nms_onnx.media.synthetic import generate_pictures
 from tests import builders
 from tests.support import cli, runner, saved
 
-PHOTO = generated_photos(1, (120, 80))[0]
+PHOTO = generate_pictures(1, (120, 80))[0]
 MODELS = {
     "detect": builders.yolov8,
     "pose": lambda: builders.yolov8(task="pose"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nms_onnx.preprocessing.mirror import Support, clearly_stronger
+from nms_onnx.importers.preprocessing.mirror import Support, clearly_stronger
 
 
 @pytest.mark.parametrize(

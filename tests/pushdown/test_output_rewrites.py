@@ -3,21 +3,19 @@
 import numpy as np
 import pytest
 
-from nms_onnx.host.loading import load
-from nms_onnx.passes.prepare import prepare
 from nms_onnx.passes.rewrites.joined import activate_before_joining
 from nms_onnx.passes.rewrites.siblings import merge_siblings
 from nms_onnx.passes.rewrites.transposed import merge_transposed
 from nms_onnx.passes.runner import run_pass
-from nms_onnx.passes.speed import rewritten
-from nms_onnx.spec.settings import Settings
+from nms_onnx.passes.speed import apply_rewrites
 from tests.builders import FEATURES as C
 from tests.builders import Net
+from tests.support import traced_network
 
 
 def operators_after(rewrite, model):
-    probe = run_pass(prepare(load(model), Settings(), []), lambda before: rewritten(before, {"it": rewrite}), [])
-    return [node.op_type for node in probe.host.proto.graph.node]
+    traced = run_pass(traced_network(model), lambda before: apply_rewrites(before, {"it": rewrite}))
+    return [node.op_type for node in traced.proto.graph.node]
 
 
 @pytest.mark.parametrize(

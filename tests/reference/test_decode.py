@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from nms_onnx.heads.files import read_forms
+from nms_onnx.importers.families import read_forms
 from nms_onnx.reference.decode import decode
 
 LN2, LN3 = np.log(2), np.log(3)  # sigmoid(LN3) is 0.75

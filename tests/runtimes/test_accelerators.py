@@ -5,13 +5,14 @@ import pytest
 from PIL import Image
 
 import nms_onnx
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.runtime.intake import intake_of
-from nms_onnx.verification.samples import generated_boxes, generated_photos
+from nms_onnx.verification.samples import generated_boxes
 from scripts.accelerators import found_again, mobile_partitions, place
 from tests.graph.accelerated import CASES, FRAME, TASKS, accelerated
 from tests.support import runner
 
-(PHOTO,) = generated_photos(1, (160, 90))
+(PHOTO,) = generate_pictures(1, (160, 90))
 
 
 def assert_runs_whole_on_qnn(result):
@@ -31,7 +32,7 @@ def test_qnn_finds_the_cpus_detections(require, case):
 @pytest.mark.parametrize(("task", "options"), [("detect", FRAME), ("pose", {})])
 def test_qnn_finds_them_in_int8(require, tmp_path, task, options):
     require("qnn")
-    for number, photo in enumerate(generated_photos(16, (160, 90))):
+    for number, photo in enumerate(generate_pictures(16, (160, 90))):
         Image.fromarray(photo).save(tmp_path / f"{number}.bmp")
     host = TASKS[task][0]()
     scaling = {"mean": 0, "std": 255}  # photos cannot choose one for random weights

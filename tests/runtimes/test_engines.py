@@ -8,10 +8,11 @@ import pytest
 
 import nms_onnx
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.host.loading import load
+from nms_onnx.ir.loading import load
 from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.runtime.intake import intake_of
-from nms_onnx.verification.samples import generated_boxes, generated_photos
+from nms_onnx.verification.samples import generated_boxes
 from tests.builders import ultraface, yolov5, yolov8, yolox
 from tests.support import runner
 
@@ -80,7 +81,7 @@ def prepared(case):
     append = partial(nms_onnx.append, build(), verify=False, **{"max_det": 40} | options)
     # Doubled pixels halve again exactly, however a runtime rounds. A free size takes the photo as it is.
     size, zoom = ((640, 640), 1) if case == "free size" else ((96, 57), 2)
-    first, second = (photo.repeat(zoom, 0).repeat(zoom, 1) for photo in generated_photos(2, size))
+    first, second = (photo.repeat(zoom, 0).repeat(zoom, 1) for photo in generate_pictures(2, size))
     blank = np.full_like(first, 114)
     result = append(conf=nms_onnx.Detector(append(conf=0.01).model, threads=1)(blank).scores.max() + 0.001)
     assert result.pushdown.applied == (options.get("pushdown", True) and "target" not in options)

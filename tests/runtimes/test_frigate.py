@@ -11,9 +11,9 @@ from PIL import Image
 
 from nms_onnx.base.sessions import open_session
 from nms_onnx.demo.scenes import make_scene
-from nms_onnx.host.loading import load
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.loading import load
 from tests.support import cli, saved
 
 ROOT = Path(__file__).parents[2]

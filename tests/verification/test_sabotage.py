@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 import nms_onnx
 from nms_onnx import InputError, VerificationError
 from nms_onnx.ir import topology
-from nms_onnx.pipeline import finishing
+from nms_onnx.pipeline import emission
 from nms_onnx.pushdown.cells import MapCells
 from tests import builders
 from tests.support import cli, saved
@@ -197,8 +197,8 @@ def test_nothing_is_written_when_verification_fails(tmp_path, capsys, monkeypatc
         spoil(model, "det_boxes", "Add", np.float32(1))
         return model, record
 
-    right = finishing.append_nms
-    monkeypatch.setattr(finishing, "append_nms", faulty)
+    right = emission.append_nms
+    monkeypatch.setattr(emission, "append_nms", faulty)
     (tmp_path / "model_nms.onnx").write_text("earlier")
     outcome = cli(capsys, "append", saved(builders.yolov8(), tmp_path / "model.onnx"), "--force")
     assert (outcome.status, outcome.out) == (1, "")

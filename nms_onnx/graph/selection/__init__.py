@@ -1,6 +1,6 @@
 """From candidates to final detections. Each selector is one module here; docs/methods.md says what they compute."""
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.graph.filter import Candidates, Thresholds, thresholded
 from nms_onnx.graph.selection.fixed import select_fixed
 from nms_onnx.graph.selection.loop import by_loop
@@ -20,8 +20,11 @@ def check_method(settings: Settings, rotated: bool) -> None:
         raise InputError(reason)
     if settings.method == SOFT.name and settings.device.caps_candidates:
         raise InputError(
-            f"--method soft needs one step for each detection, and --target {settings.target} has no loops. "
-            "Use --method matrix, which lowers all scores in one step, or --target cpu."
+            Message(
+                "{--method soft} needs one step for each detection, and {--target} {} has no loops. Use "
+                "{--method matrix}, which lowers all scores in one step, or {--target cpu}.",
+                settings.target,
+            )
         )
 
 

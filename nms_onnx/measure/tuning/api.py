@@ -9,13 +9,14 @@ from typing import Any, Unpack
 import numpy as np
 from msgspec import structs
 
-from nms_onnx.base.errors import InputError, in_callers_words
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets.dataset import DataSet
 from nms_onnx.datasets.labels import Images, open_data_set
-from nms_onnx.heads.files import HeadSource
-from nms_onnx.host.loading import Model, load, stored_record
-from nms_onnx.host.saving import check_destination
+from nms_onnx.importers.families import HeadSource
+from nms_onnx.importers.request import read_request
+from nms_onnx.ir.loading import Model, load, stored_record
+from nms_onnx.ir.saving import check_destination
 from nms_onnx.measure.counting import Quality
 from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_notes, photo_labels
 from nms_onnx.measure.overlaps import measures_for, scoring_library
@@ -29,8 +30,6 @@ from nms_onnx.measure.tuning.rules import allows, rule_of, rules_to_try
 from nms_onnx.measure.tuning.search import PARTS, Goal
 from nms_onnx.measure.tuning.sweeping import Sweep
 from nms_onnx.pipeline.api import append
-from nms_onnx.pipeline.opening import open_detector
-from nms_onnx.pipeline.request import read_request
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
 
@@ -64,7 +63,7 @@ def tune(
     """
     goal, request = _goal(precision, recall), read_request(options, None, head, anchors, names)
     if request.options.keys() & {"conf", "class_conf"}:
-        raise InputError("`tune` chooses --conf and --class-conf itself. Leave them out.")
+        raise InputError(Message("`tune` chooses {--conf} and {--class-conf} itself. Leave them out."))
     scoring_library()
     data_set, found = open_data_set(images, labels, data, split), load(model)
     if output is not None:
@@ -74,7 +73,7 @@ def tune(
     given = given_options(head=head, anchors=anchors, names=names, **options)
     record, readings = stored_record(found), list[Reading]()
     if record is None:
-        reading, readings = choose_reading(open_detector(found, request), request, data_set)
+        reading, readings = choose_reading(found, request, data_set)
         given = reading | given
     subject = Subject(found.label, found, record) if record and not given else appended(found.label, model, given)
     (classes,) = class_maps([subject], data_set)
@@ -92,7 +91,7 @@ def tune(
         curves={"before": sweep.curve(before.options), "tuned": sweep.curve(tuned.options)},
         readings=tuple(readings),
         photos=pool.photo_count,
-        notes=tuple(map(in_callers_words, notes)),
+        notes=tuple(notes),
         skipped=tuple(skipped),
     )
     if draw is not None:
@@ -102,7 +101,9 @@ def tune(
 
 def _goal(precision: float | None, recall: float | None) -> Goal:
     if precision is not None and recall is not None:
-        raise InputError("give --precision or --recall, not both: the other is then made as high as it can be.")
+        raise InputError(
+            Message("give {--precision} or {--recall}, not both: the other is then made as high as it can be.")
+        )
     for name, wanted in (("precision", precision), ("recall", recall)):
         if wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
             raise InputError(f"--{name} cannot be {wanted!r}: expected a share above 0 and up to 1, such as 0.9.")
@@ -134,7 +135,7 @@ def _decide(subject: Subject, pool: Pool, sweep: Sweep, notes: list[str]) -> tup
         notes.append("tuning gained nothing on photos that were not used to choose, so the settings stay as they are.")
         tuned = before
     if own.tile:
-        notes.append("with --tile, only the confidence thresholds are tuned.")
+        notes.append(Message("with {--tile}, only the confidence thresholds are tuned."))
     return before, tuned, held_out
 
 

@@ -12,8 +12,9 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.progress import track
 from nms_onnx.datasets.dataset import DataSet, Objects
 from nms_onnx.datasets.matching import match_names
-from nms_onnx.host.inputs import other_feeds
-from nms_onnx.host.probe import Probe, run
+from nms_onnx.ir.inputs import other_feeds
+from nms_onnx.ir.running import Runner
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.measure.counting import NOT_COUNTED, RIGHT, claim, find_fits
 from nms_onnx.measure.overlaps import measures_for
 from nms_onnx.media.photos import read_photo
@@ -51,9 +52,9 @@ class Entrant:
 class Audition:
     """Runs entrants on photos spread over the data set. Those that prepare photos alike share the network's runs."""
 
-    def __init__(self, probe: Probe, data: DataSet, names: Sequence[str]) -> None:
+    def __init__(self, traced: TracedModel, data: DataSet, names: Sequence[str]) -> None:
         self._class_count, self._labelled = len(names), list(match_names(data, names))
-        self._probe, self._data, self._session = probe, data, probe.host.session()
+        self._traced, self._data, self._session = traced, data, Runner(traced, optimise=True)
         self._photos = iter(np.random.default_rng(0).permutation(len(data.photos)).tolist())
         self._scenes: list[tuple[int, Objects]] = []
 
@@ -68,7 +69,7 @@ class Audition:
             )
             for steps, group in groupby(due, lambda each: each.head.preprocessing):
                 assert steps
-                self._show_photo(list(group), Intake(self._probe.network, steps), pixels, objects)
+                self._show_photo(list(group), Intake(self._traced.input, steps), pixels, objects)
 
     def _find_scenes(self, count: int) -> None:
         while len(self._scenes) < count and (index := next(self._photos, None)) is not None:
@@ -82,10 +83,10 @@ class Audition:
             raise InputError("no photo that can be read has a labelled object. Use other photos or labels.")
 
     def _show_photo(self, entrants: Sequence[Entrant], intake: Intake, pixels: np.ndarray, objects: Objects) -> None:
-        host, (tensor, route) = self._probe.host, intake.prepare(pixels)
+        loaded, (tensor, route) = self._traced, intake.prepare(pixels)
         assert route.ours
-        feeds = {intake.name: intake.stack([tensor]), **other_feeds(host.proto, intake.network.batch or 1)}
-        outputs = run(host, self._session, feeds)
+        feeds = {intake.name: intake.stack([tensor]), **other_feeds(loaded.proto, intake.network.batch or 1)}
+        outputs = self._session(feeds)
         for entrant in entrants:
             decoded = decode(entrant.head, outputs, route.ours.padded)
             if self._labelled and decoded.scores.shape[1] == self._class_count:  # what nobody labelled is no mistake

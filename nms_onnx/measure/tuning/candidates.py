@@ -40,7 +40,7 @@ def sightings(
     threads: int | None,
 ) -> Iterator[Sighting]:
     """A model with tiles resolves overlaps twice, inside its loop and after it, so its final detections stand in."""
-    lowered = with_confidence(subject.host.proto, subject.record, floor)
+    lowered = with_confidence(subject.loaded.proto, subject.record, floor)
     if subject.record.settings.tile:
         for photo, pixels, found in sweep(subject.detector(lowered, providers, threads), photos, unusable):
             yield Sighting(photo, _size(pixels), Detections(found.boxes, found.scores, found.classes), Route())
@@ -49,7 +49,7 @@ def sightings(
     roles = [role for role in ("boxes", "scores", "classes", "mask") if role in taps]
     editor.set_outputs([taps[role] for role in roles])
     model = editor.finish().SerializeToString()
-    session = open_session(model, providers=providers, threads=threads, data_folder=subject.host.data_folder)
+    session = open_session(model, providers=providers, threads=threads, data_folder=subject.loaded.data_folder)
     intake = intake_of(subject.record, subject.name)
     read = partial(_read_candidates, subject.record, floor)
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike
 from nms_onnx.draw.charts import Dot, Line, Panel, draw_panels
 from nms_onnx.draw.pictures import save_picture
@@ -15,9 +15,9 @@ _BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#d55e00", "#009e73", "#8a8a8a"
 
 def check_chart_path(path: Path, output: PathLike | None) -> None:
     if path.suffix.lower() != ".png" or (output is not None and path.resolve() == Path(output).resolve()):
-        raise InputError(f"--draw cannot be {path}: expected a picture of its own, such as curves.png.")
+        raise InputError(Message("{--draw} cannot be {}: expected a picture of its own, such as curves.png.", path))
     if os.path.lexists(path) and not is_drawn(path):
-        raise InputError(f"--draw would replace {path}, which it did not draw. Choose another name.")
+        raise InputError(Message("{--draw} would replace {}, which it did not draw. Choose another name.", path))
 
 
 def save_chart(path: Path, tuning: Tuning, photo: Path) -> None:

@@ -38,7 +38,7 @@ def widen_channels(r: Rewriter) -> int:
 
 def _channels(r: Rewriter, name: str) -> int:
     """0 for what is no map, or was made by an earlier rewrite."""
-    shape = r.probe.shape(name)
+    shape = r.traced.shape(name)
     return shape[1] if len(shape) == 4 else 0
 
 
@@ -78,7 +78,7 @@ def _keeps_zeros(r: Rewriter, node: NodeProto) -> bool:
         with_zeros = mode == b"constant" and r.given(node, 2, 0) in (0, [0])
         return with_zeros and len(node.input) < 4 and pads is not None and pads[1] == 0 <= pads[5]
     if node.op_type == "Add":
-        return all(r.probe.shape(name) == r.probe.shape(node.output[0]) for name in node.input)
+        return all(r.traced.shape(name) == r.traced.shape(node.output[0]) for name in node.input)
     conv = r.convolution(node)
     if conv is None:
         return node.op_type in _KEEP_ZEROS and len(node.output) == 1

@@ -18,7 +18,7 @@ def fuse_dequantised_silu(m: Rewriter) -> int:
         readers = m.readers(node.output[0])
         if [reader.op_type for reader in readers] != ["Sigmoid", "Mul"] or not m.maker(node.input[0], "QuantizeLinear"):
             continue
-        if m.probe.types.get(node.input[0]) != TensorProto.UINT8:
+        if m.traced.types.get(node.input[0]) != TensorProto.UINT8:
             continue  # with one reader, signed integers would get other kernels on x86, which round differently
         sigmoid, product = readers
         if m.only_reader(sigmoid.output[0], "Mul") is product:

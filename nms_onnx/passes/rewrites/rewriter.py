@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from nms_onnx.host.probe import Probe
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Tensor
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.tracing import TracedModel
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ class Convolution:
 class Rewriter(Editor):
     """`model` is the probed network after other rewrites. Since names keep their meaning, its shapes still hold."""
 
-    def __init__(self, model: ModelProto, probe: Probe) -> None:
+    def __init__(self, model: ModelProto, traced: TracedModel) -> None:
         super().__init__(model, "faster")
-        self.probe = probe
+        self.traced = traced
+        self.stored = traced.with_proto(model).stored  # a weight that is computed, as from bytes, should stay so
         self._readers = topology.readers(self.nodes)
         self._returned = {value.name for value in self.outputs}
 
@@ -56,21 +57,12 @@ class Rewriter(Editor):
         readers = self.readers(name)
         return readers[0] if len(readers) == 1 and readers[0].op_type in op_types else None
 
-    def stored(self, name: str) -> np.ndarray | None:
-        """A value that the file holds as it is. One that is computed, as from smaller weights, should stay so."""
-        node, tensor = self.made_by.get(name), self.weights.get(name)
-        if node is not None and node.op_type == "Identity":
-            return self.stored(node.input[0])
-        if node is not None and node.op_type == "Constant":
-            tensor = topology.attributes(node).get("value")
-        return None if tensor is None else self.probe.host.array(tensor)
-
     def given(self, node: NodeProto, index: int, default: Any = None) -> Any:
         """A small input that is the same for every image, as a list or a number. None if it is not."""
         if not any(node.input[index : index + 1]):
             return default
         value = self.stored(node.input[index])
-        value = self.probe.constant(node.input[index]) if value is None else value
+        value = self.traced.constant(node.input[index]) if value is None else value
         return None if value is None else value.tolist()
 
     def convolution(self, node: NodeProto | None) -> Convolution | None:
@@ -89,7 +81,7 @@ class Rewriter(Editor):
 
     def slice_bounds(self, node: NodeProto) -> dict[int, range] | None:
         """For a Slice of a map, the indices that it takes along each axis that it names."""
-        shape, starts, stops = self.probe.shape(node.input[0]), self.given(node, 1), self.given(node, 2)
+        shape, starts, stops = self.traced.shape(node.input[0]), self.given(node, 1), self.given(node, 2)
         if len(shape) != 4 or starts is None or stops is None:
             return None
         axes, steps = self.given(node, 3, range(len(starts))), self.given(node, 4, [1] * len(starts))

@@ -50,10 +50,10 @@ def _parts(r: Rewriter, name: str) -> dict[str, range]:
         bounds = r.slice_bounds(node) if node.op_type == "Slice" else None
         if bounds is not None and list(bounds) == [1]:
             parts[node.output[0]] = bounds[1]
-        elif node.op_type == "Split" and along_channels(node) and len(r.probe.shape(name)) == 4:
+        elif node.op_type == "Split" and along_channels(node) and len(r.traced.shape(name)) == 4:
             start = 0
             for output in node.output:
-                parts[output] = range(start, start + r.probe.shape(output)[1])
+                parts[output] = range(start, start + r.traced.shape(output)[1])
                 start = parts[output].stop
         else:
             return {}

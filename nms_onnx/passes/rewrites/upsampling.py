@@ -17,7 +17,7 @@ def convolve_before_enlarging(r: Rewriter) -> int:
     count = 0
     for concat in filter(along_channels, r.of_type("Concat")):
         place = next((place for place, name in enumerate(concat.input) if _is_enlarged(r, name)), None)
-        if place is None or len(concat.input) < 2 or not all(map(r.probe.shape, concat.input)):
+        if place is None or len(concat.input) < 2 or not all(map(r.traced.shape, concat.input)):
             continue
         readers = r.readers(concat.output[0])
         convs = [conv for conv in map(r.convolution, readers) if conv is not None and conv.is_pointwise]
@@ -32,7 +32,7 @@ def _is_enlarged(r: Rewriter, name: str) -> bool:
     node = r.maker(name, "Resize")
     if node is None:
         return False
-    before, after, options = r.probe.shape(node.input[0]), r.probe.shape(name), topology.attributes(node)
+    before, after, options = r.traced.shape(node.input[0]), r.traced.shape(name), topology.attributes(node)
     return (
         len(before) == len(after) == 4
         and before[:2] == after[:2]
@@ -43,7 +43,7 @@ def _is_enlarged(r: Rewriter, name: str) -> bool:
 
 
 def _in_two_parts(r: Rewriter, conv: Convolution, concat: NodeProto, place: int) -> Tensor:
-    widths = [r.probe.shape(name)[1] for name in concat.input]
+    widths = [r.traced.shape(name)[1] for name in concat.input]
     enlarged = range(sum(widths[:place]), sum(widths[: place + 1]))
     others = [channel for channel in range(sum(widths)) if channel not in enlarged]
     large = r.g.concat([r.tensor(name) for index, name in enumerate(concat.input) if index != place], 1)

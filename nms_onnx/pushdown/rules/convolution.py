@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from nms_onnx.host.probe import Probe
-from nms_onnx.host.quantised import dequantiser_of
 from nms_onnx.ir.builder import FLOAT, Builder, Tensor
+from nms_onnx.ir.quantisation import dequantiser_of
 from nms_onnx.ir.topology import attributes
+from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pushdown.cells import Cells, MapCells
 from nms_onnx.pushdown.rules.grouped import along_axis
 from nms_onnx.pushdown.steps import Kernel, Steps
@@ -84,10 +84,10 @@ def _multiply(patches: Tensor, weights: np.ndarray, bias: np.ndarray, groups: in
     return products.transpose(1, 0, 2).reshape(-1, outputs) + _float32(g, bias)
 
 
-def _in_integers(probe: Probe, node: NodeProto) -> bool:
+def _in_integers(traced: TracedModel, node: NodeProto) -> bool:
     """On x86, ONNX Runtime computes most convolutions of signed integers in float."""
-    values, weights = (dequantiser_of(probe, name) for name in node.input[:2])
-    return values is not None and weights is not None and probe.types.get(values.input[0]) == TensorProto.UINT8
+    values, weights = (dequantiser_of(traced, name) for name in node.input[:2])
+    return values is not None and weights is not None and traced.types.get(values.input[0]) == TensorProto.UINT8
 
 
 def convolution(steps: Steps, node: NodeProto) -> list[View]:
@@ -111,5 +111,5 @@ def convolution(steps: Steps, node: NodeProto) -> list[View]:
     offsets = np.indices(tuple(kernel)).reshape(2, -1).T * dilations - before
     emit = _Convolution(steps, node, view, offsets, groups).emit
     step = steps.add(node.output[0], view.with_axis(1, np.arange(len(weights))[None]), [view.columns.ravel()], emit)
-    step.kernel = Kernel(len(offsets), view.columns.size, len(weights), groups, _in_integers(steps.probe, node))
+    step.kernel = Kernel(len(offsets), view.columns.size, len(weights), groups, _in_integers(steps.traced, node))
     return [step.view]

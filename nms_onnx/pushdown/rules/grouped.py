@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.host.quantised import dequantiser_of
 from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.quantisation import dequantiser_of
 from nms_onnx.ir.topology import attributes, opset_of
 from nms_onnx.pushdown.cells import Cells
 from nms_onnx.pushdown.rules.rounding import as_quantised
@@ -43,7 +43,7 @@ def along_axis(
 
 
 def softmax(steps: Steps, node: NodeProto) -> list[View]:
-    view, flattens = steps.view(node.input[0]), opset_of(steps.probe.host.proto) < 13
+    view, flattens = steps.view(node.input[0]), opset_of(steps.traced.proto) < 13
     axis = attributes(node).get("axis", 1 if flattens else -1) % len(view.axes)
     if flattens:
         view = view.reshape(*steps.shape(node.input[0])[:axis], -1)
@@ -81,6 +81,6 @@ def matmul(steps: Steps, node: NodeProto) -> list[View]:
         raise NoRule("it is not a product with one float matrix")
     weights = matrix.reshape(len(matrix), -1).astype(np.float32)
     step = along_axis(steps, node, view, -1, weights.shape[1], lambda values: values @ weights)
-    if dequantiser_of(steps.probe, node.input[1]) and step.view.columns.size == weights.shape[1]:
+    if dequantiser_of(steps.traced, node.input[1]) and step.view.columns.size == weights.shape[1]:
         step.kernel = Kernel(1, *weights.shape, groups=1, int8=True)  # it stands for a 1x1 convolution
     return [step.view]

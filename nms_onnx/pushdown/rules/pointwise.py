@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from nms_onnx.host.quantised import real_constant
 from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.quantisation import real_constant
 from nms_onnx.ir.topology import attributes
 from nms_onnx.pushdown.cells import Cells
 from nms_onnx.pushdown.steps import Emit, Step, Steps
@@ -63,7 +63,7 @@ def broadcasting(steps: Steps, node: NodeProto) -> list[View]:
     like = next((steps.views[x] for x in node.input if x in steps.views and steps.shape(x) == shape), None)
     if like is None:
         raise NoRule("the cells of its inputs are not known")
-    if steps.probe.types.get(node.output[0]) not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+    if steps.traced.types.get(node.output[0]) not in (TensorProto.FLOAT, TensorProto.FLOAT16):
         raise NoRule("it is not in floating point")
     operands = [_operand(steps, name, like) for name in node.input]
 
@@ -97,7 +97,7 @@ def _operand(steps: Steps, name: str, like: View) -> np.ndarray:
     tags = {factor for axis in axes for factor in axis if isinstance(factor, str)}
     if tags - {"b"} not in (set(), set(tags_of(like.grid)) - {"b"}):
         raise NoRule("an input varies along only one side of the map")
-    value = None if tags else real_constant(steps.probe, name)
+    value = None if tags else real_constant(steps.traced, name)
     if value is not None:
         return View.make(like.grid, axes, value.astype(np.float32)).broadcast_to(like.axes)
     return steps.read_as(name, like.grid, axes).broadcast_to(like.axes)

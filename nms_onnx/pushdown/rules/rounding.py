@@ -11,18 +11,18 @@ from collections.abc import Callable
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.host.quantised import Rounding, dequantiser_of, operand_of, result_of, rounding_of
 from nms_onnx.ir.builder import Tensor
+from nms_onnx.ir.quantisation import Rounding, dequantiser_of, operand_of, result_of, rounding_of
 from nms_onnx.pushdown.rules.pointwise import add_unary
 from nms_onnx.pushdown.steps import Steps
 from nms_onnx.pushdown.views import NoRule, View
 
 
 def dequantise(steps: Steps, node: NodeProto) -> list[View]:
-    quantiser = steps.probe.made_by.get(node.input[0])
+    quantiser = steps.traced.made_by.get(node.input[0])
     if quantiser is None or quantiser.op_type != "QuantizeLinear":
         raise NoRule("its integers do not come straight from a QuantizeLinear")
-    rounding, back = rounding_of(steps.probe, result_of(quantiser)), rounding_of(steps.probe, operand_of(node))
+    rounding, back = rounding_of(steps.traced, result_of(quantiser)), rounding_of(steps.traced, operand_of(node))
     if rounding is None or rounding != back:
         raise NoRule("it does not round the whole tensor to one step")
     size = np.float32(rounding.step)
@@ -43,12 +43,12 @@ def as_quantised(steps: Steps, node: NodeProto, apply: Callable[[Tensor], Tensor
 
     ONNX Runtime's integer Softmax is an approximation. This gets the rows the kernel that the whole tensor had.
     """
-    before = dequantiser_of(steps.probe, node.input[0])
-    readers = (each for each in steps.probe.made_by.values() if node.output[0] in each.input)
+    before = dequantiser_of(steps.traced, node.input[0])
+    readers = (each for each in steps.traced.made_by.values() if node.output[0] in each.input)
     after = next((each for each in readers if each.op_type == "QuantizeLinear"), None)
     if before is None or after is None:
         return apply
-    first, last = rounding_of(steps.probe, operand_of(before)), rounding_of(steps.probe, result_of(after))
+    first, last = rounding_of(steps.traced, operand_of(before)), rounding_of(steps.traced, result_of(after))
     if first is None or last is None or not all(each.highest - each.lowest == 255 for each in (first, last)):
         return apply
     return lambda values: _through_bytes(apply(_through_bytes(values, first)), last)

@@ -1,1 +1,0 @@
-"""Finding out what a model does after its last layers: from its data flow, and by experiment."""

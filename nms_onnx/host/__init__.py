@@ -1,1 +1,0 @@
-"""The user's model: loading it, making it regular, probing it and saving the result."""

@@ -1,0 +1,1 @@
+"""Importing any detector file as one `ImportedDetector`."""

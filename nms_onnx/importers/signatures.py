@@ -1,0 +1,66 @@
+"""Finding the family of a file whose ending several families share, from features of its graph.
+
+A preset lists the features that show its family, as `signatures`. This module only finds the features.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from nms_onnx.importers.end2end.dataflow import Dataflow
+from nms_onnx.importers.families import match_signatures
+from nms_onnx.importers.raw.matching import Finding
+from nms_onnx.ir import topology
+from nms_onnx.ir.layers import first_convolution
+from nms_onnx.ir.operators import RESIZERS
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.spec.head import Preprocessing
+
+_LEAST_PATCH = 8  # the stride with which a vision transformer cuts up a picture is at least this
+_DISTANCE_BINS = (1, 16, 1, 1)  # the weights that add up YOLOv8's bins
+
+
+class Family(NamedTuple):
+    """The ways in which a network may take photos, likeliest first."""
+
+    forms: tuple[Preprocessing, ...]
+    is_known: bool  # otherwise these are the forms of several families, or of none, and only evidence may choose
+
+
+def find_family(traced: TracedModel, finding: Finding) -> Family:
+    if not finding.form.traits.shared_ending or finding.preprocessing_given:
+        return Family(finding.preprocessings, bool(finding.preprocessings))
+    matches = match_signatures({name for name, holds in _find_features(traced, finding).items() if holds})
+    usual = {replace(forms[0], may_trim=False, trim_multiple=1) for forms in matches}
+    return Family(tuple(dict.fromkeys(form for forms in matches for form in forms)), len(usual) == 1)
+
+
+def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
+    """docs/heads.md says what each means."""
+    flow, head, first = Dataflow(traced), finding.head, first_convolution(traced)
+    joins = [(traced.shape(x.input[0]), traced.shape(x.output[0])) for x in flow.tail if x.op_type == "Concat"]
+    dense = {node.output[0] for node in flow.tail} - flow.chosen - flow.labelled
+    maps = flow.values_from(node.output[0] for node in flow.convolutions)
+    resizers = [node for node in flow.nodes if node.op_type in RESIZERS]
+    enlarged = flow.values_from(node.output[0] for node in resizers if node.input[0] in maps)
+    early = topology.upstream(traced.made_by, first.input[:1] if first else [])
+    strides = [max(topology.attributes(node).get("strides", [1])) for node in flow.convolutions]
+    return {
+        "queries": flow.has_queries,
+        "needs_nms": finding.form.needs_nms,
+        "background": head.scores.background != "none",
+        "one_output": len(head.outputs) == 1 and "classes" in head.fields,
+        "ultralytics_metadata": traced.metadata.get("author") == "Ultralytics",
+        "box_and_class_rows": any(len(y) == 3 and x[1] == 4 < y[1] and x[2] > 4 for x, y in joins),
+        "objectness_columns": any(traced.shape(x)[2:] == (5 + (head.scores.classes or 1),) for x in dense),
+        "exponential_sizes": any(node.op_type == "Exp" for node in flow.tail),
+        "distance_bins": any(traced.shape(node.input[1]) == _DISTANCE_BINS for node in flow.convolutions),
+        "mixed_levels": any(node.output[0] in enlarged for node in flow.convolutions),
+        "patches": max(strides, default=0) >= _LEAST_PATCH,
+        "resizes_input": any(node.output[0] in early for node in resizers),
+        "scales_input": any(
+            traced.made_by[x].op_type in ("Div", "Mul") for x in early & traced.live & traced.made_by.keys()
+        ),
+        "uint8_channels_last": traced.input.dtype == "uint8" and traced.input.axes.endswith("c"),
+        "fractions": head.boxes.units == "fractions",
+    }

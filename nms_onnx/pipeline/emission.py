@@ -1,0 +1,58 @@
+"""From a prepared detector to a finished model, and its verification."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
+from onnx import helper
+
+from nms_onnx.base.errors import InputError, Message
+from nms_onnx.graph.appended import append_nms
+from nms_onnx.importers.detector import ImportedDetector
+from nms_onnx.importers.roundtrip.importer import RECIPE_KEY, recipe_text
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.topology import metadata_of
+from nms_onnx.media.sources import Source
+from nms_onnx.passes.small_weights import store_as_bytes
+from nms_onnx.pipeline.results import Result
+from nms_onnx.pushdown.plan import Plan, plan_pushdown
+from nms_onnx.spec.record import KEY, Record, encode
+from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.ultralytics import ultralytics_notes
+from nms_onnx.verification.runtimes import OnnxRuntime
+from nms_onnx.verification.verify import verify_appended
+
+
+def emit_model(detector: ImportedDetector) -> Result:
+    network, head, settings = detector.network, detector.head, detector.settings
+    plan = plan_pushdown(network, head, settings)
+    model, record = append_nms(network, head, settings, detector.names, plan.make_reader, detector.is_int8)
+    record = structs.replace(record, kept=detector.kept)
+    recipe = recipe_text(network, network.with_proto(model), record, detector.origin)
+    helper.set_model_props(model, metadata_of(model) | {KEY: encode(record), RECIPE_KEY: recipe})
+    if detector.origin.small_weights:
+        model = store_as_bytes(network.with_proto(model).inline_weights().proto)
+    return as_result(detector, network.with_proto(model), record, plan)
+
+
+def as_result(detector: ImportedDetector, written: LoadedModel, record: Record, plan: Plan) -> Result:
+    notes = (*detector.network.notes, *ultralytics_notes(record))
+    return Result(written, record, None, detector.finding.reasons, detector.choice, plan.report, notes=notes)
+
+
+def verify_result(result: Result, detector: ImportedDetector, photos: Sequence[Source]) -> Result:
+    """`result` with its verification. With `--input image`, photos in which nothing is found are refused."""
+    report = verify_appended(detector.network, result.loaded, result.record, photos, OnnxRuntime(), detector.original)
+    if photos and report.best_score <= min(detector.settings.conf, Settings().conf):
+        problem = (
+            f"the {len(photos)} photos give no detections (best score {report.best_score:.3f}) when prepared as "
+            f"{detector.head.preprocessing or 'RGB / 255'}"
+        )
+        if detector.settings.input == "image":
+            raise InputError(
+                Message(
+                    "{}. Set {--channels}, {--mean}, {--std} and {--fit} as in training, or use other photos.", problem
+                )
+            )
+        report.notes.append(problem)
+    return replace(result, verification=report)

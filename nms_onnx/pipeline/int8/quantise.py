@@ -1,0 +1,208 @@
+"""`append --int8`: quantise the dense network, and compare the result with the float model (docs/int8.md)."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from nms_onnx.base.errors import Disagreement, InputError, Message, VerificationError
+from nms_onnx.base.progress import track
+from nms_onnx.base.timing import Timing, interleave
+from nms_onnx.graph.appended import append_nms
+from nms_onnx.importers.detector import ImportedDetector
+from nms_onnx.ir.inputs import other_feeds
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.media.sources import Source
+from nms_onnx.passes.runner import run_pass
+from nms_onnx.pipeline.emission import emit_model
+from nms_onnx.pipeline.int8.agreement import (
+    CONFIDENCE,
+    LEAST_AGREEMENT,
+    LEAST_PHOTOS,
+    Agreement,
+    Int8Report,
+    Judged,
+    as_seen,
+    compare,
+    split_photos,
+)
+from nms_onnx.pipeline.int8.calibration import calibrate
+from nms_onnx.pipeline.int8.choice import (
+    choose_nodes,
+    convolutions,
+    kept_in_float,
+    last_convolution_outputs,
+    pushed_down,
+)
+from nms_onnx.pipeline.int8.recipe import insert_quantisers
+from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
+from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
+from nms_onnx.pipeline.results import Result
+from nms_onnx.runtime.detector import Detector
+from nms_onnx.runtime.intake import intake_of
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import Settings
+
+_FEW_DETECTIONS = 20
+# Of the convolutions, to keep in float at each attempt. The first are narrow, with channels of very unequal range.
+_SPARED_SHARES = (0, 1 / 8, 1 / 4)
+_TIMED_RUNS = 12
+
+
+class _Converted(NamedTuple):
+    network: TracedModel
+    int8_convolutions: int
+
+
+def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[ImportedDetector, Result]:
+    """The detector in int8, and the model of it that was judged. Raises Disagreement if that is far from float."""
+    traced, head, settings = detector.network, detector.head, detector.settings
+    _check_usable(traced, head, photos)
+    ready = prepare_for_quantiser(traced)
+    notes = list(ready.notes[len(traced.notes) :])
+    float_model = emit_model(detector)
+    float_judged = Judged(float_model.loaded, float_model.record)
+    split = split_photos(photos, _count_detections(float_judged, head, photos))
+    moved, total = pushed_down(ready, head, settings), len(convolutions(ready))
+    refused = []
+    for spared in dict.fromkeys(math.ceil(share * total) for share in _SPARED_SHARES):
+        converted = _convert(ready, head, settings, split.calibration, moved, spared)
+        quantised = replace(detector, network=replace(converted.network, notes=traced.notes), is_int8=True)
+        int8_model = emit_model(quantised)
+        agreement = compare(float_judged, Judged(int8_model.loaded, int8_model.record), split.held_back)
+        if not agreement.is_bad:
+            break
+        refused.append(agreement.percent)
+    else:
+        raise Disagreement(_disagreement(agreement, spared, head))
+    if refused:
+        notes.append(f"kept the first {spared} convolutions in float: with them in int8, {refused[0]}% agreed")
+    if agreement.float_detections < _FEW_DETECTIONS:
+        notes.append("so few detections make the agreement a rough figure: give more photos with objects in them")
+    if not settings.device.tuned_for_cpu_kernels:
+        notes.append(f"that speed says nothing of the {settings.device.name.upper()}: time both models there")
+    before, after = _time(float_model, int8_model, traced, split.held_back)
+    report = Int8Report(
+        convolutions=total,
+        int8_convolutions=converted.int8_convolutions,
+        photos=len(photos),
+        calibration_photos=len(split.calibration),
+        unused_photos=len(split.unused),
+        agreement=agreement.share,
+        held_back=agreement,
+        float_ms=before.median_ms,
+        int8_ms=after.median_ms,
+        speedup=after.ratio,
+        float_bytes=float_model.loaded.proto.ByteSize(),
+        int8_bytes=int8_model.loaded.proto.ByteSize(),
+        notes=tuple(notes),
+    )
+    return quantised, replace(int8_model, int8=report)
+
+
+def check_agreement(float_network: TracedModel, written: LoadedModel, record: Record, photos: Sequence[Source]) -> str:
+    """A sentence on how a saved int8 model agrees with its original. Raises VerificationError if it does so badly."""
+    assert record.head is not None
+    if not photos:
+        return Message("the int8 network itself was not compared with the original. Give photos with {--images}.")
+    original = float_network
+    model, float_record = append_nms(float_network, record.head, record.settings, None)
+    float_model = Judged(original.with_proto(model), float_record)
+    agreement = compare(float_model, Judged(written, record), photos)
+    if agreement.is_bad:
+        raise VerificationError(
+            f"{written.label} agrees with {original.label} on only {agreement}, where {LEAST_AGREEMENT:.0%} is "
+            "the least. Check that this is its original, or run `append --int8` again with photos like these."
+        )
+    if not agreement.matched:
+        return "neither model detects anything in these photos, so the int8 network was not compared. Give others."
+    return f"on ONNX Runtime's CPU provider, the int8 network agrees with the original on {agreement}."
+
+
+def _check_usable(traced: TracedModel, head: Head, photos: Sequence[Source]) -> None:
+    if traced.data_folder:
+        raise InputError(
+            Message("{--int8} takes models of up to 2 GB, and {} is larger. Leave out {--int8}.", traced.label)
+        )
+    if len(photos) < LEAST_PHOTOS:
+        raise InputError(
+            Message(
+                "{--int8} needs at least {} photos, to calibrate on some and check on others, but has {}. Give more "
+                "that are like those the model will see.",
+                LEAST_PHOTOS,
+                len(photos),
+            )
+        )
+    if head.preprocessing is None:
+        raise InputError(
+            Message(
+                "{--int8} has to prepare photos as in training, and {} does not say how. Give {--channels}, {--mean}, "
+                "{--std} and {--fit}.",
+                traced.label,
+            )
+        )
+
+
+def _count_detections(float_model: Judged, head: Head, photos: Sequence[Source]) -> list[int]:
+    counts = [len(float_model(as_seen(photo, float_model.settings))) for photo in track(photos, "Detecting")]
+    if not any(counts):
+        raise InputError(
+            Message(
+                "the {} photos of {--int8} give no detections at confidence {}, so they can neither calibrate nor "
+                "check the model. Give photos of the classes that it keeps, and check the preprocessing: {}.",
+                len(photos),
+                CONFIDENCE,
+                head.preprocessing,
+            )
+        )
+    return counts
+
+
+def _convert(
+    traced: TracedModel, head: Head, settings: Settings, photos: Sequence[Source], moved: Collection[str], spared: int
+) -> _Converted:
+    assert head.preprocessing is not None
+    device, floats = settings.device, kept_in_float(traced, moved, spared)
+    nodes = choose_nodes(traced, floats, device)
+    if not any(node.op_type in FLOAT_CONVOLUTIONS for node in nodes):
+        raise InputError(
+            Message("{} has too few convolutions before its last ones for {--int8}. Leave it out.", traced.label)
+        )
+    if device.tuned_for_cpu_kernels:
+        rewrite = ForIntegerKernels(nodes, last_convolution_outputs(traced) - set(moved), settings.input == "image")
+        traced = run_pass(traced, rewrite)
+        nodes = choose_nodes(traced, floats, device, rewrite.starts)
+    calibration = calibrate(traced, nodes, head.preprocessing, settings, photos)
+    rewrite_to_int8 = partial(insert_quantisers, chosen=nodes, calibration=calibration, device=device)
+    network = run_pass(traced, rewrite_to_int8, check=lambda before, after: None)  # the caller compares detections
+    return _Converted(network, sum(node.op_type in (*FLOAT_CONVOLUTIONS, "MatMul") for node in nodes))
+
+
+def _disagreement(agreement: Agreement, spared: int, head: Head) -> str:
+    return Message(
+        "the int8 model agrees with the float one on only {} in {} photos held back, even with its first {} "
+        "convolutions in float. The least that is saved is {:.0%}.\nTry more photos, like those that it will see, "
+        "and check the preprocessing ({}). A light depthwise network may need quantisation-aware training; for one "
+        "of those, leave out {--int8}.",
+        agreement,
+        agreement.photos,
+        spared,
+        LEAST_AGREEMENT,
+        head.preprocessing,
+    )
+
+
+def _time(float_model: Result, int8_model: Result, original: LoadedModel, photos: Sequence[Source]) -> list[Timing]:
+    intake = intake_of(float_model.record, original.label)
+    others = other_feeds(original.proto, intake.network.batch or 1)
+    calls = {
+        name: Detector(model.loaded.proto.SerializeToString(), threads=1, feeds=others).run
+        for name, model in (("float", float_model), ("int8", int8_model))
+    }
+    spread = [photos[run * len(photos) // _TIMED_RUNS] for run in range(_TIMED_RUNS)]
+    inputs = (intake.prepare(as_seen(photo, intake.settings))[0] for photo in track(spread, "Timing"))
+    return list(interleave(calls, ({intake.name: intake.stack([each])} for each in inputs), warmup=1).values())

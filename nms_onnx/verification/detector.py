@@ -1,0 +1,132 @@
+"""Running a model from `append` beside the network that it was made from."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from nms_onnx.base.errors import VerificationError
+from nms_onnx.ir import topology
+from nms_onnx.ir.inputs import other_feeds
+from nms_onnx.ir.layers import last_convolutions
+from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.quantisation import dequantiser_of
+from nms_onnx.ir.running import Feeds, SubgraphRunner
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.reference.decode import Decoded, decode
+from nms_onnx.reference.preprocess import Placement, place, preprocess
+from nms_onnx.spec.record import NetworkInput, Record
+from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
+from nms_onnx.verification.cases import Case, steps_of
+from nms_onnx.verification.checking import Checker
+from nms_onnx.verification.masks import compare_masks
+from nms_onnx.verification.report import Verification
+from nms_onnx.verification.runtimes import Runtime
+from nms_onnx.verification.selection import compare_output
+from nms_onnx.verification.thresholds import passing_everything
+
+_GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
+_MASK_LEVELS = {FLOAT32.name: 2, FLOAT16.name: 32}  # of 255. In float16 a sample's position is coarse.
+_STEP_TRIALS = 8
+
+
+class Observation(NamedTuple):
+    """One case, run at the model's own thresholds."""
+
+    outputs: Feeds  # with the tapped tensors
+    image: np.ndarray  # the network's input
+    placement: Placement | None  # of a frame in that input, with `--input image`
+    truth: Sequence[Decoded] | None  # the reference's decoding of the network's outputs, for each image
+
+
+class DetectorChecker(Checker):
+    def __init__(
+        self,
+        network: TracedModel,
+        written: LoadedModel,
+        record: Record,
+        runtime: Runtime,
+        tolerance: Tolerance,
+        report: Verification,
+    ) -> None:
+        super().__init__(written, record, runtime, tolerance, report)
+        assert record.head and record.input
+        self.network, self.head, self.input = network, record.head, record.input
+        self._run_network = runtime.open(network.reference) if report.compared_with_original else None
+
+    def observe(self, case: Case) -> Observation:
+        """Run both models, and check the network's input and the mask prototypes on the way."""
+        outputs, name = self.run(case, self.record.settings), self.input.name
+        image = outputs[name] if case.frames else case.feeds[name]
+        placement = _compare_network_input(image, case, self.record, self.report) if case.frames else None
+        if self._run_network is None:
+            return Observation(outputs, image, placement, None)
+        feeds = {name: image, **other_feeds(self.network.proto, case.batch)}
+        raw, size = self._run_network(feeds), size_of(image, self.input)
+        if prototypes := self.head.masks.prototypes:
+            expected = raw[prototypes].astype(np.float32)
+            compare_output("mask_prototypes", outputs.get("mask_prototypes"), expected, self.tolerance.coefficient[0])
+        if any(node.op_type == "QuantizeLinear" for node in self.network.made_by.values()):
+            self.step_tolerance = partial(self._effect_of_one_step, feeds, case.batch)
+        return Observation(
+            outputs, image, placement, [decode(self.head, raw, size, each) for each in range(case.batch)]
+        )
+
+    def check_masks(self, case: Case, seen: Observation) -> None:
+        record, levels, size = self.record, _MASK_LEVELS[self.tolerance.name], size_of(seen.image, self.input)
+        placement = seen.placement or place(size, size, "stretch")
+        if not compare_masks(seen.outputs, record, placement, case.batch, levels) and not case.blank:
+            compare_masks(self.run(case, passing_everything(record.settings)), record, placement, case.batch, levels)
+
+    def _effect_of_one_step(self, feeds: Feeds, batch: int, boxes: np.ndarray) -> Tolerance:
+        """The most that any of `boxes` changes when each value of the last convolutions moves by one int8 step.
+
+        Where the last convolution's own result is not rounded, its input is moved instead.
+        """
+        network, random, size = self.network, np.random.default_rng(0), size_of(feeds[self.input.name], self.input)
+        read_by, steps = topology.readers(network.proto.graph.node), {}
+        for name in last_convolutions(network)[0]:
+            rounder = next((node for node in read_by[name] if node.op_type == "QuantizeLinear"), None)
+            node = network.made_by[name]
+            rounder = rounder or dequantiser_of(network, node.input[0])
+            if rounder is not None and (step := network.constant(rounder.input[1])) is not None:
+                steps[name if rounder.op_type == "QuantizeLinear" else node.input[0]] = step.max()
+        if not steps:
+            return self.tolerance
+        values = SubgraphRunner(network, steps, feeds)()
+        run = SubgraphRunner(network, network.outputs, feeds | values)
+        moved = (
+            {x: values[x] + steps[x] * random.choice(np.array([-1, 1], np.float32), values[x].shape) for x in steps}
+            for _ in range(_STEP_TRIALS)
+        )
+        trials = [[decode(self.head, raw, size, image) for image in range(batch)] for raw in map(run, [{}, *moved])]
+
+        def largest(field: str, least: tuple[float, float]) -> tuple[float, float]:
+            found = np.array([[getattr(image, field)[boxes] for image in trial] for trial in trials])
+            return least[0] + float(np.nanmax(np.abs(found - found[0]))), least[1]
+
+        usual = self.tolerance
+        extras = largest("extras", usual.coefficient) if self.head.task.output else usual.coefficient
+        coordinate = max(largest("boxes", usual.coordinate), extras if self.head.task.has_keypoints else (0, 0))
+        return Tolerance("one int8 step", largest("scores", usual.score), coordinate, extras)
+
+
+def size_of(tensor: np.ndarray, network: NetworkInput) -> tuple[int, int]:
+    return tensor.shape[network.axes.index("w")], tensor.shape[network.axes.index("h")]
+
+
+def _compare_network_input(got: np.ndarray, case: Case, record: Record, report: Verification) -> Placement:
+    steps, network = steps_of(record), record.input
+    assert network
+    std = np.array(steps.std, np.float32).reshape(-1, *[1, 1] * network.axes.endswith("chw"))
+    for image, frame in enumerate(case.frames):
+        expected, placement = preprocess(frame, steps, network, record.settings.antialias)
+        ours = got[image : image + 1] if network.axes[0] == "n" else got
+        if ours.shape != expected.shape:
+            raise VerificationError(f"the network's input has shape {list(ours.shape)}, not {list(expected.shape)}.")
+        gap = float((np.abs(ours.astype(np.float32) - expected) * std).max())
+        if not gap <= _GREY_LEVELS + 0.25:
+            raise VerificationError(f"the network's input is {gap:.3g} grey levels from the reference's preprocessing.")
+        report.pixel_difference = max(report.pixel_difference or 0.0, gap)
+    return placement
