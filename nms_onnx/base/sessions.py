@@ -47,13 +47,12 @@ def open_session(
     threads: int | None = None,
     optimise: bool = True,
     data_folder: Path | None = None,
-    idle_spin: bool = True,
     keep_memory: bool = True,
     weights: Mapping[str, Any] | None = None,
 ) -> ort.InferenceSession:
     """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
 
-    Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
+    Its threads sleep as soon as a run ends, which leaves the cores to other work.
     Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
     `weights` holds the arrays of tensors that the model marks as external, and must outlive the session.
     """
@@ -70,8 +69,7 @@ def open_session(
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if not optimise:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # a Shape runs at once, and holds nothing up
-    if not idle_spin:
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if data_folder is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in (weights or {}).values()]

@@ -1,13 +1,17 @@
 """Timing several calls against each other on a machine whose speed drifts."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TypeVar
 
 import numpy as np
 
 Input = TypeVar("Input")
+
+# The calling thread's CPU time, which other programs do not add to. Windows counts that only in steps of 16 ms.
+cpu_time = perf_counter if sys.platform == "win32" else thread_time
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,10 @@ class Timing:
 
 
 def interleave(
-    calls: Mapping[str, Callable[[Input], object]], inputs: Iterable[Input], warmup: int = 3
+    calls: Mapping[str, Callable[[Input], object]],
+    inputs: Iterable[Input],
+    warmup: int = 3,
+    clock: Callable[[], float] = perf_counter,
 ) -> dict[str, Timing]:
     """Time every call on each of `inputs`, in an order that rotates from one round to the next.
 
@@ -36,9 +43,9 @@ def interleave(
         direction = -1 if number // len(names) % 2 else 1  # so that no call always follows the same one
         for turn in range(len(names)):
             index = (number + turn * direction) % len(names)
-            start = perf_counter()
+            start = clock()
             calls[names[index]](value)
-            times[index] = 1000 * (perf_counter() - start)
+            times[index] = 1000 * (clock() - start)
         rounds.append(times)
     table = np.array(rounds)  # [rounds,calls]
     medians, slowest = np.percentile(table, [50, 95], axis=0).tolist()

@@ -79,7 +79,6 @@ class Host:
                 optimise=optimise,
                 providers=providers,
                 data_folder=self.data_folder,
-                idle_spin=False,
                 keep_memory=keep_memory,
                 weights=self._parked_by_name(),
             )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.base.sessions import open_session, run_session
-from nms_onnx.base.timing import interleave
+from nms_onnx.base.timing import cpu_time, interleave
 from nms_onnx.host.inputs import describe_input, other_feeds
 from nms_onnx.host.loading import Host, load
 from nms_onnx.ir.topology import metadata_of
@@ -31,7 +30,7 @@ _USUAL_FRAME = (1280, 720)
 
 @dataclass(frozen=True)
 class Gain:
-    """Times for one image on one thread. Only a model with `--input image` has its preprocessing timed."""
+    """CPU times for one image on one thread. Only a model with `--input image` has its preprocessing timed."""
 
     original_ms: float
     ms: float
@@ -57,7 +56,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
             return None
         theirs = _intake(found, ours)
         calls = {"original": _call(found, theirs, photo), "ours": _call(result.host, ours, photo)}
-        before, after = interleave(calls, _rounds(), warmup=1).values()
+        before, after = interleave(calls, _rounds(), warmup=1, clock=cpu_time).values()
     except InputError:
         return None
     their_batch, our_batch = theirs.network.batch or 1, network.batch or 1
@@ -86,8 +85,8 @@ def _call(host: Host, intake: Intake, photo: np.ndarray) -> Callable[[int], obje
 
 
 def _rounds() -> Iterator[int]:
-    deadline = perf_counter() + _SECONDS
+    deadline = cpu_time() + _SECONDS
     for number in range(_MOST_ROUNDS):
         yield number
-        if perf_counter() > deadline:
+        if cpu_time() > deadline:
             return

@@ -42,7 +42,7 @@ class _Entrant:
     ) -> None:
         self._name, self._intake, self._sizes = name, intake, list[tuple[int, int]]()
         model, folder = host.proto.SerializeToString(), host.data_folder
-        self._session = open_session(model, providers=providers, threads=threads, data_folder=folder, idle_spin=False)
+        self._session = open_session(model, providers=providers, threads=threads, data_folder=folder)
         self._others = other_feeds(host.proto, batch) if len(self._session.get_inputs()) > 1 else {}
 
     def feeds(self, photos: Sequence[np.ndarray]) -> Feeds:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.exhaustion import raise_if_memory_is_short
+from nms_onnx.base.forking import keep_after_fork
 from nms_onnx.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.media.listing import is_video
 from nms_onnx.media.pixels import check_size
@@ -39,7 +40,7 @@ class Frames:
         source = self.source
         if isinstance(source, str | os.PathLike) and not is_address(source) and not is_video(Path(source)):
             return self._pages(Path(source))
-        return self._video()
+        return keep_after_fork(self._video())
 
     def _pages(self, path: Path) -> Generator[Frame, None, None]:
         with open_photo(path) as image:

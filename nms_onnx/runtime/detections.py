@@ -37,7 +37,7 @@ class Detections:
     def __post_init__(self) -> None:
         for name, dtype in (("boxes", "f4"), ("scores", "f4"), ("classes", "i4"), ("keypoints", "f4")):
             if name != "keypoints" or self.keypoints is not None:
-                object.__setattr__(self, name, numbers(name, getattr(self, name)).astype(dtype, copy=False))
+                object.__setattr__(self, name, numbers(name, getattr(self, name)).astype(dtype))
         if self.boxes.shape == (0,):
             object.__setattr__(self, "boxes", self.boxes.reshape(0, 4))
         count = self.scores.size

@@ -61,7 +61,7 @@ class Detector:
         self.record = record_of(self.session, self.label)
         self.batch = batch_size(self.record.input.batch if self.record.input else None, batch, self.label)
         self._thresholds = plan_thresholds(self.record, conf, iou, self.label)
-        self._feeds = dict(feeds or {})
+        self._feeds = {name: _copy_if_array(value) for name, value in (feeds or {}).items()}
         self._input_names = [tensor.name for tensor in self.session.get_inputs()]
         self._output_names = [tensor.name for tensor in self.session.get_outputs()]
         self._reopen = partial(
@@ -73,7 +73,7 @@ class Detector:
             iou=iou,
             channels=channels,
             batch=batch,
-            feeds=feeds,
+            feeds=self._feeds,
             data_folder=source.data_folder,
         )
 
@@ -104,10 +104,13 @@ class Detector:
         thresholds, read = self._for_call(conf, iou), partial(as_pixels, bgr=self._bgr)
         if is_photo(photos):
             return self._detect([read(photos)], thresholds, self.session)[0]
-        if isinstance(photos, Sequence | np.ndarray) and len(photos) > self.batch:
-            results = self.overlapped(enumerate(map(read, photos)), len(photos), thresholds)
+        reads_ahead = isinstance(photos, Sequence | np.ndarray) and len(photos) > self.batch
+        count = len(photos) if reads_ahead else None
+        if (reads_ahead or self.batch > 1) and not isinstance(photos, list | tuple | np.ndarray):
+            photos = map(_copy_if_array, photos)  # taking the next photo may refill the array of this one
+        if reads_ahead:
+            results = self.overlapped(enumerate(map(read, photos)), count, thresholds)
             return [found for _, _, found in results]
-        # No reading ahead here: a generator may fill the same array again.
         batches = in_batches(map(read, photos), self.batch)
         return [found for batch in batches for found in self._detect(batch, thresholds, self.session)]
 
@@ -145,7 +148,10 @@ class Detector:
     def overlapped(
         self, photos: Iterable[tuple[Tag, np.ndarray]], count: int | None = None, thresholds: Overrides | None = None
     ) -> Generator[tuple[Tag, np.ndarray, Detections], None, None]:
-        """Adds its detections to each of `count` tagged RGB arrays. The model runs while the next ones are read."""
+        """Adds its detections to each of `count` tagged RGB arrays.
+
+        The model runs while the next ones are read, so each must be an array of its own.
+        """
         long = count is None or count >= _WORTH_PAIRING * self.batch
         session, runs = self._pairing if long else (self.session, 1)
 
@@ -198,6 +204,10 @@ class Detector:
                 f"In Python, give it one with Detector(..., feeds={{{missing[0]!r}: array}})."
             )
         return dict(zip(self._output_names, run_session(session, feeds, self.label), strict=True))
+
+
+def _copy_if_array(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _cores() -> int:

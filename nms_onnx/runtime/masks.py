@@ -9,7 +9,7 @@ import numpy as np
 
 from nms_onnx.reference.preprocess import Placement
 
-_STRIP = 64  # rows built at a time: they read few cells, and their values stay in the cache
+_STRIP = 64  # rows built at a time, so that their values stay in the cache
 
 
 class Crop(NamedTuple):
@@ -83,8 +83,8 @@ class Masks(_InBoxes):
 
     def _pixels(self, index: int, left: int, top: int, right: int, bottom: int) -> np.ndarray:
         x, y = self._cell_positions(0, left, right), self._cell_positions(1, top, bottom)
-        window = self.prototypes[:, _span(y), _span(x)]
-        logits = (self.coefficients[index] @ window.reshape(len(window), -1)).reshape(window.shape[1:])
+        # A matrix product would be no quicker, and would leave the threads of NumPy's BLAS spinning.
+        logits = np.einsum("m,myx->yx", self.coefficients[index], self.prototypes[:, _span(y), _span(x)])
         return _above_zero(logits, x - int(x[0]), y - int(y[0]))
 
     def take(self, which: Any) -> "Masks":
@@ -130,12 +130,14 @@ def _above_zero(values: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     before = x.astype(np.intp)
     near, far = values.take(before, 1), values.take(before + 1, 1, mode="clip")
     wide = near + (far - near) * (x % 1)  # [cells,w]
-    weights = np.maximum(1 - np.abs(y[:, None] - np.arange(len(wide), dtype=np.float32)), 0)  # [h,cells]
+    falls = wide - np.concatenate([wide[1:], wide[-1:]])  # from each row of cells to the next
+    rows, shares = y.astype(np.intp), y[:, None] % 1
     pixels = np.empty((len(y), len(x)), bool)
     for start in range(0, len(y), _STRIP):
         strip = slice(start, start + _STRIP)
-        cells = _span(y[strip])
-        np.greater(weights[strip, cells] @ wide[cells], 0, out=pixels[strip])
+        fallen = falls.take(rows[strip], 0)
+        fallen *= shares[strip]
+        np.greater(wide.take(rows[strip], 0), fallen, out=pixels[strip])
     return pixels
 
 

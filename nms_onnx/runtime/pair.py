@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nms_onnx.base.files import PathLike
+from nms_onnx.base.forking import keep_after_fork
 from nms_onnx.base.sessions import open_session
 from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE, check_pair
 
@@ -13,8 +14,8 @@ from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE, check_pair
 def open_model(model: PathLike | bytes, **options: Any) -> Any:
     """A session on a model, or on a folder from `split`."""
     if isinstance(model, bytes) or not Path(model, POST_FILE).is_file():
-        return open_session(model, **options)
-    return PairSession(Path(model), **options)
+        return keep_after_fork(open_session(model, **options))
+    return keep_after_fork(PairSession(Path(model), **options))
 
 
 class PairSession:

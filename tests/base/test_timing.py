@@ -3,9 +3,8 @@ import pytest
 from nms_onnx.base import timing
 
 
-def test_rounds_rotate_and_only_the_calls_are_timed(monkeypatch):
+def test_rounds_rotate_and_only_the_calls_are_timed():
     clock, order = [0.0], []
-    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
 
     def call(name, seconds):
         def run(load):
@@ -20,7 +19,7 @@ def test_rounds_rotate_and_only_the_calls_are_timed(monkeypatch):
             yield load
 
     calls = {"a": call("a", 0.004), "b": call("b", 0.002), "c": call("c", 0.008)}
-    found = timing.interleave(calls, loads(), warmup=1)
+    found = timing.interleave(calls, loads(), warmup=1, clock=lambda: clock[0])
     assert "".join(order) == "abc" + "abc" + "bca" + "cab"
     assert [each.median_ms for each in found.values()] == pytest.approx([8, 4, 16])
     assert [each.ratio for each in found.values()] == pytest.approx([1, 2, 0.5])

@@ -1,3 +1,5 @@
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,7 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx import InputError, bench
-from nms_onnx.measure import speed
+from nms_onnx.measure import gain, speed
 from tests import patches
 
 DEMO = Path(__file__).parents[2] / "models" / "shapes.onnx"
@@ -82,3 +84,11 @@ def test_the_size_that_each_network_ran_at_is_reported(tmp_path):
     ours = nms_onnx.append(DEMO, input="image", verify=False)
     found, trimmed = bench([DEMO, ours], tmp_path, runs=1, providers="cpu")
     assert (found.size, found.resizes, trimmed.size, trimmed.resizes) == ((320, 320), False, (320, 192), True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its CPU clock is too coarse")
+def test_the_summarys_speed_leaves_out_time_spent_waiting_for_a_core(monkeypatch):
+    monkeypatch.setattr(gain, "run_session", lambda *_: time.sleep(0.05))
+    monkeypatch.setattr(gain, "_MOST_ROUNDS", 3)
+    found = gain.measure_gain(DEMO, nms_onnx.append(DEMO, verify=False), None)
+    assert max(found.original_ms, found.ms) < 50

@@ -2,14 +2,16 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import nms_onnx
-from nms_onnx import Detector, InputError
+from nms_onnx import Detections, Detector, InputError
 from tests import patches
 
 
@@ -161,13 +163,70 @@ def test_bgr_arrays_by_an_option(options, monkeypatch):
     assert found.draw(frame, channels="bgr") == found.draw(pixels)
 
 
-def test_a_long_list_keeps_its_order_and_a_generator_may_reuse_its_array():
+def test_a_long_list_keeps_its_order():
     detect, numbers = Detector(patches.appended(), threads=2), [number % 3 for number in range(60)]
     photos = [patches.photo(classes=[number]) for number in numbers]
     assert [found.classes.item() for found in detect(photos)] == numbers
     assert detect._pairing[1] == 2
-    buffer = photos[0].copy()
-    assert [found.classes.item() for found in detect(np.positive(each, out=buffer) for each in photos)] == numbers
+
+
+class Camera(Sequence):
+    """Every frame comes in the same array."""
+
+    def __init__(self, numbers):
+        self.numbers, self.buffer = numbers, patches.photo()
+
+    def __len__(self):
+        return len(self.numbers)
+
+    def __getitem__(self, index):
+        self.buffer[:] = patches.photo(classes=[self.numbers[index]])
+        return self.buffer
+
+
+@pytest.mark.parametrize("batch", [1, 4, 20])
+@pytest.mark.parametrize("form", [iter, lambda camera: camera], ids=["iterator", "sequence"])
+def test_the_caller_may_refill_one_array(form, batch):
+    detect, numbers = Detector(patches.appended(input="image"), threads=1, batch=batch), [0, 1, 2] * 5
+    assert [found.classes.item() for found in detect(form(Camera(numbers)))] == numbers
+
+
+def test_feeds_and_detections_keep_the_values_that_they_were_given():
+    gain, boxes = np.float32([0.5]), np.float32([[0, 0, 4, 4]])
+    detect = Detector(patches.appended(scaled=True), threads=1, feeds={"gain": gain})
+    found = Detections(boxes, [0.5], [0])
+    gain[:] = boxes[:] = 0
+    assert [len(each(patches.photo())) for each in (detect, pickle.loads(pickle.dumps(detect)))] == [2, 2]
+    assert found.boxes.tolist() == [[0, 0, 4, 4]]
+
+
+def test_threads_stop_spinning_when_a_run_ends():
+    detect = Detector(patches.appended(), threads=4)
+    for session in (detect.session, detect._pairing[0]):
+        assert session.get_session_options().get_session_config_entry("session.force_spinning_stop") == "1"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_use_and_drop_a_detector_and_its_video(tmp_path):
+    from tests.videos import write_video
+
+    code = """
+import gc, os, signal, sys
+from nms_onnx import Detector
+detector = Detector(sys.argv[1], threads=4)
+video = detector.video(sys.argv[2])
+frame, _ = next(video)
+if not os.fork():
+    signal.alarm(20)
+    print(len(detector(frame.pixels)))
+    del detector, video
+    gc.collect()
+    sys.exit()
+print(os.wait()[1], len(list(video)))
+"""
+    files = patches.saved(tmp_path / "m.onnx"), write_video(tmp_path / "a.mp4", [patches.photo()] * 9)
+    out = subprocess.check_output([sys.executable, "-c", code, *files], text=True, cwd=Path(__file__).parents[2])
+    assert out.split() == ["3", "0", "8"]
 
 
 def test_a_file_that_changed_meanwhile_is_not_opened_again(tmp_path):
