@@ -3,6 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from queue import SimpleQueue
+from threading import Thread
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -43,6 +46,33 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield batch
     if failures:
         raise failures[0]
+
+
+def iterate_in_thread(items: Generator[Item, None, None], timeout: float | None) -> Generator[Item, None, None]:
+    """Yield `items`, each made on another thread when it is asked for, so that Ctrl-C can end a wait in native code.
+
+    Raises TimeoutError if one takes over `timeout` seconds. Nothing waits for the thread after that or after Ctrl-C,
+    not even the program's exit. It closes `items` once it is free.
+    """
+    requests: SimpleQueue[Future[Item] | None] = SimpleQueue()
+
+    def serve() -> None:
+        with closing(items):
+            while request := requests.get():
+                try:
+                    request.set_result(next(items))
+                except BaseException as error:
+                    request.set_exception(error)
+
+    Thread(target=serve, daemon=True).start()
+    try:
+        while True:
+            requests.put(request := Future[Item]())
+            if isinstance(request.exception(timeout), StopIteration):
+                return
+            yield request.result()
+    finally:
+        requests.put(None)
 
 
 def _until_failure(items: Iterable[Item], failures: list[Exception]) -> Iterator[Item]:

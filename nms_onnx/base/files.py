@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nms_onnx.base import limits
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.signals import stopping_cleanly
 
@@ -17,6 +18,7 @@ PathLike = str | os.PathLike[str]
 
 def read_text(path: PathLike, what: str, limit: int = limits.MAX_TEXT_BYTES) -> str:
     """The text of a UTF-8 file, without its byte-order mark and with plain newlines."""
+    refuse_address(path)
     try:
         limits.enforce(f"the size of {path} in bytes", Path(path).stat().st_size, limit)
         text = Path(path).read_text(encoding="utf-8-sig")
@@ -46,6 +48,7 @@ def refuse_replacing(output: PathLike, is_ours: Callable[[], bool]) -> None:
 
 
 def make_folder(path: PathLike) -> None:
+    refuse_address(path)
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -58,19 +61,39 @@ def atomic_writer(path: PathLike, sources: Iterable[PathLike] = ()) -> Iterator[
 
     No one can read it who cannot read each of `sources`.
     """
+    with explain_write_errors(path), temporary_file(path, sources) as stream:
+        yield stream
+        sync_and_close(stream)
+        Path(stream.name).replace(Path(path).resolve())
+
+
+@contextmanager
+def temporary_file(path: PathLike, sources: Iterable[PathLike]) -> Iterator[BinaryIO]:
+    """Open a hidden file that is fit to replace `path`. It is removed after the block, unless it has been renamed."""
+    refuse_address(path)
     target = Path(path).resolve()
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        if target.exists() and not target.is_file():
-            raise InputError(f"cannot write {path}: it is not a regular file. Give a file name.")
-        with stopping_cleanly(), ExitStack() as cleanup:
+    with stopping_cleanly(), ExitStack() as cleanup:
+        with explain_write_errors(path):
+            if target.exists() and not target.is_file():
+                raise InputError(f"cannot write {path}: it is not a regular file. Give a file name.")
+            stream = partial.open("xb")
             cleanup.callback(partial.unlink, missing_ok=True)
-            with partial.open("xb") as stream:
-                partial.chmod(_permissions(partial, target, sources))
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(target)
+            cleanup.callback(stream.raw.close)  # what is still buffered is of no use, and may not fit
+            partial.chmod(_permissions(partial, target, sources))
+        yield stream
+
+
+def sync_and_close(stream: BinaryIO) -> None:
+    with stream:
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def explain_write_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"cannot write {path}: {error.strerror}. Choose an existing, writable folder with room for it."

@@ -1,4 +1,4 @@
-"""Files that take long to write, where an interruption should cost neither the work so far nor an earlier file."""
+"""Files that take long to write, where a failure should cost neither the work so far nor an earlier file."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -6,8 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import atomic_writer
+from nms_onnx.base.files import explain_write_errors, sync_and_close, temporary_file
 
 
 class Growing(Protocol):
@@ -16,42 +15,57 @@ class Growing(Protocol):
     def finish(self) -> None:
         """Make a whole file of what was added."""
 
+    def repair(self) -> bool:
+        """Make the closed file valid without needing more room, if a write failed. Return whether anything is left."""
+
 
 Writer = TypeVar("Writer", bound=Growing)
 
 
-class _NothingAdded(Exception):
-    pass
-
-
 @contextmanager
 def salvaging(
-    path: Path, start: Callable[[BinaryIO], Writer], written: list[Path], sources: Sequence[Path] = ()
+    path: Path,
+    start: Callable[[BinaryIO], Writer],
+    written: list[Path],
+    is_complete: Callable[[], bool],
+    sources: Sequence[Path] = (),
 ) -> Iterator[Writer]:
     """The writer that `start` makes. Its file takes the place of `path` at the end, unless nothing was added.
 
-    If the block stops early, what was added is finished all the same, and goes beside any earlier file at `path`.
-    Where the file went is added to `written`. It is no more readable than `sources`.
+    If the block stops early, the disk fills up, or `is_complete` says no, what was added is kept all the same, and
+    goes beside any earlier file at `path`. Where the file went is added to `written`. It is no more readable than
+    `sources`.
     """
-    with suppress(_NothingAdded), atomic_writer(path, sources) as stream:
-        writer = start(stream)
+    with temporary_file(path, sources) as stream:
+        writer, complete = start(stream), False
         try:
             yield writer
-        except (KeyboardInterrupt, InputError, MemoryError):
+            complete = is_complete()
+        finally:
             if writer.added:
-                writer.finish()
-                stream.close()
-                written.append(Path(stream.name).replace(_vacant(path)))
-            raise
-        if not writer.added:
-            raise _NothingAdded
+                with explain_write_errors(path):
+                    _save(writer, stream, path, written, complete)
+
+
+def _save(writer: Growing, stream: BinaryIO, path: Path, written: list[Path], complete: bool) -> None:
+    try:
         writer.finish()
-    if writer.added:
-        written.append(path)
+        sync_and_close(stream)
+    except BaseException:
+        complete = False
+        raise
+    finally:
+        with suppress(OSError):
+            stream.close()
+        if complete or writer.repair():
+            place = path if complete else _vacant(path)
+            Path(stream.name).replace(place.resolve())
+            written.append(place)
 
 
 def _vacant(path: Path) -> Path:
-    if not path.exists():
+    if not path.exists() or not path.stat().st_size:
         return path
+    path = path.resolve() if path.is_symlink() else path  # the link may lead to another disk
     others = (path.with_stem(f"{path.stem}.unfinished-{number}") for number in count(1))
     return next(other for other in others if not other.exists())

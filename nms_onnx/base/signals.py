@@ -1,12 +1,16 @@
 """Turning a request to stop into an exception, so that partial files are removed on the way out."""
 
+import math
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 from types import FrameType
 
 _REQUESTS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_SECONDS_TO_CLEAN_UP = 5  # in which a repeated request is ignored, or it would interrupt the saving of files
+_last_request = -math.inf
 
 
 class Terminated(KeyboardInterrupt):
@@ -18,7 +22,16 @@ class Terminated(KeyboardInterrupt):
 
 
 def _raise(number: int, frame: FrameType | None) -> None:
-    raise Terminated(number)
+    global _last_request
+    if monotonic() > _last_request + _SECONDS_TO_CLEAN_UP:
+        _last_request = monotonic()
+        raise Terminated(number)
+
+
+def handle_ctrl_c() -> None:
+    """Treat Ctrl-C like the other requests for the rest of the process, unless it is ignored or handled already."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _raise)
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from typing import NoReturn
 import typer
 
 from nms_onnx import __version__
+from nms_onnx.base.addresses import is_address, redact_address, refuse_address
 from nms_onnx.base.errors import InputError, VerificationError, speaking_in_flags
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
-from nms_onnx.base.signals import stopping_cleanly
+from nms_onnx.base.signals import handle_ctrl_c, stopping_cleanly
 from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton, tune
 from nms_onnx.cli.options import Grouped
 
@@ -51,6 +52,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Class names may lie outside the terminal's encoding. A failed write should show at once, not at exit.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    if arguments is None:  # the process is ours
+        handle_ctrl_c()
     with speaking_in_flags(), stopping_cleanly():
         _run(arguments)
 
@@ -77,11 +80,28 @@ def _run(arguments: list[str] | None) -> None:
 
 
 def _call(arguments: list[str]) -> None:
+    arguments, addresses = _hide_addresses(arguments)
     try:
-        app(list(map(_with_home, arguments)), prog_name="nms-onnx")
+        app(list(map(_with_home, arguments)), prog_name="nms-onnx", obj=addresses)
     except Exception as error:
         raise_if_out_of_memory(error)
         raise
+
+
+def _hide_addresses(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Return the arguments with a numbered label in place of each address, and the addresses by their labels.
+
+    So no parser or error can quote a password. Only `detect` reads addresses.
+    """
+    shown, addresses = [], dict[str, str]()
+    for argument in arguments:
+        if arguments[0] == "detect" and is_address(argument):
+            shown.append(f"{redact_address(argument)}#{len(addresses) + 1}")
+            addresses[shown[-1]] = argument
+        else:
+            refuse_address(argument)
+            shown.append(argument)
+    return shown, addresses
 
 
 def _with_home(argument: str) -> str:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.cli import terminal
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def detect(
+    context: typer.Context,
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model written by `nms-onnx append`.")],
     sources: Annotated[
         list[str],
@@ -39,6 +41,7 @@ def detect(
     from nms_onnx.cli.detect_job import Job
     from nms_onnx.runtime.detector import Detector
 
+    refuse_address(model, json, draw, labels)
     if model.suffix.lower() != ".onnx" and (late := [name for name in sources if name.lower().endswith(".onnx")]):
         raise InputError(f"the model comes first: give {late[0]} before {model}.")
     if labels and not json:
@@ -47,7 +50,9 @@ def detect(
         raise InputError("--hide-labels applies to the pictures that --draw writes. Add --draw DIR.")
     allow_large_photos()
     detector = Detector(model, providers=provider, threads=threads, conf=conf, iou=iou, batch=batch)
-    job = Job(detector, sources, model=model, json=json, labels=labels, draw=draw, captions=not hide_labels)
+    job = Job(
+        detector, sources, context.obj, model=model, json=json, labels=labels, draw=draw, captions=not hide_labels
+    )
     try:
         job.run()
     finally:  # after an interruption too, since what was done is kept

@@ -1,27 +1,30 @@
 """One run of `nms-onnx detect`. All that can be refused is, before any file is written."""
 
+import glob
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import make_folder, refuse_overwrite
+from nms_onnx.base.files import explain_write_errors, make_folder, refuse_overwrite
 from nms_onnx.base.progress import progress_bar
 from nms_onnx.base.salvage import salvaging
 from nms_onnx.base.text import visible
 from nms_onnx.cli.detect_report import Report
-from nms_onnx.datasets.results import ResultsWriter, choose_ids, holds_results
+from nms_onnx.datasets.results import ResultsWriter, choose_ids, holds_our_results
 from nms_onnx.draw.pictures import drawn_paths, save_picture, zoom_for
 from nms_onnx.media.frames import Frame, Frames
 from nms_onnx.media.listing import Listing, is_drawn, list_media
 from nms_onnx.media.recording import Recording
 from nms_onnx.media.sources import Source
 from nms_onnx.media.stills import pages_of
-from nms_onnx.media.video import is_address, label_of, pyav
+from nms_onnx.media.video import pyav
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.sweep import sweep
 
@@ -33,6 +36,7 @@ class Job:
         self,
         detector: Detector,
         sources: Sequence[str],
+        addresses: Mapping[str, str],
         *,
         model: Path,
         json: Path | None,
@@ -40,24 +44,25 @@ class Job:
         draw: Path | None,
         captions: bool,
     ) -> None:
+        """Each of `sources` is a path, or the label of one of `addresses`."""
+        _check_split_addresses(sources, addresses)
+        self._addresses = addresses
         self.detector, self.json, self.draw, self.captions = detector, json, draw, captions
-        given = [Path(source) for source in sources if not is_address(source)]
+        given = [Path(source) for source in sources if source not in addresses]
         listing = list_media(given) if given else Listing([], [], "")
         files = _without_earlier_drawings([*listing.photos, *listing.videos], draw)
         self.photos: list[Source] = []
         for photo in filter(files.__contains__, listing.photos):
             self.photos += pages_of(photo) or [photo]
-        self.videos: list[Path | str] = [*filter(files.__contains__, listing.videos), *filter(is_address, sources)]
+        self.videos: list[Path | str] = [*filter(files.__contains__, listing.videos), *addresses]
         if self.videos:
             pyav()
             if labels:
-                raise InputError(
-                    f"{labels} lists photos, and {label_of(self.videos[0])} is a video. Leave out --labels."
-                )
+                raise InputError(f"{labels} lists photos, and {self.videos[0]} is a video. Leave out --labels.")
         others = [model, labels] if labels else [model]
         self.drawn = drawn_paths(self.photos, self.videos, given, draw, others) if draw else {}
         if json and json != _STANDARD_OUTPUT:
-            _check_results_path(json, [*others, *files])
+            _check_results_path(json, [*others, *files], list(self.drawn.values()))
         self.ids = choose_ids(self.photos, detector, labels) if json else None
         self.report = Report(detector.record.settings.max_det, listing.passed_over, quiet=json == _STANDARD_OUTPUT)
         self.skipped: list[str] = []
@@ -81,17 +86,21 @@ class Job:
                 self.report.add_photo(photo, found, alone=len(self.photos) + len(self.videos) == 1)
 
     def _detect_video(self, video: Path | str, results: ResultsWriter | None) -> None:
-        frames, recording = Frames(video), None
+        frames = Frames(video) if isinstance(video, Path) else Frames(self._addresses[video], video)
+        recording, skipped = None, len(self.skipped)
         with ExitStack() as stack:
             if self.draw:
                 path, sources = self.drawn[video], [video] if isinstance(video, Path) else []
                 make_folder(path.parent)
-                recording = stack.enter_context(salvaging(path, Recording, self.report.written, sources))
+                recording = stack.enter_context(
+                    salvaging(path, Recording, self.report.written, lambda: len(self.skipped) == skipped, sources)
+                )
             show = stack.enter_context(progress_bar(visible(frames.label)))
             for frame, pixels, found in stack.enter_context(closing(self.detector.overlapped(self._readable(frames)))):
                 if recording:
                     picture = np.asarray(found.draw(pixels, labels=self.captions))
-                    recording.add(picture, frame.time or 0, frames.rate, frames.pixel_aspect)
+                    with explain_write_errors(path):
+                        recording.add(picture, frame.time or 0, frames.rate)
                 if results:
                     results.add_frame(frames.label, frame, found)
                 self.report.add_frame(frames.label, frame, found)
@@ -116,7 +125,11 @@ class Job:
         else:
             if self.draw and self.json.resolve().parent.is_relative_to(self.draw.resolve()):
                 make_folder(self.json.parent)
-            with salvaging(self.json, partial(ResultsWriter, ids=self.ids), self.report.written) as writer:
+            start = partial(ResultsWriter, ids=self.ids)
+            with (
+                explain_write_errors(self.json),
+                salvaging(self.json, start, self.report.written, lambda: not self.skipped) as writer,
+            ):
                 yield writer
 
 
@@ -128,11 +141,21 @@ def _without_earlier_drawings(files: Sequence[Path], draw: Path | None) -> set[P
     return {file for file in files if not (file.resolve().is_relative_to(folder) and is_drawn(file))} or set(files)
 
 
-def _check_results_path(path: Path, inputs: Sequence[Path]) -> None:
+def _check_split_addresses(sources: Sequence[str], addresses: Mapping[str, str]) -> None:
+    """A shell splits an address at a space in its password. The usual error for a missing file would quote the rest."""
+    for source in dropwhile(lambda each: each not in addresses, sources):
+        if source not in addresses and not os.path.lexists(source) and not glob.glob(source, recursive=True):  # noqa: PTH207
+            raise InputError("a source after an address does not exist. Check it, or put quotes around the address.")
+
+
+def _check_results_path(path: Path, inputs: Sequence[Path], drawn: Sequence[Path]) -> None:
+    place = str(path.resolve()).casefold()  # some disks ignore case
+    if any(Path(str(each.resolve()).casefold()).is_relative_to(place) for each in drawn):
+        raise InputError(f"--json and --draw would both write {path}. Give --json another name.")
     if path.exists():
         refuse_overwrite(path, inputs)
     # `--json a.jpg` and `--json labels.json` are easy slips, since --json takes no value in other commands.
     if path.name.startswith("--"):
         raise InputError(f"--json needs a file name before {path}, such as results.json, or - to print.")
-    if path.is_file() and not holds_results(path):
-        raise InputError(f"--json would replace {path}, which holds something other than results. Give a new name.")
+    if path.is_file() and not holds_our_results(path):
+        raise InputError(f"--json would replace {path}, which is not marked as its own. Remove it, or give a new name.")

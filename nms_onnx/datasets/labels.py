@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.datasets import yolo
@@ -16,6 +17,7 @@ Images = PathLike | Iterable[PathLike]
 
 
 def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike | None, split: str | None) -> DataSet:
+    refuse_address(images, labels, data)
     if data is not None and images is None and labels is None:
         return yolo.read_yaml(_yaml_in(Path(data)), (split or "val").strip().lower())
     if data is not None or images is None or labels is None:

@@ -1,7 +1,9 @@
 """Detections as a COCO results file, written as they come so that memory stays flat."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -17,6 +19,9 @@ from nms_onnx.media.frames import Frame
 from nms_onnx.media.sources import Source
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
+
+# The blanks mark a file as ours. No JSON reader sees them, and a tool that writes the results again drops them.
+_START, _END = b"[ \t \t", b"\n]\n"
 
 
 class Ids(NamedTuple):
@@ -44,7 +49,8 @@ class ResultsWriter:
 
     def __init__(self, stream: BinaryIO, ids: Ids) -> None:
         self.added = 0
-        self._stream, self._ids, self._separator = stream, ids, "[\n"
+        self._stream, self._ids = stream, ids
+        self._ends = deque[int](maxlen=2)  # the file's size after each of the last photos that had detections
         self._last_id = max((each for each in ids.images.values() if isinstance(each, int)), default=0)
 
     def add_photo(self, photo: Source, found: Detections) -> None:
@@ -59,24 +65,33 @@ class ResultsWriter:
         self._add({"image_id": self._last_id, "file_name": video, "frame": frame.number, "time": frame.time}, found)
 
     def finish(self) -> None:
-        self._stream.write(b"[\n]\n" if self._separator == "[\n" else b"\n]\n")
+        self._stream.write(_END if self._ends else _START + _END)
         self._stream.flush()
+
+    def repair(self) -> bool:
+        """End the list after the last whole photo, or after the one before if the disk has no room for that."""
+        for end in reversed(self._ends or [0]):
+            with suppress(OSError), Path(self._stream.name).open("r+b") as file:
+                file.seek(end)
+                file.write(_END if end else _START + _END)
+                file.truncate()
+                return True
+        return False
 
     def _add(self, origin: dict[str, Any], found: Detections) -> None:
         lines = [json.dumps(origin | entry) for entry in _entries(found, self._ids.categories)]
         if lines:  # in one piece, so that an interruption cannot fall inside a line
-            text = (self._separator + ",\n".join(lines)).encode()
-            self._separator = ",\n"
+            text = (b",\n" if self._ends else _START + b"\n") + ",\n".join(lines).encode()
             self._stream.write(text)
             self._stream.flush()
+            self._ends.append(len(text) + max(self._ends, default=0))
         self.added += 1
 
 
-def holds_results(path: Path) -> bool:
-    """Whether a file is empty or begins as ResultsWriter's do."""
+def holds_our_results(path: Path) -> bool:
+    """Whether a file is empty or has ResultsWriter's mark."""
     with path.open("rb") as stream:
-        start = stream.read(16)
-    return not start or start.startswith((b'[\n{"image_id"', b"[\n]"))
+        return stream.read(len(_START)) in (b"", _START)
 
 
 def coco_boxes(found: Detections) -> np.ndarray:

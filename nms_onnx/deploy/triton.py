@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nms_onnx.base import limits
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, atomic_writer
 from nms_onnx.base.text import visible
@@ -34,6 +35,7 @@ def write_triton_repository(
 
     Triton joins requests into batches of up to `max_batch`: by default 8 where the model allows it, else 0 for none.
     """
+    refuse_address(repository)
     host = load(model)
     record = read_record(metadata_of(host.proto), host.label)
     name = _name_for(host) if name is None else name

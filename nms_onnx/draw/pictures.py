@@ -14,7 +14,6 @@ from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import atomic_writer, make_folder, refuse_overwrite
 from nms_onnx.media.listing import DRAWN_MARK, is_drawn
 from nms_onnx.media.sources import Source, file_of
-from nms_onnx.media.video import label_of
 
 _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _SMALLEST_SIDE = 400  # below this, captions would cover the photo
@@ -25,7 +24,7 @@ def drawn_paths(
 ) -> dict[Source | str, Path]:
     """A path under `folder` for each photo and video, which the user named by the files and folders `given`.
 
-    No input may be replaced, and none of the files `kept`.
+    A video that is no Path is the label of an address. No input may be replaced, and none of the files `kept`.
     """
     files = {item: file_of(item) for item in photos}
     files |= {video: video for video in videos if isinstance(video, Path)}
@@ -35,7 +34,7 @@ def drawn_paths(
         place = places[files[photo]]
         wanted.append((photo, place if isinstance(photo, Path) else Path(f"{place}.{photo.number}"), ".jpg"))
     for video in videos:
-        place = places[video] if isinstance(video, Path) else Path(re.sub(r"\W+", "-", label_of(video))[:100])
+        place = places[video] if isinstance(video, Path) else Path(re.sub(r"\W+", "-", video)[:100])
         wanted.append((video, place.with_suffix(".mp4"), ".mp4"))
     inputs = {path.stat().st_ino: path for path in (*files.values(), *kept) if path.exists()}
     paths, taken = {}, set()

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 from msgspec.structs import replace
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
 from nms_onnx.heads.forms import Form, Traits, expanded, merged
@@ -100,6 +101,7 @@ def _base_of(table: Table, label: str) -> Table:
 
 
 def _read_table(source: PathLike) -> Table:
+    refuse_address(source)
     path = PRESETS / f"{str(source).strip().lower()}.toml" if is_preset(source) else Path(source)
     if not path.suffix and not path.exists():
         raise InputError(

@@ -10,6 +10,7 @@ import onnxruntime as ort
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.files import PathLike
@@ -130,6 +131,7 @@ def load(model: Model) -> Host:
         return _checked(Host(topology.copy_of(model), "the model"))
     if not isinstance(model, str) and not hasattr(model, "__fspath__"):
         raise InputError(f"a model is a path, a ModelProto or a result of `append`, not {type(model).__name__}.")
+    refuse_address(model)
     if Path(model, POST_FILE).is_file():
         return _load_pair(Path(model))
     return _load_file(Path(model))

@@ -7,6 +7,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.exhaustion import raise_if_out_of_memory
 from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite, refuse_replacing
@@ -22,6 +23,7 @@ def check_destination(host: Host | None, output: PathLike, other_inputs: Sequenc
     """Refuse an `output` that is an input, or that holds something which nms-onnx did not write, unless `force`."""
     expect("output", output, (str, os.PathLike), "a path")
     expect("force", force, bool, "True or False")
+    refuse_address(output)
     path = Path(output)
     is_folder = os.path.isdir(path) or str(output).endswith(("/", os.sep))  # noqa: PTH112  (this one never raises)
     if is_folder or not os.path.isdir(path.resolve().parent):  # noqa: PTH112

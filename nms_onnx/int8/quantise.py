@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from nms_onnx.base.errors import InputError, VerificationError
 from nms_onnx.base.progress import track
-from nms_onnx.base.timing import Timing, interleave
+from nms_onnx.base.timing import Timing, cpu_time, interleave
 from nms_onnx.graph.appended import append_nms
 from nms_onnx.host.inputs import other_feeds
 from nms_onnx.host.loading import Host
@@ -186,4 +186,5 @@ def _time(float_model: Written, int8_model: Written, original: Host, photos: Seq
     }
     spread = [photos[run * len(photos) // _TIMED_RUNS] for run in range(_TIMED_RUNS)]
     inputs = (intake.prepare(as_seen(photo, intake.settings))[0] for photo in track(spread, "Timing"))
-    return list(interleave(calls, ({intake.name: intake.stack([each])} for each in inputs), warmup=1).values())
+    feeds = ({intake.name: intake.stack([each])} for each in inputs)
+    return list(interleave(calls, feeds, warmup=1, clock=cpu_time).values())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.media import video
@@ -85,6 +86,7 @@ def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     for path in paths if several else [paths]:  # type: ignore[union-attr]
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"photos are given by the paths of files or folders here, not as {type(path).__name__}.")
+        refuse_address(path)
         found.append(Path(path))
     return found
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.media import video
@@ -34,6 +35,7 @@ def read_photo(path: PathLike | Still) -> np.ndarray:
     """The photo in a file as RGB uint8 [H,W,3], turned as its EXIF data says."""
     if isinstance(path, Still):
         return path.read()
+    refuse_address(path)
     if Path(path).suffix.lower() in video.SUFFIXES:
         raise InputError(f"{path} is a video of many frames, not one photo. {_ONE_BY_ONE}")
     with open_photo(path) as image:

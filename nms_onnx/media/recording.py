@@ -1,8 +1,10 @@
 """Writing pictures as an MP4 video, each at its own time."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +17,8 @@ from nms_onnx.media.video import pyav
 _TICK = Fraction(1, 90_000)  # of a second; every usual frame rate is a whole number of these
 _BT601 = 6  # FFmpeg's number for the colours that it converts RGB to. Unless told, players assume others for HD.
 _H264 = {"preset": "superfast", "crf": "21"}
+# Until it is finished, the file is a series of fragments of one second, which play even if the rest is never written.
+_MP4 = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000"}
 
 
 class Recording:
@@ -24,34 +28,52 @@ class Recording:
         self.added = 0
         self._name = file.name
         self._stream: Any = None
-        self._last_tick = -1
+        self._last_tick, self._has_failed = -1, False
 
-    def add(self, pixels: np.ndarray, time: float, rate: Fraction, pixel_aspect: Fraction | None) -> None:
+    def add(self, pixels: np.ndarray, time: float, rate: Fraction) -> None:
         """RGB uint8 `pixels` [H,W,3], to be shown `time` seconds from the start of a video of about this `rate`."""
         if pixels.shape[0] % 2 or pixels.shape[1] % 2:  # players need even sides
             pixels = np.pad(pixels, [(0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
         with _explained():
             if self._stream is None:
-                self._start(pixels.shape[1], pixels.shape[0], rate, pixel_aspect)
+                self._start(pixels.shape[1], pixels.shape[0], rate)
             frame = pyav().VideoFrame.from_ndarray(pixels, "rgb24")
             frame.pts = self._last_tick = max(round(time / _TICK), self._last_tick + 1)
             frame.time_base = _TICK
-            self._stream.container.mux(self._stream.encode(frame))
+            try:
+                self._stream.container.mux(self._stream.encode(frame))
+            except OSError:
+                self._has_failed = True
+                raise
         self.added += 1
 
     def finish(self) -> None:
         with _explained(), self._stream.container as container:
-            container.mux(self._stream.encode())
+            if not self._has_failed:  # FFmpeg crashes if it is given more after a write that failed
+                container.mux(self._stream.encode())
 
-    def _start(self, width: int, height: int, rate: Fraction, pixel_aspect: Fraction | None) -> None:
-        container = pyav().open(self._name, "w", format="mp4")
+    def repair(self) -> bool:
+        """Cut the file after its last whole fragment, and return whether it has any."""
+        size, start, end, kinds = Path(self._name).stat().st_size, 0, 0, set()
+        with Path(self._name).open("r+b") as file:
+            while len(header := file.read(16)) == 16:  # an MP4 is a series of boxes, each with its length first
+                length, kind, long_length = struct.unpack(">I4sQ", header)
+                start += long_length if length == 1 else length
+                if not length or start > size:
+                    break
+                kinds.add(kind)
+                end = end if kind == b"moof" else start  # that only describes the data in the next box
+                file.seek(start)
+            file.truncate(end)
+        return {b"moov", b"mdat"} <= kinds
+
+    def _start(self, width: int, height: int, rate: Fraction) -> None:
+        container = pyav().open(self._name, "w", format="mp4", container_options=dict(_MP4))
         container.metadata["comment"] = DRAWN_MARK
         stream = container.add_stream("h264", rate, dict(_H264))
         stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         stream.time_base = stream.codec_context.time_base = _TICK
         stream.codec_context.colorspace = _BT601
-        if pixel_aspect:
-            stream.codec_context.sample_aspect_ratio = pixel_aspect
         self._stream = stream
 
 

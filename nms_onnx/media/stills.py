@@ -14,7 +14,7 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.media.decoding import open_photo, page_numbers, pixels_of
-from nms_onnx.media.video import open_video, pyav, upright_pixels
+from nms_onnx.media.video import FrameConverter, open_video, pyav
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,14 @@ class _VideoReader:
                 self._number += 1
             if self._frame is None:
                 raise InputError(f"{self._path} is damaged at frame {number}. Copy or record it again.")
-            return upright_pixels(self._frame)
+            return self._converter.convert(self._frame)
 
     def _go_to(self, keyframe: int) -> None:
         if self._stream is None or keyframe < self._packets_read:
             self._open_file.close()
             self._stream = self._open_file.enter_context(open_video(self._path))
             self._packets, self._packets_read = _packets(self._stream), 0
+            self._converter = FrameConverter(self._stream, self._path)
         while self._packets_read < keyframe:
             self._next_packet()
         self._stream.codec_context.flush_buffers()

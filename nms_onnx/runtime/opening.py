@@ -5,6 +5,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, NamedTuple
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError, expect
 from nms_onnx.base.files import PathLike
 from nms_onnx.spec.pairs import refuse_half
@@ -29,6 +30,7 @@ class ModelSource(NamedTuple):
 def source_of(model: Any, data_folder: PathLike | None) -> ModelSource:
     """`model` is a path, bytes, a ModelProto or what `append` returned. No onnx import is needed to tell."""
     expect("data_folder", data_folder, (str, os.PathLike, NoneType), "the path of a folder")
+    refuse_address(model, data_folder)
     if hasattr(getattr(model, "model", None), "SerializeToString"):
         data_folder = data_folder or getattr(getattr(model, "host", None), "data_folder", None)
         model = model.model

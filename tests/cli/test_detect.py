@@ -107,6 +107,9 @@ def test_photos_of_one_name_stay_apart(run):
         "photos --json absent/out.json",
         "photos --iou 0.6 --json labels.json",
         "photos --labels labels.json",
+        "photos --json out --draw out",
+        "photos --json out/7.png --draw out",
+        "photos --json link/OUT --draw photos/out/deeper",
     ],
 )
 def test_a_refusal_changes_no_file(run, arguments):
@@ -148,6 +151,25 @@ def test_a_run_that_read_no_photo_keeps_earlier_results(run):
     Path("broken.jpg").write_text("no photo")
     status, out, _ = run("detect m.onnx broken.jpg --json out.json")
     assert (status, out, len(results())) == (2, "", 6)
+
+
+def test_a_run_that_missed_a_photo_keeps_earlier_results(run):
+    Path("out.json").touch()
+    Path("photos/7.png").write_text("no photo")
+    assert (run("detect m.onnx photos --json out.json")[0], len(results())) == (2, 3)
+    Path("photos/7.png").unlink()
+    save("photos/7.png")
+    run("detect m.onnx photos --json out.json")
+    Path("photos/7.png").write_text("no photo")
+    status, out, _ = run("detect m.onnx photos --json out.json")
+    assert (status, len(results()), "Wrote out.unfinished-1.json" in out) == (2, 6, True)
+
+
+def test_another_tools_results_are_kept_however_like_ours_they_are(run):
+    run("detect m.onnx photos --json out.json")
+    for text in ("[\n" + ",\n".join(map(json.dumps, results())) + "\n]\n", "[\n]\n"):
+        Path("out.json").write_text(text)
+        assert (run("detect m.onnx photos --json out.json")[0], Path("out.json").read_text()) == (2, text)
 
 
 def test_results_may_go_into_the_new_folder_of_pictures_and_pictures_are_not_read_back(run):

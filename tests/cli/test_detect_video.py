@@ -1,5 +1,10 @@
 import json
 import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +15,7 @@ from nms_onnx import Detector, InputError
 from nms_onnx.cli.detect_report import Report
 from nms_onnx.media.frames import Frames
 from tests import patches, support
-from tests.videos import write_video
+from tests.videos import NO_LENGTH, av, noise, serving, write_video
 
 CLASSES = [0, 1, 2, 2, 1, 0, 0]
 TIMES = [0, 40, 60, 300, 340, 900, 940]
@@ -89,6 +94,81 @@ def test_an_interruption_keeps_what_was_done_and_earlier_files_too(run, monkeypa
     assert run("detect m.onnx clip.mp4 --json out.json --conf 0.5")[0] == 130
     assert (read("out.json"), len(rows("out.unfinished-1.json"))) == (before, 2)
     assert not list(Path().rglob(".*"))
+
+
+def test_a_damaged_video_replaces_no_complete_results(run):
+    write_video(Path("other.mp4"), [patches.photo()])
+    run("detect m.onnx clip.mp4 other.mp4 --json out.json --draw drawn")
+    before = read("out.json"), Path("drawn/clip.mp4").read_bytes()
+    Path("clip.mp4").write_bytes(Path("clip.mp4").read_bytes()[:-10])
+    assert run("detect m.onnx clip.mp4 other.mp4 --json out.json --draw drawn --conf 0.5")[0] == 2
+    assert (read("out.json"), Path("drawn/clip.mp4").read_bytes()) == before
+    assert {path.name for path in Path("drawn").iterdir()} == {"clip.mp4", "clip.unfinished-1.mp4", "other.mp4"}
+    assert rows("out.unfinished-1.json")[0] == (0, 0, 0)
+
+
+@contextmanager
+def room_for(size):
+    """Writes past this size of a file fail, as they do on a full disk."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_keeps_the_results_so_far(run):
+    run("detect m.onnx clip.mp4 --json out.json")
+    whole, all_rows = read("out.json"), rows()
+    fourth_ends = whole.index(',\n{"image_id": 5')
+    for number, (size, kept) in enumerate([(fourth_ends + 50, 4), (fourth_ends + 1, 3), (len(whole) - 1, 6)], 1):
+        with room_for(size):
+            status, _, err = run("detect m.onnx clip.mp4 --json out.json")
+        assert (status, "cannot write out.json" in err, read("out.json")) == (2, True, whole)
+        assert rows(f"out.unfinished-{number}.json") == all_rows[:kept]
+
+
+def test_a_full_disk_keeps_the_drawn_video_so_far(run):
+    write_video(Path("long.mp4"), noise(100))
+    run("detect m.onnx long.mp4 --draw whole")
+    size = Path("whole/long.mp4").stat().st_size
+    for room, least in ((size * 2 // 3, 25), (size - 100, 100)):
+        with room_for(room):
+            status, _, err = run(f"detect m.onnx long.mp4 --draw {room}")
+        assert (status, f"cannot write {room}/long.mp4" in err) == (2, True)
+        assert len(list(Frames(f"{room}/long.mp4"))) >= least
+    with room_for(500):  # less than the header
+        assert (run("detect m.onnx long.mp4 --draw none")[0], list(Path("none").iterdir())) == (2, [])
+
+
+def test_squeezed_footage_is_reported_and_drawn_as_a_player_shows_it(run):
+    write_video(Path("narrow.mp4"), [patches.photo(96, 128)], aspect=Fraction(2))
+    run("detect m.onnx narrow.mp4 --json out.json --draw drawn")
+    np.testing.assert_allclose(json.loads(read("out.json"))[0]["bbox"], [96, 13, 96, 51], atol=2)
+    with av.open("drawn/narrow.mp4") as drawn:
+        stream = drawn.streams.video[0]
+        assert (stream.width, stream.height, stream.sample_aspect_ratio or 1) == (192, 128, 1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
+def test_ctrl_c_ends_a_stalled_stream_and_may_be_pressed_again(run):
+    video = write_video(Path("a.flv"), [patches.photo()] * 200).read_bytes()
+    with serving(NO_LENGTH + video, stalls=True) as host:
+        files = [Path(name).absolute() for name in ("m.onnx", "out.json")]
+        command = [sys.executable, "-m", "nms_onnx", "detect", files[0], f"http://{host}/", "--json", files[1]]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as process:
+            while process.poll() is None and not any('"frame": 190' in read(each) for each in Path().glob(".*")):
+                time.sleep(0.02)
+            time.sleep(0.3)
+            for _ in range(2000):  # far less than the 30 seconds for which it would wait
+                if process.poll() is None:
+                    process.send_signal(signal.SIGINT)
+                    time.sleep(0.005)
+            process.kill()
+            assert process.stderr.read() == "error: interrupted. No file is left half written.\n"
+    assert rows()[-1][0] >= 190
 
 
 def test_python_gets_frames_with_their_detections(run):

@@ -208,7 +208,7 @@ def test_detect_replaces_only_what_it_wrote(capsys, model, photos, tmp_path, suf
         )
     assert [path.name for path in (folder / "drawn").iterdir()] == [f"a{suffix}"]
     (tmp_path / "labels.json").write_text('{"images": []}')
-    assert_refused(cli(capsys, "detect", appended, folder, "--json", tmp_path / "labels.json"), "other than results")
+    assert_refused(cli(capsys, "detect", appended, folder, "--json", tmp_path / "labels.json"), "not marked as its")
     assert_refused(
         cli(capsys, "detect", appended, folder / f"a{suffix}", "--draw", tmp_path / "others"), "did not draw"
     )

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
 from nms_onnx.draw.charts import Dot, Line, Panel, draw_panels
@@ -14,6 +15,7 @@ _BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#d55e00", "#009e73", "#8a8a8a"
 
 
 def check_chart_path(path: Path, output: PathLike | None) -> None:
+    refuse_address(path)
     if path.suffix.lower() != ".png" or (output is not None and path.resolve() == Path(output).resolve()):
         raise InputError(f"--draw cannot be {path}: expected a picture of its own, such as curves.png.")
     if os.path.lexists(path) and not is_drawn(path):
