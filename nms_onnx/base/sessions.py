@@ -47,7 +47,6 @@ def open_session(
     threads: int | None = None,
     optimise: bool = True,
     data_folder: Path | None = None,
-    idle_spin: bool = True,
     keep_memory: bool = True,
     weights: Mapping[str, Any] | None = None,
     exact_int8: bool = False,
@@ -55,7 +54,7 @@ def open_session(
 ) -> ort.InferenceSession:
     """A session on exactly the providers asked for. `data_folder` holds the external data of a model given as bytes.
 
-    Without `idle_spin` its threads sleep as soon as a run ends, which leaves the cores to other sessions.
+    Its threads sleep as soon as a run ends, which leaves the cores to other work.
     Without `keep_memory` it gives back each tensor's memory after its last use, which does the same for memory.
     `weights` holds the arrays of tensors that the model marks as external, and must outlive the session.
     With `exact_int8`, an x86 CPU without VNNI uses slower int8 kernels whose sums cannot saturate.
@@ -73,8 +72,7 @@ def open_session(
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         if not optimise:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # a Shape runs at once, and holds nothing up
-    if not idle_spin:
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if exact_int8:
         options.add_session_config_entry("session.x64quantprecision", "1")
     if data_folder is not None:

@@ -14,6 +14,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 from msgspec.structs import replace
 
+from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike, read_text
 from nms_onnx.spec.formats import Migration, Table, migrated
@@ -171,6 +172,7 @@ def _base_of(table: Table, label: str) -> Table:
 
 
 def _read_table(source: PathLike) -> Table:
+    refuse_address(source)
     if is_preset(source):
         return {key: value for key, value in _presets()[str(source).strip().lower()].items() if key != "signatures"}
     path = Path(source)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nms_onnx.base.errors import Disagreement, InputError, Message, VerificationError
 from nms_onnx.base.progress import track
-from nms_onnx.base.timing import Timing, interleave
+from nms_onnx.base.timing import Timing, cpu_time, interleave
 from nms_onnx.graph.appended import append_nms
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.ir.inputs import other_feeds
@@ -205,4 +205,5 @@ def _time(float_model: Result, int8_model: Result, original: LoadedModel, photos
     }
     spread = [photos[run * len(photos) // _TIMED_RUNS] for run in range(_TIMED_RUNS)]
     inputs = (intake.prepare(as_seen(photo, intake.settings))[0] for photo in track(spread, "Timing"))
-    return list(interleave(calls, ({intake.name: intake.stack([each])} for each in inputs), warmup=1).values())
+    feeds = ({intake.name: intake.stack([each])} for each in inputs)
+    return list(interleave(calls, feeds, warmup=1, clock=cpu_time).values())
