@@ -70,9 +70,7 @@ def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
             f"{_COMPARED.get(kind, kind)} {figure}" for kind in result.classes[0].ap for figure in ("AP", "AP50")
         ]
         terminal.print_table(("class", "labels", *columns, *QUALITY_COLUMNS), _class_rows(result))
-    if any(result.notes for result in results):
-        terminal.say()
-    labelled.print_notes({result.name: result.notes for result in results})
+    labelled.print_notes(results[0].folder, {result.name: result.notes for result in results})
 
 
 def _ap_rows(result: "Accuracy") -> Iterator[list[object]]:

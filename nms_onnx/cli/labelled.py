@@ -36,8 +36,9 @@ def quality_cells(quality: "Quality") -> list[str]:
     return [points(quality.precision), points(quality.recall), points(quality.f1), f"{quality.counting_error:.2f}"]
 
 
-def print_notes(notes: Mapping[str, Sequence[str]]) -> None:
-    """Print each note once, under the names of its models unless it holds for all."""
+def print_notes(folder: str, notes: Mapping[str, Sequence[str]]) -> None:
+    """Print where the photos are, and then each note once, under the names of its models unless it holds for all."""
+    terminal.say(f"\nScored the photos in {terminal.visible(folder)}")
     for note in dict.fromkeys(note for own in notes.values() for note in own):
         names = [name for name, own in notes.items() if note in own]
         terminal.say(terminal.visible(f"{'Note' if len(names) == len(notes) else ', '.join(names)}: {note}"))

@@ -81,8 +81,7 @@ def _print(tuning: "Tuning", model: Path) -> None:
         )
         rows = [[each.head, each.preprocessing, f"{each.fit:.1f}", str(each.photos)] for each in tuning.readings]
         terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_READINGS], text_columns=2)
-    terminal.say()
-    labelled.print_notes({"": tuning.notes})
+    labelled.print_notes(tuning.folder, {"": tuning.notes})
     command = ["nms-onnx", "append", str(model), *_as_flags(_restated(tuning))]
     if tuning.path:
         terminal.say(terminal.visible(f"Wrote {tuning.path}, as this command would:"))

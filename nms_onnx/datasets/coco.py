@@ -14,20 +14,22 @@ from msgspec import Meta, Raw, Struct
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
-from nms_onnx.datasets.dataset import Category, Faults, Id, Objects, Outline, RunLengths, Size, bounds
+from nms_onnx.datasets.dataset import Category, Id, Objects, Outline, RunLengths, Size, SkippedLabels, bounding_box
 
 _Coordinate = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _NOT_A_NUMBER = re.compile(r"(?<=[\[,:\s])-?(?:NaN|Infinity)(?=\s*[,\]}])")  # Python writes these, and JSON has none
 
 
 class Picture(Struct, frozen=True):
+    """An entry of `images`."""
+
     id: Id
     file_name: str
     width: float | None = None
     height: float | None = None
 
 
-class _Listed(Struct, frozen=True):
+class _CategoryEntry(Struct, frozen=True):
     id: Id
     name: str | int
     supercategory: object = None
@@ -35,7 +37,7 @@ class _Listed(Struct, frozen=True):
 
 class _File(Struct, frozen=True):
     images: list[Picture]
-    categories: list[_Listed]
+    categories: list[_CategoryEntry]
     annotations: list[Raw] = []  # each is read alone, so that one bad one costs no other. A test set has none.
 
 
@@ -59,7 +61,7 @@ class _Annotation(Struct, frozen=True):
         if self.bbox:
             box = self.bbox
         elif isinstance(outline := self.outline(), list):
-            box = bounds(np.vstack(outline))
+            box = bounding_box(np.vstack(outline))
         else:
             raise ValueError("it has no `bbox`")
         if len(box) != 4:
@@ -74,11 +76,11 @@ _decode_annotation = msgspec.json.Decoder(_Annotation, strict=False).decode
 
 @dataclass(frozen=True)
 class Labels:
-    """Ids are compared as text, since tools differ on whether they quote them."""
+    """The contents of a COCO file. Ids are compared as text, since tools differ on whether they quote them."""
 
     images: list[Picture]
     categories: list[Category]
-    annotations: Mapping[str, list[tuple[int, Raw]]]  # by image id: a place in `categories`, and the JSON
+    annotations: Mapping[str, list[tuple[int, Raw]]]  # by image id: an index into `categories`, and the JSON
     notes: list[str]
     skipped: int
     has_outlines: bool
@@ -96,51 +98,52 @@ class Labels:
         boxes = np.reshape([each.box() for each in found], (-1, 4))
         areas = np.array([each.area or 0 for each in found], float)
         return Objects(
-            np.array([place for place, _ in stored], int),
+            np.array([index for index, _ in stored], int),
             boxes,
             np.where((areas > 0) & (areas < limits.MAX_PHOTO_PIXELS), areas, boxes[:, 2] * boxes[:, 3]),
             np.array([bool(each.iscrowd) for each in found], bool),
             [each.outline() for each in found],
-            [np.reshape(each.keypoints or [], (-1, 3)) if _points(each) else None for each in found],
+            [np.reshape(each.keypoints or [], (-1, 3)) if _count_points(each) else None for each in found],
         )
 
 
 def read_labels(path: PathLike) -> Labels:
     file = _read_file(path)
-    places = {str(each.id): place for place, each in enumerate(file.categories)}
+    indices = {str(each.id): index for index, each in enumerate(file.categories)}
     widths = {str(each.id): each.width for each in file.images}
     annotations: dict[str, list[tuple[int, Raw]]] = {key: [] for key in widths}
-    faults, uses, points, seen = Faults(path), Counter[int](), Counter[int](), Counter[str]()
+    skipped, seen = SkippedLabels(path), Counter[str]()
+    label_counts, points = Counter[int](), Counter[int]()
     for number, text in enumerate(file.annotations):
         try:
             each = _decode_annotation(text)
             left, top, width, height = each.box()
         except (ValueError, RecursionError) as error:
-            faults.add(f"annotations[{number}]", error)
+            skipped.add(f"annotations[{number}]", error)
             continue
         image, category = str(each.image_id), str(each.category_id)
-        if category not in places:
-            faults.add(f"annotations[{number}]", f"its category id {category} is not listed")
+        if category not in indices:
+            skipped.add(f"annotations[{number}]", f"its category id {category} is not listed")
         elif image not in annotations:
-            faults.add(f"annotations[{number}]", f"its image id {image} is not listed", harmless=True)
+            skipped.add(f"annotations[{number}]", f"its image id {image} is not listed", harmless=True)
         else:
-            annotations[image].append((places[category], text))
-            uses[places[category]] += 1
-            points[_points(each)] += 1
+            annotations[image].append((indices[category], text))
+            label_counts[indices[category]] += 1
+            points[_count_points(each)] += 1
             seen["outline"] += bool(each.segmentation)
             seen["fraction"] += max(left, top, width, height) <= 1.01
             seen["corners"] += left < width <= (widths[image] or 0) + 1 and top < height
             seen["outside"] += left + width > 1.1 * (widths[image] or np.inf)
-    usable = uses.total()
-    notes = faults.notes(usable)
+    usable = label_counts.total()
+    notes = skipped.report(usable)
     _check_units(path, seen, usable)
     most = max(map(len, annotations.values()), default=0)
     limits.enforce(f"the number of labels of one photo in {path}", most, limits.MAX_LABELS)
     del points[0]
     keypoint_count = points.most_common(1)[0][0] if points else 0
-    categories = _categories(file.categories, uses)
+    categories = _make_categories(file.categories, label_counts)
     return Labels(
-        file.images, categories, annotations, notes, len(faults), 2 * seen["outline"] > usable, keypoint_count
+        file.images, categories, annotations, notes, skipped.count, 2 * seen["outline"] > usable, keypoint_count
     )
 
 
@@ -162,7 +165,7 @@ def _read_file(path: PathLike) -> _File:
     return file
 
 
-def _points(annotation: _Annotation) -> int:
+def _count_points(annotation: _Annotation) -> int:
     count, rest = divmod(len(annotation.keypoints or ()), 3)
     return 0 if rest else count
 
@@ -180,10 +183,12 @@ def _check_units(path: PathLike, seen: Counter[str], usable: int) -> None:
         )
 
 
-def _categories(listed: list[_Listed], uses: Counter[int]) -> list[Category]:
+def _make_categories(listed: list[_CategoryEntry], label_counts: Counter[int]) -> list[Category]:
     parents = {str(each.supercategory) for each in listed if each.supercategory != each.name}
-    parents |= {str(each.name) for place, each in enumerate(listed) if uses[place]}
+    parents |= {str(each.name) for index, each in enumerate(listed) if label_counts[index]}
     return [
-        Category(each.id, str(each.name), uses[place], placeholder=not uses[place] and each.name in parents)
-        for place, each in enumerate(listed)
+        Category(
+            each.id, str(each.name), label_counts[index], placeholder=not label_counts[index] and each.name in parents
+        )
+        for index, each in enumerate(listed)
     ]

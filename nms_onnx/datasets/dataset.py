@@ -1,6 +1,7 @@
 """Labelled photos in one form, whichever tool wrote them."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ Size = tuple[int, int]  # width, height
 class Category(NamedTuple):
     id: Id
     name: str | None  # None where the labels only number their classes
-    uses: int = 0
+    label_count: int = 0
     placeholder: bool = False  # an unused parent of the others, as Roboflow adds
 
     def __str__(self) -> str:
@@ -25,7 +26,7 @@ class Category(NamedTuple):
 
 
 class RunLengths(Struct, frozen=True):
-    """COCO's mask of a whole photo."""
+    """A mask of a whole photo, in COCO's run-length encoding."""
 
     size: tuple[int, int]  # height, width
     counts: str | list[int]
@@ -37,7 +38,7 @@ Outline = list[np.ndarray] | RunLengths  # polygons, each [points,2] in pixels, 
 class Objects(NamedTuple):
     """The N labelled objects of one photo, in its pixels."""
 
-    categories: np.ndarray  # [N] places in the data set's categories
+    categories: np.ndarray  # [N] indices into the data set's categories
     boxes: np.ndarray  # [N,4] left, top, width, height
     areas: np.ndarray  # [N]
     crowds: np.ndarray  # bool [N]: a region in which detections count neither as right nor as wrong
@@ -51,52 +52,51 @@ class Objects(NamedTuple):
 
 @dataclass(frozen=True)
 class DataSet:
-    """`objects(photo, size)` reads one photo's labels, and raises InputError if they do not fit that photo."""
+    """Photos and their categories. Each photo's labels are read only when they are needed."""
 
     categories: Sequence[Category]
     photos: Sequence[Path]
-    objects: Callable[[Path, Size], Objects]
+    objects: Callable[[Path, Size], Objects]  # one photo's labels; raises InputError if they do not fit that photo
+    files: Callable[[], Iterable[Path]] = list  # every file of the data set, none of which an output may replace
     notes: Sequence[str] = ()
     skipped_labels: int = 0
-    has_outlines: bool = False  # most objects do
+    has_outlines: bool = False  # most objects have a polygon or a mask
     keypoint_count: int = 0
     keypoint_sigmas: Sequence[float] | None = None
-    area_share: float = 1.0  # of a label's area that its object is taken to fill, where keypoints are scored
+    keypoint_area_share: float = 1.0  # keypoint similarity takes an object to fill this share of its label's area
+
+    def find_folder(self) -> Path:
+        """Return the deepest folder that holds all the photos, as an absolute path."""
+        parts = [folder.resolve().parts for folder in {photo.parent for photo in self.photos}]
+        return Path(*os.path.commonprefix(parts))  # noqa: RUF071  (these are whole names, and drives may differ)
 
 
-class Faults:
-    """Labels that cannot be used. A few are skipped and counted, but many mean that the file is misread."""
+class SkippedLabels:
+    """A count of the labels that cannot be used. A few are skipped, but many mean that the file is misread."""
 
     def __init__(self, source: object) -> None:
-        self._source, self._first = source, ""
-        self.malformed = self.harmless = 0
-
-    def __len__(self) -> int:
-        return self.malformed + self.harmless
+        self._source, self._example = source, ""
+        self._malformed = self.count = 0
 
     def add(self, where: str, why: object, harmless: bool = False) -> None:
-        """A `harmless` one, such as a repeat, says nothing against the others."""
-        if not self._first or not (harmless or self.malformed):
-            self._first = f"{where}: {why}"
-        self.harmless += harmless
-        self.malformed += not harmless
+        """Count one label. A `harmless` one, such as a repeat, casts no doubt on the others."""
+        if not self._example or not (harmless or self._malformed):
+            self._example = f"{where}: {why}"
+        self.count += 1
+        self._malformed += not harmless
 
-    def notes(self, usable: int) -> list[str]:
-        if not len(self):
+    def report(self, usable: int) -> list[str]:
+        """Return a note on the skipped labels, or raise if the malformed ones outnumber the `usable` ones."""
+        if not self.count:
             return []
-        if self.malformed > usable or not usable:
+        if self._malformed > usable or not usable:
             raise InputError(
-                f"{len(self):,} of the {len(self) + usable:,} labels of {self._source} cannot be used, such as "
-                f"{self._first}. Export the labels again: see docs/evaluating.md."
+                f"{self.count:,} of the {self.count + usable:,} labels of {self._source} cannot be used, such as "
+                f"{self._example}. Export the labels again: see docs/evaluating.md."
             )
-        return [f"skipped {len(self):,} of the {len(self) + usable:,} labels, such as {self._first}."]
+        return [f"skipped {self.count:,} of the {self.count + usable:,} labels, such as {self._example}."]
 
 
-def bounds(points: np.ndarray) -> list[float]:
-    """Left, top, width and height of `points` [N,2]."""
+def bounding_box(points: np.ndarray) -> list[float]:
+    """Return the left, top, width and height of the box around `points` [N,2]."""
     return [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
-
-
-def enclosed_area(polygon: np.ndarray) -> float:
-    x, y = polygon.T
-    return abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2

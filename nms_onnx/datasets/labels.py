@@ -1,47 +1,63 @@
 """Opening the labelled photos that a user names, as YOLO or COCO."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
-from nms_onnx.datasets import yolo
 from nms_onnx.datasets.coco import read_labels
+from nms_onnx.datasets.data_yaml import read_data_yaml
 from nms_onnx.datasets.dataset import DataSet
 from nms_onnx.datasets.matching import match_photos
+from nms_onnx.datasets.yolo import read_yolo_labels
+from nms_onnx.media.listing import as_paths
 from nms_onnx.media.photos import find_photos
+from nms_onnx.spec.names import read_names
 
 Images = PathLike | Iterable[PathLike]
 
 
 def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike | None, split: str | None) -> DataSet:
     if data is not None and images is None and labels is None:
-        return yolo.read_yaml(_yaml_in(Path(data)), (split or "val").strip().lower())
+        return read_data_yaml(_find_yaml(Path(data)), (split or "val").strip().lower())
     if data is not None or images is None or labels is None:
         raise InputError("give the labelled photos either as --data, a YOLO data.yaml, or as --images and --labels.")
     if split is not None:
         raise InputError("--split chooses among the photos of --data. Leave it out.")
-    folders = [Path(images)] if isinstance(images, str | os.PathLike) else [Path(each) for each in images]
-    if Path(labels).is_dir():
-        return yolo.read_folders(folders, Path(labels))
-    listed = read_labels(labels)
-    notes = list(listed.notes)
-    pictures = match_photos(listed, find_photos(folders, notes), labels)
-    if len(pictures) < len(listed.images):
-        notes.append(f"only {len(pictures):,} of the {len(listed.images):,} labelled photos are present.")
+    return (_open_yolo_folder if Path(labels).is_dir() else _open_coco)(as_paths(images), Path(labels))
+
+
+def _open_coco(images: list[Path], file: Path) -> DataSet:
+    labels = read_labels(file)
+    notes = list(labels.notes)
+    photos = find_photos(images, notes)
+    pictures = match_photos(labels, photos, file)
+    if len(pictures) < len(labels.images):
+        notes.append(f"only {len(pictures):,} of the {len(labels.images):,} labelled photos are present.")
     return DataSet(
-        listed.categories,
+        labels.categories,
         list(pictures),
-        lambda photo, size: listed.objects(pictures[photo], photo, size),
+        lambda photo, size: labels.objects(pictures[photo], photo, size),
+        lambda: [file, *photos],
         notes,
-        listed.skipped,
-        listed.has_outlines,
-        listed.keypoint_count,
+        labels.skipped,
+        labels.has_outlines,
+        labels.keypoint_count,
     )
 
 
-def _yaml_in(path: Path) -> Path:
+def _open_yolo_folder(images: list[Path], labels: Path) -> DataSet:
+    """The folder `labels` has the same subfolders as the photos, and may hold the class names in classes.txt."""
+
+    def list_label_folders(folder: Path) -> list[Path]:
+        return [labels / folder.relative_to(root) for root in images if folder.is_relative_to(root)] or [labels]
+
+    names_file, notes = labels / "classes.txt", list[str]()
+    names = dict(enumerate(read_names(names_file))) if names_file.is_file() else {}
+    return read_yolo_labels(labels, find_photos(images, notes), list_label_folders, names, [names_file], notes)
+
+
+def _find_yaml(path: Path) -> Path:
     if path.suffix.lower() == ".json":
         raise InputError(f"--data is for a YOLO data.yaml. For COCO labels such as {path}, give --images and --labels.")
     if not path.is_dir():

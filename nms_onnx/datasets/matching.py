@@ -1,4 +1,4 @@
-"""Which category each of a model's classes is, and which listed picture each photo on disk is."""
+"""Matching a model's classes to the labels' categories, and photos on disk to the entries of a COCO file."""
 
 import re
 import unicodedata
@@ -18,14 +18,14 @@ Paths = list[tuple[str, Item]]  # each with the part of its path that is still t
 
 
 def match_categories(labels: Labels | DataSet, record: Record, label: object) -> dict[int, Category]:
-    """The category of each class that has one: by name, or by order where either side has no names."""
-    if not matched_by_name(labels, record):
-        return _by_order(labels, record, label)
+    """Return the category of each class that has one. They match by name, or by order if either side has no names."""
+    if not can_match_by_name(labels, record):
+        return _match_by_order(labels, record, label)
     matches = match_names(labels, record.names or ())
     if not matches:
         raise InputError(
-            f"no class of {label} ({_some(record.names or ())}) is among the labels' categories "
-            f"({_some(map(str, labels.categories))}). Use the labels of its data set, or rename its classes with "
+            f"no class of {label} ({_quote_some(record.names or ())}) is among the labels' categories "
+            f"({_quote_some(map(str, labels.categories))}). Use the labels of its data set, or rename its classes with "
             "`nms-onnx append --names`."
         )
     return matches
@@ -33,17 +33,17 @@ def match_categories(labels: Labels | DataSet, record: Record, label: object) ->
 
 def match_names(labels: Labels | DataSet, names: Sequence[str]) -> dict[int, Category]:
     # Some tools add an unused parent category under the same name, so the most used one wins.
-    by_uses = sorted(labels.categories, key=lambda each: each.uses)
-    named = {_class_key(each.name): each for each in by_uses if each.name is not None}
+    by_count = sorted(labels.categories, key=lambda each: each.label_count)
+    named = {_class_key(each.name): each for each in by_count if each.name is not None}
     return {number: named[key] for number, key in enumerate(map(_class_key, names)) if key in named}
 
 
-def matched_by_name(labels: Labels | DataSet, record: Record) -> bool:
+def can_match_by_name(labels: Labels | DataSet, record: Record) -> bool:
     made_up = all(re.fullmatch(rf"class_?{number}", name) for number, name in enumerate(record.names or ()))
     return not made_up and any(each.name is not None for each in labels.categories)
 
 
-def _by_order(labels: Labels | DataSet, record: Record, label: object) -> dict[int, Category]:
+def _match_by_order(labels: Labels | DataSet, record: Record, label: object) -> dict[int, Category]:
     count = len(record.names) if record.names else record.head.scores.classes if record.head else None
     ordered = sorted(labels.categories, key=lambda each: (len(str(each.id)), str(each.id)))
     if count != len(ordered):
@@ -66,42 +66,42 @@ def _by_order(labels: Labels | DataSet, record: Record, label: object) -> dict[i
 
 
 def match_photos(labels: Labels, photos: Iterable[Path], label: object) -> dict[Path, Picture]:
-    """The entry of each photo that has one: by file name, by folder where names repeat, and then by letter case."""
-    on_disk = _by_last_part([(path_key(photo.absolute().as_posix()), photo) for photo in photos])
-    listed = _by_last_part([(path_key(_as_posix(each)), each) for each in labels.images])
+    """Return the entry of each photo that has one. Where file names repeat, folders and then letter case decide."""
+    on_disk = _group_by_last_part([(path_key(photo.absolute().as_posix()), photo) for photo in photos])
+    listed = _group_by_last_part([(path_key(_as_posix(each)), each) for each in labels.images])
     matches: dict[Path, Picture] = {}
     for name, namesakes in on_disk.items():
         if name in listed:
-            matches.update(_pairs(namesakes, listed[name], label))
+            matches.update(_match_by_folder(namesakes, listed[name], label))
     if not matches:
-        some = _some(each.file_name for each in labels.images)
+        some = _quote_some(each.file_name for each in labels.images)
         raise InputError(f"none of the photos is listed in {label} ({some}). Give the photos that it labels.")
     return dict(sorted(matches.items(), key=lambda pair: str(pair[0])))
 
 
 def path_key(path: str) -> str:
-    """Equal for spellings that Windows or macOS take as one. macOS stores an accent apart from its letter."""
+    """Return text that is equal for paths that differ only in letter case, or in how their accents are stored."""
     return unicodedata.normalize("NFC", path).casefold()
 
 
-def _pairs(photos: Paths[Path], pictures: Paths[Picture], label: object) -> Iterator[tuple[Path, Picture]]:
-    """Pairs among photos and pictures whose paths end alike. Each step back compares one more folder."""
+def _match_by_folder(photos: Paths[Path], pictures: Paths[Picture], label: object) -> Iterator[tuple[Path, Picture]]:
+    """Pair photos and entries whose paths end alike. Each level of recursion compares one more folder."""
     if len(photos) == len(pictures) == 1:
         yield photos[0][1], pictures[0][1]
         return
-    on_disk, listed = _by_last_part(photos), _by_last_part(pictures)
+    on_disk, listed = _group_by_last_part(photos), _group_by_last_part(pictures)
     shared = {folder for folder in on_disk if folder and folder in listed}
     for folder in shared:
-        yield from _pairs(on_disk.pop(folder), listed.pop(folder), label)
+        yield from _match_by_folder(on_disk.pop(folder), listed.pop(folder), label)
     if shared:  # then folders do tell these apart, and an entry in another folder is another photo
         listed = {"": listed.get("", [])}
     other_photos = [photo for group in on_disk.values() for _, photo in group]
     other_pictures = [picture for group in listed.values() for _, picture in group]
     if other_photos and other_pictures:
-        yield from _by_case(other_photos, other_pictures, label)
+        yield from _match_by_case(other_photos, other_pictures, label)
 
 
-def _by_case(photos: Sequence[Path], pictures: Sequence[Picture], label: object) -> list[tuple[Path, Picture]]:
+def _match_by_case(photos: Sequence[Path], pictures: Sequence[Picture], label: object) -> list[tuple[Path, Picture]]:
     if len(photos) == len(pictures) == 1:
         return [(photos[0], pictures[0])]
     on_disk = {photo.name: photo for photo in photos}
@@ -114,7 +114,7 @@ def _by_case(photos: Sequence[Path], pictures: Sequence[Picture], label: object)
     return [(photo, listed[name]) for name, photo in on_disk.items() if name in listed]
 
 
-def _by_last_part(paths: Paths[Item]) -> dict[str, Paths[Item]]:
+def _group_by_last_part(paths: Paths[Item]) -> dict[str, Paths[Item]]:
     groups = defaultdict(list)
     for path, item in paths:
         start, _, last = path.rpartition("/")
@@ -130,6 +130,6 @@ def _class_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", path_key(name))
 
 
-def _some(names: Iterable[str]) -> str:
+def _quote_some(names: Iterable[str]) -> str:
     first = [repr(name) for name in islice(names, 4)]
     return ", ".join([*first[:3], "..."] if len(first) > 3 else first) or "none"

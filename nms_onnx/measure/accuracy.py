@@ -151,6 +151,7 @@ class _Trial:
             conf=self.settings.conf,
             classes=tuple(classes),
             photos=self.counts.photos,
+            folder=str(self.data.find_folder()),
             capped=self.events["capped"],
             inexact=self.events["inexact"],
             skipped_labels=self.data.skipped_labels,

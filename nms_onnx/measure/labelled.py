@@ -8,7 +8,7 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.datasets.dataset import DataSet, Objects, Size
-from nms_onnx.datasets.matching import match_categories, matched_by_name
+from nms_onnx.datasets.matching import can_match_by_name, match_categories
 from nms_onnx.measure.subjects import Subject
 from nms_onnx.runtime.detections import Detections
 
@@ -33,7 +33,7 @@ def class_maps(subjects: Sequence[Subject], data: DataSet) -> list[ClassMap]:
     known = [_places(subject, data) for subject in subjects]
     shared = set.intersection(*(set(places.tolist()) for places in known))
     scored = np.isin(np.arange(len(data.categories)), list(shared))
-    if not any(category.uses for category, counts in zip(data.categories, scored, strict=True) if counts):
+    if not any(category.label_count for category, counts in zip(data.categories, scored, strict=True) if counts):
         whose = "the model's classes" if len(subjects) == 1 else "the classes that all these models have"
         raise InputError(f"there is no labelled object of {whose}. Use other labels, or other models.")
     return [ClassMap(np.where(scored[places], places, -1), scored) for places in known]
@@ -41,11 +41,13 @@ def class_maps(subjects: Sequence[Subject], data: DataSet) -> list[ClassMap]:
 
 def class_notes(subject: Subject, classes: ClassMap, data: DataSet) -> Iterator[str]:
     absent = [
-        str(each) for each, scored in zip(data.categories, classes.scored, strict=True) if each.uses and not scored
+        str(each)
+        for each, scored in zip(data.categories, classes.scored, strict=True)
+        if each.label_count and not scored
     ]
     if absent:
         yield f"the figures leave out labelled classes that a model lacks: {len(absent)}, such as {absent[0]!r}."
-    if not matched_by_name(data, subject.record):
+    if not can_match_by_name(data, subject.record):
         yield "with no class names to compare, classes are matched to the labels by their numbers."
 
 

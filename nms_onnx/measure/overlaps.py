@@ -40,7 +40,7 @@ def measures_for(head: Head, data: DataSet) -> list[Measure]:
     if head.task.has_masks and data.has_outlines:
         return [BOXES, MASKS]
     if head.task.has_keypoints and head.keypoints.count == data.keypoint_count:
-        similarity = partial(_keypoint_overlaps, sigmas=_sigmas(data), area_share=data.area_share)
+        similarity = partial(_keypoint_overlaps, sigmas=_sigmas(data), area_share=data.keypoint_area_share)
         return [BOXES, Measure("keypoints", similarity, _without_keypoints)]
     return [BOXES]
 

@@ -26,6 +26,7 @@ class Accuracy(AveragePrecision):
     conf: float  # its own threshold, for classes that have none of their own
     classes: tuple[ClassAccuracy, ...]
     photos: int
+    folder: str  # the deepest one that holds them all
     capped: int  # photos on which it returned as many detections as it can
     inexact: int  # photos on which a gpu or npu model reached its cap of candidates or rounds
     skipped_labels: int

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
-from nms_onnx.datasets import yolo_layout
+from nms_onnx.datasets import data_yaml
 from nms_onnx.datasets.labels import open_data_set
 from nms_onnx.measure.average_precision import Scorer, summarise
 from nms_onnx.measure.overlaps import measures_for, overlaps_of
@@ -49,7 +49,7 @@ class Crops(list):
     size = SIZE
 
 
-def damaged(text, rng):
+def damage(text, rng):
     words = re.findall(r"[\w.]+|.", text, re.S)
     for _ in range(rng.randint(1, 2)):
         words[rng.randrange(len(words))] = rng.choice(
@@ -81,14 +81,15 @@ def test_damaged_labels_are_scored_or_refused(tmp_path, monkeypatch, victim, des
         return find_photos(paths, notes)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(yolo_layout, "find_photos", only_here)
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(data_yaml, "find_photos", only_here)
     for name, text in (FILES | {"images/a.jpg": ""}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, "utf-8")
     given = (None, None, tmp_path / description) if description else (tmp_path / "images", tmp_path / victim, None)
     rng, outcomes = random.Random(0), Counter()
     for _ in range(ROUNDS):
-        (tmp_path / victim).write_text(damaged(FILES[victim], rng), "utf-8")
+        (tmp_path / victim).write_text(damage(FILES[victim], rng), "utf-8")
         try:
             score(open_data_set(*given, None))
             outcomes["scored"] += 1

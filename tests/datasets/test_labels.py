@@ -13,19 +13,19 @@ from nms_onnx.datasets.matching import match_photos
 from tests import patches
 
 
-def matched(file_names, photos):
+def match(file_names, photos):
     labels = SimpleNamespace(images=[Picture(number, name) for number, name in enumerate(file_names)])
     return {str(photo): each.id for photo, each in match_photos(labels, map(Path, photos), "labels.json").items()}
 
 
 def test_photos_match_by_name_then_folder_then_case():
-    assert matched(["C:\\data\\A.JPG", "gone.jpg"], ["x/a.jpg", "x/b.jpg"]) == {"x/a.jpg": 0}
-    assert matched(["day/1.jpg", "night/1.jpg"], ["x/night/1.jpg", "x/day/1.jpg"]) == {
+    assert match(["C:\\data\\A.JPG", "gone.jpg"], ["x/a.jpg", "x/b.jpg"]) == {"x/a.jpg": 0}
+    assert match(["day/1.jpg", "night/1.jpg"], ["x/night/1.jpg", "x/day/1.jpg"]) == {
         "x/day/1.jpg": 0,
         "x/night/1.jpg": 1,
     }
-    assert matched(["day/1.jpg", "night/1.jpg"], ["night/1.jpg"]) == {"night/1.jpg": 1}
-    assert matched(["a.jpg", "A.jpg"], ["A.jpg", "a.jpg"]) == {"a.jpg": 0, "A.jpg": 1}
+    assert match(["day/1.jpg", "night/1.jpg"], ["night/1.jpg"]) == {"night/1.jpg": 1}
+    assert match(["a.jpg", "A.jpg"], ["A.jpg", "a.jpg"]) == {"a.jpg": 0, "A.jpg": 1}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_photos_match_by_name_then_folder_then_case():
 )
 def test_photos_are_never_guessed(file_names, photos, cause):
     with pytest.raises(InputError, match=cause):
-        matched(file_names, photos)
+        match(file_names, photos)
 
 
 @pytest.mark.parametrize(
@@ -58,19 +58,19 @@ def test_a_bad_label_file_names_its_fault(tmp_path, old, new, cause):
 
 
 def test_folders_tell_namesakes_apart_in_linear_time(monkeypatch):
-    compared, real = [], matching._by_last_part
-    monkeypatch.setattr(matching, "_by_last_part", lambda paths: compared.append(len(paths)) or real(paths))
+    compared, real = [], matching._group_by_last_part
+    monkeypatch.setattr(matching, "_group_by_last_part", lambda paths: compared.append(len(paths)) or real(paths))
     names = [f"camera{number}/frames/1.jpg" for number in range(2000)]
-    found = matched([*names[1:], "gone/frames/1.jpg"], [f"x/{name}" for name in names])
+    found = match([*names[1:], "gone/frames/1.jpg"], [f"x/{name}" for name in names])
     assert found == {f"x/{name}": number for number, name in enumerate(names[1:])}
     assert sum(compared) <= 3 * 2 * 2000
 
 
 def test_accents_match_in_either_unicode_form():
-    assert matched(["caf\u00e9.jpg"], ["cafe\u0301.jpg"]) == {"cafe\u0301.jpg": 0}
+    assert match(["caf\u00e9.jpg"], ["cafe\u0301.jpg"]) == {"cafe\u0301.jpg": 0}
 
 
-def opened(tmp_path, labels):
+def open_labels(tmp_path, labels):
     (tmp_path / "a.jpg").touch()
     (tmp_path / "labels.json").write_text(json.dumps(labels))
     return open_data_set(tmp_path, tmp_path / "labels.json", None, None)
@@ -86,7 +86,7 @@ def opened(tmp_path, labels):
 def test_one_bad_annotation_is_skipped_and_counted(tmp_path, fault):
     labels = patches.labels(["a.jpg"])
     labels["annotations"].insert(1, labels["annotations"][0] | fault)
-    data = opened(tmp_path, labels)
+    data = open_labels(tmp_path, labels)
     assert (data.skipped_labels, len(data.objects(data.photos[0], (192, 128)).boxes)) == (1, 3)
     assert "skipped 1 of the 4 labels, such as annotations[1]" in data.notes[0]
 
@@ -94,7 +94,7 @@ def test_one_bad_annotation_is_skipped_and_counted(tmp_path, fault):
 def test_a_polygon_stands_in_for_a_missing_box(tmp_path):
     labels = patches.labels(["a.jpg"])
     labels["annotations"][0] |= {"bbox": [], "segmentation": [[10, 20, 50, 20, 30, 60]]}
-    data = opened(tmp_path, labels)
+    data = open_labels(tmp_path, labels)
     assert data.objects(data.photos[0], (192, 128)).boxes[0].tolist() == [10, 20, 40, 40]
 
 
@@ -107,4 +107,4 @@ def test_boxes_in_other_units_are_named_as_the_cause(tmp_path, convert, cause):
     for each in labels["annotations"]:
         each["bbox"] = convert(np.array(each["bbox"])).tolist()
     with pytest.raises(InputError, match=cause):
-        opened(tmp_path, labels)
+        open_labels(tmp_path, labels)

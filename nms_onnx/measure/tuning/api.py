@@ -68,9 +68,9 @@ def tune(
     scoring_library()
     data_set, found = open_data_set(images, labels, data, split), load(model)
     if output is not None:
-        check_destination(found, output, [*request.files, *filter(None, [labels, data])], force)
+        check_destination(found, output, [*request.files, *data_set.files()], force)
     if draw is not None:
-        check_chart_path(Path(draw), output)
+        check_chart_path(Path(draw), output, [*found.files, *request.files, *data_set.files()])
     given = given_options(head=head, anchors=anchors, names=names, **options)
     record, readings = stored_record(found), list[Reading]()
     if record is None:
@@ -92,6 +92,7 @@ def tune(
         curves={"before": sweep.curve(before.options), "tuned": sweep.curve(tuned.options)},
         readings=tuple(readings),
         photos=pool.photo_count,
+        folder=str(data_set.find_folder()),
         notes=tuple(map(in_callers_words, notes)),
         skipped=tuple(skipped),
     )

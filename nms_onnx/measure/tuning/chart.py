@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import PathLike
+from nms_onnx.base.files import PathLike, refuse_overwrite
+from nms_onnx.datasets.matching import path_key
 from nms_onnx.draw.charts import Dot, Line, Panel, draw_panels
 from nms_onnx.draw.pictures import save_picture
 from nms_onnx.measure.tuning.report import Tuning
@@ -13,9 +14,11 @@ from nms_onnx.media.listing import is_drawn
 _BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#d55e00", "#009e73", "#8a8a8a"
 
 
-def check_chart_path(path: Path, output: PathLike | None) -> None:
-    if path.suffix.lower() != ".png" or (output is not None and path.resolve() == Path(output).resolve()):
+def check_chart_path(path: Path, output: PathLike | None, inputs: list[PathLike]) -> None:
+    is_output = output is not None and path_key(os.path.realpath(path)) == path_key(os.path.realpath(output))
+    if path.suffix.lower() != ".png" or is_output:
         raise InputError(f"--draw cannot be {path}: expected a picture of its own, such as curves.png.")
+    refuse_overwrite(path, inputs)
     if os.path.lexists(path) and not is_drawn(path):
         raise InputError(f"--draw would replace {path}, which it did not draw. Choose another name.")
 

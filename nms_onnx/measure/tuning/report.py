@@ -37,6 +37,7 @@ class Tuning:
     curves: Mapping[str, Curve]  # "before" and "tuned"
     readings: tuple[Reading, ...]  # the decodings and preprocessing that were compared, best first
     photos: int
+    folder: str  # the deepest one that holds them all
     notes: tuple[str, ...]
     skipped: tuple[str, ...]  # why each unusable photo was left out
     path: Path | None = None  # where the tuned model was saved
