@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from nms_onnx.base.timing import Timing
     from nms_onnx.deploy.triton import TritonModel, write_triton_repository
     from nms_onnx.int8.report import Int8Report
-    from nms_onnx.measure.accuracy import evaluate
-    from nms_onnx.measure.reports import Accuracy
+    from nms_onnx.measure.accuracy import Accuracy, evaluate
     from nms_onnx.measure.speed import bench
     from nms_onnx.measure.tuning.api import tune
     from nms_onnx.measure.tuning.report import Tuning
@@ -38,7 +37,7 @@ __version__ = "0.2.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usage unless told not to before it loads
 
 _HOMES = {
-    "Accuracy": "measure.reports",
+    "Accuracy": "measure.accuracy",
     "AppendOptions": "spec.keywords",
     "BuildOptions": "spec.keywords",
     "Detections": "runtime.detections",

@@ -33,20 +33,20 @@ print(result.ap, int(re.search("VmHWM:(.*) kB", open("/proc/self/status").read()
 
 
 def time_tuning(zoo: Path, name: str) -> str:
-    """The run ends when `gather` returns, and all that follows is the sweep."""
-    model, marks, gather = nms_onnx.append(zoo / f"models/{name}.onnx", verify=False), [], api.gather
+    """The run ends when `collect_candidates` returns, and all that follows is the search."""
+    model, marks, collect = nms_onnx.append(zoo / f"models/{name}.onnx", verify=False), [], api.collect_candidates
 
-    def timed_gather(*arguments: object) -> object:
+    def time_collection(*arguments: object) -> object:
         marks.append(time.perf_counter())
-        result = gather(*arguments)
+        result = collect(*arguments)
         marks.append(time.perf_counter())
         return result
 
-    with mock.patch.object(api, "gather", timed_gather):
+    with mock.patch.object(api, "collect_candidates", time_collection):
         tuning = api.tune(model, zoo / "coco/images", zoo / "coco/instances.json", threads=1)
-    run, sweep = marks[1] - marks[0], time.perf_counter() - marks[1]
+    run, search = marks[1] - marks[0], time.perf_counter() - marks[1]
     figures = " | ".join(f"{each.f1:.1f}" for each in (tuning.before.quality, tuning.tuned.quality, tuning.held_out))
-    return f"| {name} | {run:.2f} | {sweep:.2f} | {sweep / run:.0%} | {figures} |"
+    return f"| {name} | {run:.2f} | {search:.2f} | {search / run:.0%} | {figures} |"
 
 
 def write_data_set(folder: Path, photos: int) -> None:
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--photos", default="1000,4000")
     parser.add_argument("--models", default="yolo11n_fp32_640,yolox_nano_416")
     options = parser.parse_args()
-    print("| `tune` | Run, s | Sweep, s | Share | F1 before | Tuned | Held out |\n|---|--:|--:|--:|--:|--:|--:|")
+    print("| `tune` | Run, s | Search, s | Share | F1 before | Tuned | Held out |\n|---|--:|--:|--:|--:|--:|--:|")
     for name in filter(None, options.models.split(",")):
         print(time_tuning(options.zoo, name), flush=True)
     print("\n| `eval` | Photos | Finding labels, s | In all, s | Peak MB | AP |\n|---|--:|--:|--:|--:|--:|")

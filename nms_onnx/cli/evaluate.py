@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nms_onnx.cli import labelled, terminal
-from nms_onnx.cli.labelled import QUALITY_COLUMNS, points, quality_cells
+from nms_onnx.cli.labelled import QUALITY_COLUMNS, format_points, format_quality
+from nms_onnx.cli.models import Anchors, HeadName, Names
 from nms_onnx.cli.options import as_keywords, with_options
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.reports import Accuracy
+    from nms_onnx.measure.accuracy import Accuracy
 
-_OPTIONS = ("conf", "max_det", "multi_label", "iou", "agnostic", "channels", "mean", "std", "fit", "pad")
+_OPTIONS = ("conf", "max_det", "classes", "multi_label", "iou", "agnostic", "channels", "mean", "std", "fit", "pad")
 _MAX_SCORED = "Score only a photo's best N detections of each class. COCO's N is 100. [default: all]"
 _COMPARED = {"rotated": "rotated boxes"}
 
@@ -28,9 +29,9 @@ def evaluate(
     labels: labelled.Labels = None,
     per_class: Annotated[bool, typer.Option("--per-class", help="Also print the figures of each class.")] = False,
     max_scored: Annotated[int | None, typer.Option(metavar="N", help=_MAX_SCORED)] = None,
-    head: labelled.HeadName = None,
-    anchors: labelled.Anchors = None,
-    names: labelled.Names = None,
+    head: HeadName = None,
+    anchors: Anchors = None,
+    names: Names = None,
     provider: Providers = None,
     threads: Threads = None,
     json: terminal.JsonFlag = False,
@@ -40,20 +41,14 @@ def evaluate(
     from nms_onnx.measure import accuracy
 
     allow_large_photos()
-    keywords: dict[str, Any] = as_keywords(options) | {
-        "head": head,
-        "anchors": anchors,
-        "names": names,
-        "max_scored": max_scored,
-    }
-    results = accuracy.evaluate(
-        models, images, labels, data=data, split=split, providers=provider, threads=threads, **keywords
-    )
+    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
+    keywords |= {"data": data, "split": split, "max_scored": max_scored}
+    results = accuracy.evaluate(models, images, labels, providers=provider, threads=threads, **keywords)
     if json:
         terminal.print_json(results)
     else:
         _print(results, per_class)
-    report_skipped(results[0].skipped)
+    report_skipped(list(dict.fromkeys(reason for result in results for reason in result.skipped)))
 
 
 def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
@@ -62,7 +57,7 @@ def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
     if any(result.capped for result in results):
         terminal.say("capped: photos that filled --max-det at the very low threshold that AP needs. That is common.")
     terminal.say("\nAt each model's own thresholds:")
-    rows = ([each.name, f"{each.conf:g}", *quality_cells(each.quality)] for each in results)
+    rows = ([each.name, f"{each.conf:g}", *format_quality(each.quality)] for each in results)
     terminal.print_table(("model", "conf", *QUALITY_COLUMNS), rows)
     for result in results if per_class else ():
         terminal.say(f"\n{terminal.visible(result.name)}:")
@@ -77,11 +72,11 @@ def _ap_rows(result: "Accuracy") -> Iterator[list[object]]:
     kinds = {"rotated": result.rotated, "boxes": result, "masks": result.masks, "keypoints": result.keypoints}
     for kind, own in kinds.items():
         if own is not None:
-            figures = map(points, (own.ap, own.ap50, own.ap75, own.ap_small, own.ap_medium, own.ap_large))
+            figures = map(format_points, (own.ap, own.ap50, own.ap75, own.ap_small, own.ap_medium, own.ap_large))
             yield [result.name, _COMPARED.get(kind, kind), *figures, result.photos, result.capped, result.inexact]
 
 
 def _class_rows(result: "Accuracy") -> Iterator[list[object]]:
     for each in result.classes:
-        figures = [points(figure) for own in each.ap.values() for figure in (own.ap, own.ap50)]
-        yield [each.name, each.labels, *figures, *quality_cells(each.quality)]
+        figures = [format_points(figure) for own in each.ap.values() for figure in (own.ap, own.ap50)]
+        yield [each.name, each.labels, *figures, *format_quality(each.quality)]

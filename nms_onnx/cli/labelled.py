@@ -1,4 +1,4 @@
-"""What the commands that take labelled photos share."""
+"""The options and the printing that `eval` and `tune` share."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,23 +17,16 @@ Images = Annotated[Path | None, typer.Option(metavar="DIR", help="Instead of --d
 Labels = Annotated[
     Path | None, typer.Option(metavar="PATH", help="Their labels: COCO JSON, or a folder of YOLO files.")
 ]
-HeadName = Annotated[
-    str | None, typer.Option("--head", metavar="NAME|FILE", help="The model's family, if its file does not show it.")
-]
-Anchors = Annotated[
-    str | None, typer.Option(metavar="'10x13 ... / ...'", help="Its anchor sizes, if they are its own.")
-]
-Names = Annotated[Path | None, typer.Option(metavar="FILE", help="Its class names, if it holds none.")]
 
 QUALITY_COLUMNS = ("precision", "recall", "F1", "counting error")
 
 
-def points(value: float | None) -> str:
+def format_points(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
 
-def quality_cells(quality: "Quality") -> list[str]:
-    return [points(quality.precision), points(quality.recall), points(quality.f1), f"{quality.counting_error:.2f}"]
+def format_quality(quality: "Quality") -> list[str]:
+    return [*map(format_points, (quality.precision, quality.recall, quality.f1)), f"{quality.counting_error:.2f}"]
 
 
 def print_notes(folder: str, notes: Mapping[str, Sequence[str]]) -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nms_onnx.cli import labelled, terminal
-from nms_onnx.cli.labelled import QUALITY_COLUMNS, quality_cells
+from nms_onnx.cli.labelled import QUALITY_COLUMNS, format_quality
+from nms_onnx.cli.models import Anchors, Force, HeadName, Names
 from nms_onnx.cli.options import as_keywords, with_options
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
 from nms_onnx.spec.options import flag
@@ -17,7 +18,7 @@ from nms_onnx.spec.settings import OPTIONS, Settings
 if TYPE_CHECKING:
     from nms_onnx.measure.tuning.report import Tuning
 
-_SHOWN_READINGS = 4
+_SHOWN_CONFIGS = 4
 
 
 @with_options(key for key in OPTIONS if key not in ("conf", "class_conf"))
@@ -34,11 +35,11 @@ def tune(
         float | None, typer.Option(metavar="0..1", help="Aim for this recall, with the best precision.")
     ] = None,
     output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help="Save the tuned model.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an OUT that nms-onnx did not write.")] = False,
+    force: Force = False,
     draw: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the curves.")] = None,
-    head: labelled.HeadName = None,
-    anchors: labelled.Anchors = None,
-    names: labelled.Names = None,
+    head: HeadName = None,
+    anchors: Anchors = None,
+    names: Names = None,
     provider: Providers = None,
     threads: Threads = None,
     json: terminal.JsonFlag = False,
@@ -48,15 +49,9 @@ def tune(
     from nms_onnx.measure.tuning import api
 
     allow_large_photos()
-    keywords: dict[str, Any] = as_keywords(options) | {
-        "head": head,
-        "anchors": anchors,
-        "names": names,
-        "data": data,
-        "split": split,
-    }
+    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
     keywords |= {"precision": precision, "recall": recall, "output": output, "force": force, "draw": draw}
-    tuning = api.tune(model, images, labels, providers=provider, threads=threads, **keywords)
+    tuning = api.tune(model, images, labels, data=data, split=split, providers=provider, threads=threads, **keywords)
     if json:
         terminal.print_json(tuning)
     else:
@@ -66,23 +61,23 @@ def tune(
 
 def _print(tuning: "Tuning", model: Path) -> None:
     named = {"before": tuning.before, "tuned": tuning.tuned}
-    rows = [[name, _in_short(each.options), *quality_cells(each.quality)] for name, each in named.items()]
+    rows = [[name, _summarise_options(each.options), *format_quality(each.quality)] for name, each in named.items()]
     if tuning.held_out:
         what = "tuned on the other photos" + (", and not kept" if tuning.tuned == tuning.before else "")
-        rows.append(["held out", what, *quality_cells(tuning.held_out)])
+        rows.append(["held out", what, *format_quality(tuning.held_out)])
     terminal.print_table((f"{tuning.photos:,} photos", "settings", *QUALITY_COLUMNS), rows, text_columns=2)
     if len(tuning.methods) > 1:
         terminal.say()
-        rows = [[_in_short(each.options), *quality_cells(each.quality)] for each in tuning.methods]
+        rows = [[_summarise_options(each.options), *format_quality(each.quality)] for each in tuning.methods]
         terminal.print_table(("the best of each method", *QUALITY_COLUMNS), rows)
     if tuning.readings:
         terminal.say(
             f"\nThe file leaves open how it is read. Of {len(tuning.readings)} ways, these fit the labels best:"
         )
         rows = [[each.head, each.preprocessing, f"{each.fit:.1f}", str(each.photos)] for each in tuning.readings]
-        terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_READINGS], text_columns=2)
+        terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_CONFIGS], text_columns=2)
     labelled.print_notes(tuning.folder, {"": tuning.notes})
-    command = ["nms-onnx", "append", str(model), *_as_flags(_restated(tuning))]
+    command = ["nms-onnx", "append", str(model), *_as_flags(_reset_class_thresholds(tuning))]
     if tuning.path:
         terminal.say(terminal.visible(f"Wrote {tuning.path}, as this command would:"))
         command += ["-o", str(tuning.path)]
@@ -91,14 +86,14 @@ def _print(tuning: "Tuning", model: Path) -> None:
     terminal.say(terminal.visible(shlex.join(command)))
 
 
-def _restated(tuning: "Tuning") -> dict[str, Any]:
-    """No flag removes a class's stored threshold, so one that is no longer needed is set to the shared one."""
+def _reset_class_thresholds(tuning: "Tuning") -> dict[str, Any]:
+    """No flag removes a class's stored threshold, so set any that is no longer needed to the shared one."""
     earlier = dict.fromkeys(tuning.before.options["class_conf"], tuning.options["conf"])
     return tuning.options | {"class_conf": earlier | tuning.options["class_conf"]}
 
 
-def _in_short(options: Mapping[str, Any]) -> str:
-    """Without the method, overlap and switch that are the defaults."""
+def _summarise_options(options: Mapping[str, Any]) -> str:
+    """Return the options as flags, without --method, --overlap and --agnostic where those have their defaults."""
     usual = {key: getattr(Settings(), key) for key in ("method", "overlap", "agnostic", "class_conf")}
     words = _as_flags({key: value for key, value in options.items() if key != "class_conf" and value != usual.get(key)})
     own = len(options["class_conf"])

@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -14,30 +13,29 @@ from msgspec import Meta, Raw, Struct
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike, read_text
-from nms_onnx.datasets.dataset import Category, Id, Objects, Outline, RunLengths, Size, SkippedLabels, bounding_box
+from nms_onnx.datasets.dataset import Category, DataSet, Id, Objects, Outline, RunLengths, Size, SkippedLabels, bounds
+from nms_onnx.datasets.matching import match_photos
 
 _Coordinate = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _NOT_A_NUMBER = re.compile(r"(?<=[\[,:\s])-?(?:NaN|Infinity)(?=\s*[,\]}])")  # Python writes these, and JSON has none
 
 
-class Picture(Struct, frozen=True):
-    """An entry of `images`."""
-
+class _Image(Struct, frozen=True):
     id: Id
     file_name: str
     width: float | None = None
     height: float | None = None
 
 
-class _CategoryEntry(Struct, frozen=True):
+class _Category(Struct, frozen=True):
     id: Id
     name: str | int
     supercategory: object = None
 
 
 class _File(Struct, frozen=True):
-    images: list[Picture]
-    categories: list[_CategoryEntry]
+    images: list[_Image]
+    categories: list[_Category]
     annotations: list[Raw] = []  # each is read alone, so that one bad one costs no other. A test set has none.
 
 
@@ -61,7 +59,7 @@ class _Annotation(Struct, frozen=True):
         if self.bbox:
             box = self.bbox
         elif isinstance(outline := self.outline(), list):
-            box = bounding_box(np.vstack(outline))
+            box = bounds(np.vstack(outline))
         else:
             raise ValueError("it has no `bbox`")
         if len(box) != 4:
@@ -70,50 +68,25 @@ class _Annotation(Struct, frozen=True):
             raise ValueError("its box has no area")
         return box
 
+    def count_points(self) -> int:
+        count, rest = divmod(len(self.keypoints or ()), 3)
+        return 0 if rest else count
+
 
 _decode_annotation = msgspec.json.Decoder(_Annotation, strict=False).decode
 
 
-@dataclass(frozen=True)
-class Labels:
-    """The contents of a COCO file. Ids are compared as text, since tools differ on whether they quote them."""
+def read_coco(path: PathLike, photos: Sequence[Path], notes: Sequence[str] = ()) -> tuple[DataSet, dict[Path, Id]]:
+    """Return the data set of those `photos` that the file lists, and the image id of each.
 
-    images: list[Picture]
-    categories: list[Category]
-    annotations: Mapping[str, list[tuple[int, Raw]]]  # by image id: an index into `categories`, and the JSON
-    notes: list[str]
-    skipped: int
-    has_outlines: bool
-    keypoint_count: int
-
-    def objects(self, picture: Picture, photo: Path, size: Size) -> Objects:
-        labelled_at = (picture.width or size[0], picture.height or size[1])
-        if labelled_at != size:
-            raise InputError(
-                f"{photo} is {size[0]}x{size[1]} once upright, but was labelled at {labelled_at[0]:g}x"
-                f"{labelled_at[1]:g}. Use the photo as it was labelled, without resizing or EXIF rotation."
-            )
-        stored = self.annotations[str(picture.id)]
-        found = [_decode_annotation(text) for _, text in stored]
-        boxes = np.reshape([each.box() for each in found], (-1, 4))
-        areas = np.array([each.area or 0 for each in found], float)
-        return Objects(
-            np.array([index for index, _ in stored], int),
-            boxes,
-            np.where((areas > 0) & (areas < limits.MAX_PHOTO_PIXELS), areas, boxes[:, 2] * boxes[:, 3]),
-            np.array([bool(each.iscrowd) for each in found], bool),
-            [each.outline() for each in found],
-            [np.reshape(each.keypoints or [], (-1, 3)) if _count_points(each) else None for each in found],
-        )
-
-
-def read_labels(path: PathLike) -> Labels:
+    Ids are compared as text, since tools differ on whether they quote them.
+    """
     file = _read_file(path)
     indices = {str(each.id): index for index, each in enumerate(file.categories)}
     widths = {str(each.id): each.width for each in file.images}
-    annotations: dict[str, list[tuple[int, Raw]]] = {key: [] for key in widths}
+    annotations: dict[str, list[tuple[int, Raw]]] = {key: [] for key in widths}  # each with its category's index
     skipped, seen = SkippedLabels(path), Counter[str]()
-    label_counts, points = Counter[int](), Counter[int]()
+    label_counts, point_counts = Counter[int](), Counter[int]()
     for number, text in enumerate(file.annotations):
         try:
             each = _decode_annotation(text)
@@ -129,21 +102,51 @@ def read_labels(path: PathLike) -> Labels:
         else:
             annotations[image].append((indices[category], text))
             label_counts[indices[category]] += 1
-            points[_count_points(each)] += 1
+            point_counts[each.count_points()] += 1
             seen["outline"] += bool(each.segmentation)
             seen["fraction"] += max(left, top, width, height) <= 1.01
             seen["corners"] += left < width <= (widths[image] or 0) + 1 and top < height
             seen["outside"] += left + width > 1.1 * (widths[image] or np.inf)
     usable = label_counts.total()
-    notes = skipped.report(usable)
+    notes = [*skipped.report(usable), *notes]
     _check_units(path, seen, usable)
     most = max(map(len, annotations.values()), default=0)
     limits.enforce(f"the number of labels of one photo in {path}", most, limits.MAX_LABELS)
-    del points[0]
-    keypoint_count = points.most_common(1)[0][0] if points else 0
-    categories = _make_categories(file.categories, label_counts)
-    return Labels(
-        file.images, categories, annotations, notes, skipped.count, 2 * seen["outline"] > usable, keypoint_count
+    by_name = {each.file_name: each for each in file.images}
+    matches = match_photos([each.file_name for each in file.images], photos, path)
+    images = {photo: by_name[name] for photo, name in matches.items()}
+    if len(images) < len(file.images):
+        notes.append(f"only {len(images):,} of the {len(file.images):,} labelled photos are present.")
+    data = DataSet(
+        _make_categories(file.categories, label_counts),
+        list(images),
+        lambda photo, size: _read_objects(annotations[str(images[photo].id)], images[photo], photo, size),
+        lambda: [Path(path), *photos],
+        notes,
+        skipped.count,
+        has_outlines=2 * seen["outline"] > usable,
+        keypoint_count=next((count for count, _ in point_counts.most_common() if count), 0),
+    )
+    return data, {photo: image.id for photo, image in images.items()}
+
+
+def _read_objects(annotations: list[tuple[int, Raw]], image: _Image, photo: Path, size: Size) -> Objects:
+    labelled_at = (image.width or size[0], image.height or size[1])
+    if labelled_at != size:
+        raise InputError(
+            f"{photo} is {size[0]}x{size[1]} once upright, but was labelled at {labelled_at[0]:g}x"
+            f"{labelled_at[1]:g}. Use the photo as it was labelled, without resizing or EXIF rotation."
+        )
+    found = [_decode_annotation(text) for _, text in annotations]
+    boxes = np.reshape([each.box() for each in found], (-1, 4))
+    areas = np.array([each.area or 0 for each in found], float)
+    return Objects(
+        np.array([index for index, _ in annotations], int),
+        boxes,
+        np.where((areas > 0) & (areas < limits.MAX_PHOTO_PIXELS), areas, boxes[:, 2] * boxes[:, 3]),
+        np.array([bool(each.iscrowd) for each in found], bool),
+        [each.outline() for each in found],
+        [np.reshape(each.keypoints or [], (-1, 3)) if each.count_points() else None for each in found],
     )
 
 
@@ -165,11 +168,6 @@ def _read_file(path: PathLike) -> _File:
     return file
 
 
-def _count_points(annotation: _Annotation) -> int:
-    count, rest = divmod(len(annotation.keypoints or ()), 3)
-    return 0 if rest else count
-
-
 def _check_units(path: PathLike, seen: Counter[str], usable: int) -> None:
     if 2 * seen["fraction"] > usable:
         raise InputError(
@@ -183,12 +181,10 @@ def _check_units(path: PathLike, seen: Counter[str], usable: int) -> None:
         )
 
 
-def _make_categories(listed: list[_CategoryEntry], label_counts: Counter[int]) -> list[Category]:
+def _make_categories(listed: list[_Category], counts: Counter[int]) -> list[Category]:
     parents = {str(each.supercategory) for each in listed if each.supercategory != each.name}
-    parents |= {str(each.name) for index, each in enumerate(listed) if label_counts[index]}
+    parents |= {str(each.name) for index, each in enumerate(listed) if counts[index]}
     return [
-        Category(
-            each.id, str(each.name), label_counts[index], placeholder=not label_counts[index] and each.name in parents
-        )
+        Category(each.id, str(each.name), counts[index], placeholder=not counts[index] and each.name in parents)
         for index, each in enumerate(listed)
     ]

@@ -97,6 +97,6 @@ class SkippedLabels:
         return [f"skipped {self.count:,} of the {self.count + usable:,} labels, such as {self._example}."]
 
 
-def bounding_box(points: np.ndarray) -> list[float]:
+def bounds(points: np.ndarray) -> list[float]:
     """Return the left, top, width and height of the box around `points` [N,2]."""
     return [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
-from nms_onnx.datasets.coco import read_labels
+from nms_onnx.datasets.coco import read_coco
 from nms_onnx.datasets.data_yaml import read_data_yaml
 from nms_onnx.datasets.dataset import DataSet
-from nms_onnx.datasets.matching import match_photos
 from nms_onnx.datasets.yolo import read_yolo_labels
 from nms_onnx.media.listing import as_paths
 from nms_onnx.media.photos import find_photos
@@ -24,37 +23,18 @@ def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike
         raise InputError("give the labelled photos either as --data, a YOLO data.yaml, or as --images and --labels.")
     if split is not None:
         raise InputError("--split chooses among the photos of --data. Leave it out.")
-    return (_open_yolo_folder if Path(labels).is_dir() else _open_coco)(as_paths(images), Path(labels))
-
-
-def _open_coco(images: list[Path], file: Path) -> DataSet:
-    labels = read_labels(file)
-    notes = list(labels.notes)
-    photos = find_photos(images, notes)
-    pictures = match_photos(labels, photos, file)
-    if len(pictures) < len(labels.images):
-        notes.append(f"only {len(pictures):,} of the {len(labels.images):,} labelled photos are present.")
-    return DataSet(
-        labels.categories,
-        list(pictures),
-        lambda photo, size: labels.objects(pictures[photo], photo, size),
-        lambda: [file, *photos],
-        notes,
-        labels.skipped,
-        labels.has_outlines,
-        labels.keypoint_count,
-    )
-
-
-def _open_yolo_folder(images: list[Path], labels: Path) -> DataSet:
-    """The folder `labels` has the same subfolders as the photos, and may hold the class names in classes.txt."""
+    folders, notes = as_paths(images), list[str]()
+    photos, label_folder = find_photos(folders, notes), Path(labels)
+    if not label_folder.is_dir():
+        return read_coco(labels, photos, notes)[0]
 
     def list_label_folders(folder: Path) -> list[Path]:
-        return [labels / folder.relative_to(root) for root in images if folder.is_relative_to(root)] or [labels]
+        mirrored = [label_folder / folder.relative_to(root) for root in folders if folder.is_relative_to(root)]
+        return mirrored or [label_folder]
 
-    names_file, notes = labels / "classes.txt", list[str]()
+    names_file = label_folder / "classes.txt"
     names = dict(enumerate(read_names(names_file))) if names_file.is_file() else {}
-    return read_yolo_labels(labels, find_photos(images, notes), list_label_folders, names, [names_file], notes)
+    return read_yolo_labels(label_folder, photos, list_label_folders, names, [names_file], notes)
 
 
 def _find_yaml(path: Path) -> Path:

@@ -9,9 +9,9 @@ import numpy as np
 
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import PathLike
-from nms_onnx.datasets.coco import read_labels
+from nms_onnx.datasets.coco import read_coco
 from nms_onnx.datasets.dataset import Id
-from nms_onnx.datasets.matching import match_categories, match_photos
+from nms_onnx.datasets.matching import match_categories
 from nms_onnx.datasets.rle import compressed_rle
 from nms_onnx.media.frames import Frame
 from nms_onnx.media.sources import Source
@@ -31,12 +31,11 @@ def choose_ids(photos: Sequence[Source], detector: Detector, labels: PathLike | 
         numbers = [int(file.stem) for file in files if file.stem.isdecimal()]
         usable = len(set(numbers)) == len(photos) and max(numbers, default=0) < 2**52
         return Ids(dict(zip(photos, numbers if usable else range(1, len(photos) + 1), strict=True)))
-    listed = read_labels(labels)
-    pictures = match_photos(listed, files, labels)
-    if unlisted := [photo for photo in photos if photo not in pictures]:
+    data, ids = read_coco(labels, files)
+    if unlisted := [photo for photo in photos if photo not in ids]:
         raise InputError(f"{unlisted[0]} is not listed in {labels}. Give only listed photos, or leave out --labels.")
-    categories = match_categories(listed, detector.record, detector.label)
-    return Ids({photo: each.id for photo, each in pictures.items()}, {n: each.id for n, each in categories.items()})
+    categories = match_categories(data, detector.record, detector.label)
+    return Ids({photo: ids[photo] for photo in files}, {number: each.id for number, each in categories.items()})
 
 
 class ResultsWriter:

@@ -13,7 +13,7 @@ import numpy as np
 from nms_onnx.base import limits
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.files import read_text
-from nms_onnx.datasets.dataset import Category, DataSet, Objects, Outline, Size, SkippedLabels, bounding_box
+from nms_onnx.datasets.dataset import Category, DataSet, Objects, Outline, Size, SkippedLabels, bounds
 from nms_onnx.datasets.matching import path_key
 
 _BODY_SHARE = 0.53  # of its box that a person fills, which CrowdPose and Ultralytics assume where there is no mask
@@ -154,7 +154,7 @@ def _parse_row(values: tuple[float, ...], classes: Container[int], shape: Keypoi
         )
     _check_fractions(rest)
     polygon = np.reshape(rest, (-1, 2))
-    return _Row(int(number), _require_area(bounding_box(polygon.clip(0, 1))), polygon)
+    return _Row(int(number), _require_area(bounds(polygon.clip(0, 1))), polygon)
 
 
 def _parse_box(values: list[float]) -> list[float]:

@@ -1,8 +1,8 @@
-"""Scoring models on labelled photos."""
+"""`evaluate`: scoring models on labelled photos."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import NoneType
@@ -15,13 +15,12 @@ from nms_onnx.base.files import PathLike
 from nms_onnx.datasets.dataset import DataSet, Objects
 from nms_onnx.datasets.labels import Images, open_data_set
 from nms_onnx.heads.files import HeadSource
-from nms_onnx.measure.average_precision import Scorer, summarise
-from nms_onnx.measure.counting import no_tally, tally
-from nms_onnx.measure.labelled import ClassMap, check_scored, class_maps, class_notes, photo_labels
-from nms_onnx.measure.naming import Models, by_name
-from nms_onnx.measure.overlaps import measures_for, overlaps_of, scoring_library
-from nms_onnx.measure.reports import Accuracy, ClassAccuracy
-from nms_onnx.measure.subjects import Subject, given_options, open_subjects
+from nms_onnx.measure.average_precision import AveragePrecision, Scorer, summarise
+from nms_onnx.measure.class_map import ClassMap, map_classes
+from nms_onnx.measure.coco_matching import IGNORED, RIGHT
+from nms_onnx.measure.counting import Counts, Quality, check_scored, count_objects
+from nms_onnx.measure.models import Device, EvalModel, Models, by_name, given_options, open_models
+from nms_onnx.measure.overlaps import choose_iou_types, import_mask_api, overlaps_of, pair_up
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
@@ -29,9 +28,38 @@ from nms_onnx.runtime.sweep import sweep
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.names import NamesSource
+from nms_onnx.spec.settings import parse_settings
 from nms_onnx.verification.tapping import with_confidence
 
-CONFIDENCE = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
+_AP_CONF = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
+
+
+@dataclass(frozen=True)
+class ClassAccuracy:
+    name: str
+    labels: int
+    ap: dict[str, AveragePrecision]  # by what is compared: "boxes", "rotated", "masks" or "keypoints"
+    quality: Quality
+
+
+@dataclass(frozen=True)
+class Accuracy(AveragePrecision):
+    """One model's figures. The inherited ones, from `ap` to `ap_large`, are those of upright boxes."""
+
+    name: str
+    rotated: AveragePrecision | None  # these three are None unless both the model and the labels have them
+    masks: AveragePrecision | None
+    keypoints: AveragePrecision | None
+    quality: Quality  # at the model's own thresholds
+    conf: float  # its own threshold, for classes that have none of their own
+    classes: tuple[ClassAccuracy, ...]
+    photos: int
+    folder: str  # the deepest one that holds all the photos
+    capped: int  # photos on which it returned as many detections as it can
+    inexact: int  # photos on which a gpu or npu model reached its cap of candidates or rounds
+    skipped_labels: int
+    notes: tuple[str, ...]  # what bears on reading the figures
+    skipped: tuple[str, ...]  # why each unusable photo was left out
 
 
 def evaluate(
@@ -49,101 +77,88 @@ def evaluate(
     threads: int | None = None,
     **options: Unpack[AppendOptions],
 ) -> list[Accuracy]:
-    """AP, precision, recall, F1 and counting error of each of `models`, on the classes that all of them have.
+    """Measure the AP, precision, recall, F1 and counting error of each of `models`.
 
     The photos are a `split` of the YOLO data set `data`, or `images` with `labels`: COCO JSON or a folder of YOLO
-    files. Any detector that `append` takes will do, and `options` are those of `append`. AP counts up to
-    `max_scored` detections of each class in a photo: COCO's is 100, and the default is all that the model returns.
+    files. Any detector that `append` takes will do, and `options` are those of `append`. All models are scored on
+    `classes`, or else on every labelled class that any of them has. AP counts up to `max_scored` detections of each
+    class in a photo: COCO's is 100, and the default is all that the model returns.
     """
     expect("max_scored", max_scored, (int, np.integer, NoneType), "a whole number")
     if max_scored is not None and max_scored < 1:
         raise InputError(f"--max-scored cannot be {max_scored}: expected 1 or more.")
-    scoring_library()
-    # Everything that can be refused is, before the first model's long run.
+    import_mask_api()
+    # `append` would give a model back the classes that it was written without, so these only choose what is scored.
+    chosen = parse_settings({"classes": options.pop("classes", None)}).classes
     named, data_set = by_name(models), open_data_set(images, labels, data, split)
-    subjects = open_subjects(named, given_options(head=head, anchors=anchors, names=names, **options))
-    pairs = zip(subjects, class_maps(subjects, data_set), strict=True)
-    return [_Trial(subject, classes, data_set, providers, threads, max_scored).run() for subject, classes in pairs]
+    opened = open_models(named, given_options(head=head, anchors=anchors, names=names, **options))
+    maps, device = map_classes(opened, data_set, None if chosen == ("all",) else chosen), Device(providers, threads)
+    return [_Evaluation(*pair, data_set, device, max_scored).run() for pair in zip(opened, maps, strict=True)]
 
 
-def _best_of_each_class(found: Detections, most: int | None) -> Detections:
-    if most is None or len(found) <= most:
-        return found
-    best = [np.flatnonzero(found.classes == number)[:most] for number in np.unique(found.classes)]
-    return found[np.sort(np.concatenate(best))]
-
-
-class _Trial:
+class _Evaluation:
     """One model's run over the photos."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        classes: ClassMap,
-        data: DataSet,
-        providers: Sequence[str] | str | None,
-        threads: int | None,
-        max_scored: int | None,
-    ) -> None:
-        self.subject, self.classes, self.data, self.device = subject, classes, data, (providers, threads)
-        self.settings, self.max_scored = subject.record.settings, max_scored
-        self.thresholds = class_thresholds(self.settings, len(classes.places))
-        self.measures = measures_for(subject.head, data)
-        self.scorers = [Scorer(measure, len(data.categories)) for measure in self.measures]
-        self.counts, self.events, self.skipped = no_tally(len(data.categories)), Counter[str](), list[str]()
+    def __init__(self, model: EvalModel, classes: ClassMap, data: DataSet, device: Device, most: int | None) -> None:
+        self.model, self.classes, self.data, self.device = model, classes, data, device
+        self.settings, self.max_scored = model.record.settings, most
+        self.thresholds = class_thresholds(self.settings, len(classes.categories))
+        self.scorers = [Scorer(each, len(data.categories)) for each in choose_iou_types(model.head, data)]
+        self.counts, self.events, self.skipped = Counts.zero(len(data.categories)), Counter[str](), list[str]()
 
     def run(self) -> Accuracy:
-        lowered = with_confidence(self.subject.host.proto, self.subject.record, min(CONFIDENCE, self.settings.conf))
-        detector = self.subject.detector(lowered, *self.device)
+        lowered = with_confidence(self.model.host.proto, self.model.record, min(_AP_CONF, self.settings.conf))
+        detector = self.model.make_detector(lowered, self.device)
         for photo, pixels, found in sweep(detector, self.data.photos, self.skipped.append):
-            objects = photo_labels(
-                self.data, self.classes, photo, (pixels.shape[1], pixels.shape[0]), self.skipped.append
-            )
+            objects = self.classes.read_objects(self.data, photo, (pixels.shape[1], pixels.shape[0]), self.skipped)
             if objects is not None:
-                self._add(photo, found, self._as_deployed(found, pixels), objects)
+                self._add(photo, found, self._detect_as_deployed(found, pixels), objects)
         check_scored(self.counts.photos, self.counts.labels.sum(), self.skipped)
         return self._report()
 
     @cached_property
-    def _unchanged(self) -> Detector:
-        return self.subject.detector(self.subject.host.proto, *self.device)
+    def _deployed_detector(self) -> Detector:
+        return self.model.make_detector(self.model.host.proto, self.device)
 
-    def _as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
-        """The detections at the model's own thresholds. It runs again only if weaker boxes could have changed them."""
+    def _detect_as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
+        """Return the detections at the model's own thresholds. It runs again only if weaker boxes may have mattered."""
         settings = self.settings
         classes_compete = settings.class_conf and (settings.agnostic or found.capped or settings.tile)
         if classes_compete or found.inexact or METHODS[settings.method].blends_boxes:
-            return self._unchanged(pixels)
+            return self._deployed_detector(pixels)
         passing = found.scores > self.thresholds[found.classes]
         return replace(found[passing], capped=found.capped and bool(passing.all()))
 
     def _add(self, photo: Path, found: Detections, deployed: Detections, objects: Objects) -> None:
-        scored = _best_of_each_class(self.classes.detections(found), self.max_scored)
+        scored = _keep_best_of_each_class(self.classes.select_detections(found), self.max_scored)
         try:
-            overlaps = [overlaps_of(measure, scored, objects) for measure in self.measures]
+            overlaps = [overlaps_of(scorer.iou_type, scored, objects) for scorer in self.scorers]
         except InputError as error:
             self.skipped.append(f"{photo}: {error}")
             return
         for scorer, own in zip(self.scorers, overlaps, strict=True):
             scorer.add(scored, objects, own)
-        self.counts += tally(self.measures[0], self.classes.detections(deployed), objects, len(self.data.categories))
         self.events.update(capped=int(found.capped), inexact=int(found.inexact), full=int(deployed.capped))
+        deployed = self.classes.select_detections(deployed)
+        results = pair_up(self.scorers[0].iou_type, deployed, objects).match(np.arange(len(deployed)))
+        counted, right = deployed.classes[results != IGNORED], deployed.classes[results == RIGHT]
+        self.counts += count_objects(objects.categories[~objects.crowds], counted, right, len(self.data.categories), 1)
 
     def _report(self) -> Accuracy:
-        tables = {scorer.measure.name: scorer.table() for scorer in self.scorers}
+        tables = {scorer.iou_type.name: scorer.table() for scorer in self.scorers}
         overall = {name: summarise(table) for name, table in tables.items()}
         classes = [
             ClassAccuracy(
-                str(self.data.categories[place]),
-                int(self.counts.labels[place]),
-                {name: summarise(table[[place]]) for name, table in tables.items()},
-                self.counts.quality(place),
+                str(self.data.categories[index]),
+                int(self.counts.labels[index]),
+                {name: summarise(table[[index]]) for name, table in tables.items()},
+                self.counts.quality(index),
             )
-            for place in np.flatnonzero(self.counts.labels + self.counts.found).tolist()
+            for index in np.flatnonzero(self.counts.labels + self.counts.found).tolist()
         ]
         return Accuracy(
             **vars(overall["boxes"]),
-            name=self.subject.name,
+            name=self.model.name,
             rotated=overall.get("rotated"),
             masks=overall.get("masks"),
             keypoints=overall.get("keypoints"),
@@ -155,24 +170,21 @@ class _Trial:
             capped=self.events["capped"],
             inexact=self.events["inexact"],
             skipped_labels=self.data.skipped_labels,
-            notes=tuple(map(in_callers_words, self._notes(overall["boxes"].ap50))),
+            notes=tuple(map(in_callers_words, self._list_notes(overall["boxes"].ap50))),
             skipped=tuple(self.skipped),
         )
 
-    def _notes(self, ap50: float | None) -> Iterator[str]:
-        yield from self.data.notes
-        yield from class_notes(self.subject, self.classes, self.data)
-        yield from self.subject.notes
-        extra, cap = self.subject.head.task.extra, self.settings.max_det
-        if extra and len(self.measures) == 1:
+    def _list_notes(self, ap50: float | None) -> Iterator[str]:
+        yield from (*self.data.notes, *self.classes.notes, *self.model.notes)
+        extra, kept = self.model.head.task.extra, self.model.record.kept
+        if extra and len(self.scorers) == 1:
             yield f"only upright boxes are scored, since the labels have no {extra} like the model's."
-        kept = self.subject.record.kept
-        if kept and (kept.conf or 0) > CONFIDENCE:
+        if kept and (kept.conf or 0) > _AP_CONF:
             yield f"it drops scores below {kept.conf:g} in a step that cannot be changed, which lowers its AP."
         if self.events["full"]:
             yield (
-                f"it returns at most {cap} detections, and reached that on {self.events['full']} photos even at "
-                "its own threshold, so objects were lost. Raise --max-det."
+                f"it returns at most {self.settings.max_det} detections, and reached that on {self.events['full']} "
+                "photos even at its own threshold, so objects were lost. Raise --max-det."
             )
         if ap50 == 0:
             yield (
@@ -180,4 +192,11 @@ class _Trial:
                 "photo with `nms-onnx detect --draw`."
             )
         if self.events["inexact"]:
-            yield f"at confidence {CONFIDENCE} it reached --candidates or --rounds on some photos, which can lower AP."
+            yield f"at confidence {_AP_CONF} it reached --candidates or --rounds on some photos, which can lower AP."
+
+
+def _keep_best_of_each_class(found: Detections, most: int | None) -> Detections:
+    if most is None or len(found) <= most:
+        return found
+    best = [np.flatnonzero(found.classes == number)[:most] for number in np.unique(found.classes)]
+    return found[np.sort(np.concatenate(best))]

@@ -4,26 +4,29 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from nms_onnx.datasets.dataset import Objects
 from nms_onnx.datasets.results import coco_boxes
-from nms_onnx.measure.overlaps import MATCH, Measure
-from nms_onnx.measure.verdicts import SIZES, THRESHOLD_COUNT, Contest, judge, within_sizes
+from nms_onnx.measure.coco_matching import IGNORED, MIN_OVERLAP, RIGHT, WRONG, ImageEval
+from nms_onnx.measure.overlaps import IouType
 from nms_onnx.runtime.detections import Detections
 
+_THRESHOLDS = np.linspace(MIN_OVERLAP, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
-_CONTESTS_AT_ONCE = 1024
+_SIZES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]])  # areas: all, small, medium and large
+_PHOTOS_AT_ONCE = 128
 _ROWS_AT_ONCE = 2**18
 
-# `rank` sorts by falling score, and then by order of arrival.
-_ROW = np.dtype([("rank", "u8"), ("category", "i4"), ("sizes", "?", len(SIZES))])
+# One detection. `rank` sorts by falling score, and then by order of arrival.
+_ROW = np.dtype([("rank", "u8"), ("category", "i4"), ("sizes", "?", len(_SIZES))])
 
 
 @dataclass(frozen=True)
 class AveragePrecision:
-    """In points from 0 to 100. None: no such object is labelled."""
+    """Each figure is in points from 0 to 100, or None if no such object is labelled."""
 
     ap: float | None
     ap50: float | None
@@ -34,93 +37,102 @@ class AveragePrecision:
 
 
 def summarise(table: np.ndarray) -> AveragePrecision:
-    """The means over the classes of a `Scorer`'s table."""
+    """Average a `Scorer`'s table over its categories."""
     parts = [table[:, 0], table[:, 0, 0], table[:, 0, 5], table[:, 1], table[:, 2], table[:, 3]]
     return AveragePrecision(*(None if np.isnan(part).all() else 100 * float(np.nanmean(part)) for part in parts))
 
 
 class Scorer:
-    """Detections that lie on a label stay in memory. The others, nine in ten, wait in a temporary file."""
+    """Collects photos for AP. Detections that overlap a label stay in memory, and the rest wait in a temporary file."""
 
-    def __init__(self, measure: Measure, category_count: int) -> None:
-        self.measure = measure
-        self._labels = np.zeros((category_count, len(SIZES)), int)
+    def __init__(self, iou_type: IouType, category_count: int) -> None:
+        self.iou_type = iou_type
+        self._label_counts = np.zeros((category_count, len(_SIZES)), int)
         self._seen = 0
-        self._waiting: list[Contest] = []
-        self._contenders, self._verdicts = bytearray(), bytearray()
-        self._strays = tempfile.SpooledTemporaryFile(_ROWS_AT_ONCE * _ROW.itemsize)  # noqa: SIM115
-        weakref.finalize(self, self._strays.close)  # for a run that ends early
+        self._pending: list[tuple[ImageEval, np.ndarray, np.ndarray]] = []  # with its rows and its labels' sizes
+        self._rows, self._results = bytearray(), bytearray()
+        self._background = tempfile.SpooledTemporaryFile(_ROWS_AT_ONCE * _ROW.itemsize)  # noqa: SIM115
+        weakref.finalize(self, self._background.close)  # for a run that ends early
 
     def add(self, found: Detections, objects: Objects, overlaps: np.ndarray) -> None:
-        """One photo, with what `overlaps_of` gives for it. `found` is best first."""
-        label_areas = np.where(objects.crowds | np.array(self.measure.lacking(objects), bool), -1, objects.areas)
-        np.add.at(self._labels, objects.categories, within_sizes(label_areas))
-        areas = (found.boxes if found.rotated else coco_boxes(found))[:, 2:4].prod(axis=1)
-        rows, contends = self._rows(found, areas), (overlaps >= MATCH).any(axis=1)
-        self._strays.write(rows[~contends].tobytes())
-        for category in set(found.classes[contends].tolist()):
-            these, those = contends & (found.classes == category), objects.categories == category
-            self._contenders += rows[these].tobytes()
-            contest = Contest(overlaps[these][:, those], areas[these], label_areas[those], objects.crowds[those])
-            self._waiting.append(contest)
-        if len(self._waiting) >= _CONTESTS_AT_ONCE:
-            self._judge_waiting()
+        """Add one photo, with what `overlaps_of` gives for it. `found` is best first."""
+        label_sizes = _classify_sizes(objects.areas)
+        label_sizes[objects.crowds | np.array(self.iou_type.find_missing(objects), bool)] = False
+        np.add.at(self._label_counts, objects.categories, label_sizes)
+        rows, on_label = self._make_rows(found), (overlaps >= MIN_OVERLAP).any(axis=1)
+        self._background.write(rows[~on_label].tobytes())
+        self._pending.append((ImageEval.from_overlaps(overlaps[on_label], objects.crowds), rows[on_label], label_sizes))
+        if len(self._pending) >= _PHOTOS_AT_ONCE:
+            self._match_pending()
 
     def table(self) -> np.ndarray:
-        """AP from 0 to 1, [categories,sizes,thresholds]; NaN where nothing is labelled. This ends the scoring."""
-        self._judge_waiting()
-        rows = np.frombuffer(self._contenders, _ROW)
-        verdicts = np.frombuffer(self._verdicts, np.int8).reshape(-1, len(SIZES), THRESHOLD_COUNT)
-        members = dict(_by_category(rows))
-        ranks = {category: rows["rank"][which] for category, which in members.items()}
-        strays = self._strays_before(ranks)
-        table = np.where(self._labels[..., None] > 0, np.zeros(THRESHOLD_COUNT), np.nan)
+        """End the scoring, and return AP from 0 to 1 as [categories,sizes,thresholds]; NaN where there is no label."""
+        self._match_pending()
+        rows = np.frombuffer(self._rows, _ROW)
+        results = np.frombuffer(self._results, np.int8).reshape(-1, len(_SIZES), len(_THRESHOLDS))
+        members = dict(_group_by_category(rows))
+        background = self._count_background({category: rows["rank"][which] for category, which in members.items()})
+        table = np.where(self._label_counts[..., None] > 0, np.zeros(len(_THRESHOLDS)), np.nan)
         for category, which in members.items():
-            for size in np.flatnonzero(self._labels[category]):
+            for size in np.flatnonzero(self._label_counts[category]):
                 table[category, size] = [
-                    _area_under(column, strays[category][:, size], self._labels[category, size])
-                    for column in verdicts[which, size].T
+                    _integrate_precision(column, background[category][:, size], self._label_counts[category, size])
+                    for column in results[which, size].T
                 ]
         return table
 
-    def _rows(self, found: Detections, areas: np.ndarray) -> np.ndarray:
+    def _make_rows(self, found: Detections) -> np.ndarray:
         rows = np.empty(len(found), _ROW)
         falling = ~np.ascontiguousarray(found.scores).view(np.uint32)  # positive floats sort as their bits do
         rows["rank"] = falling.astype(np.uint64) << np.uint64(32)
         rows["rank"] += np.arange(self._seen, self._seen + len(found), dtype=np.uint64)
-        rows["category"], rows["sizes"] = found.classes, within_sizes(areas)
+        rows["category"] = found.classes
+        rows["sizes"] = _classify_sizes((found.boxes if found.rotated else coco_boxes(found))[:, 2:4].prod(axis=1))
         self._seen += len(found)
         return rows
 
-    def _judge_waiting(self) -> None:
-        if self._waiting:
-            self._verdicts += judge(self._waiting).tobytes()
-        self._waiting = []
+    def _match_pending(self) -> None:
+        if not self._pending:
+            return
+        images, row_parts, size_parts = zip(*self._pending, strict=True)
+        joined, rows, label_sizes = ImageEval.concatenate(images), np.concatenate(row_parts), np.vstack(size_parts)
+        results = np.empty((len(rows), len(_SIZES), len(_THRESHOLDS)), np.int8)
+        for size, (step, threshold) in product(range(len(_SIZES)), enumerate(_THRESHOLDS)):
+            results[:, size, step] = joined.match(np.arange(len(rows)), threshold, ~label_sizes[:, size])
+        results[(results == WRONG) & ~rows["sizes"][..., None]] = IGNORED  # it is wrong only among those of its size
+        self._rows += rows.tobytes()
+        self._results += results.tobytes()
+        self._pending = []
 
-    def _strays_before(self, ranks: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        """For each category, [contenders,sizes]: how many strays of that size outrank each contender."""
-        between = {category: np.zeros((len(own) + 1, len(SIZES)), np.int32) for category, own in ranks.items()}
-        with self._strays as stream:
+    def _count_background(self, ranks: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """Count the detections on no label that outrank each of a category's `ranks` [N]. The counts are [N,sizes]."""
+        between = {category: np.zeros((len(own) + 1, len(_SIZES)), np.int32) for category, own in ranks.items()}
+        with self._background as stream:
             stream.seek(0)
             while block := stream.read(_ROWS_AT_ONCE * _ROW.itemsize):
                 rows = np.frombuffer(block, _ROW)
-                for category, which in _by_category(rows):
+                for category, which in _group_by_category(rows):
                     if category in ranks:
                         places = np.searchsorted(ranks[category], rows["rank"][which])
                         np.add.at(between[category], places, rows["sizes"][which].astype(np.int32))
         return {category: counts.cumsum(axis=0, out=counts)[:-1] for category, counts in between.items()}
 
 
-def _by_category(rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each category with the indices of its rows, best first."""
+def _classify_sizes(areas: np.ndarray) -> np.ndarray:
+    """Return whether each of `areas` [N] lies in each of COCO's ranges, as bool [N,sizes]."""
+    return (_SIZES[:, 0] <= areas[:, None]) & (areas[:, None] <= _SIZES[:, 1])
+
+
+def _group_by_category(rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each category with the indices of its rows, best first."""
     order = np.lexsort((rows["rank"], rows["category"]))
     categories, starts = np.unique(rows["category"][order], return_index=True)
     return zip(categories.tolist(), np.split(order, starts)[1:], strict=True)
 
 
-def _area_under(verdicts: np.ndarray, strays: np.ndarray, labels: int) -> float:
-    """The mean, over 101 levels of recall, of the best precision at that recall or more."""
-    right = np.cumsum(verdicts > 0)
-    precision = right / np.maximum(right + np.cumsum(verdicts < 0) + strays, 1)
+def _integrate_precision(results: np.ndarray, background: np.ndarray, label_count: int) -> float:
+    """Return the mean, over 101 levels of recall, of the best precision at that recall or more."""
+    right = np.cumsum(results == RIGHT)
+    precision = right / np.maximum(right + np.cumsum(results == WRONG) + background, 1)
     best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-    return float(np.append(best_from_here, 0)[np.searchsorted(right / labels, _RECALLS)].mean())
+    return float(np.append(best_from_here, 0)[np.searchsorted(right / label_count, _RECALLS)].mean())

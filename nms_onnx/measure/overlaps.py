@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,62 +9,76 @@ import numpy as np
 from nms_onnx.base.errors import InputError
 from nms_onnx.datasets.dataset import DataSet, Objects, Outline, RunLengths, Size
 from nms_onnx.datasets.results import coco_boxes
+from nms_onnx.measure.coco_matching import MIN_OVERLAP, ImageEval
 from nms_onnx.reference import probiou
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.head import Head
 
-MATCH = 0.5  # the least overlap at which a detection can be right
+# How loosely each of a person's 17 points is labelled, as COCO measured it.
+_COCO_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
 
 
-class Measure(NamedTuple):
-    """`overlaps(found, objects, comparable)` is [D,N], and need only be right where `comparable` [D,N] holds."""
+class IouType(NamedTuple):
+    """One way to compare D detections with N labels."""
 
     name: str
-    overlaps: Callable[[Detections, Objects, np.ndarray], np.ndarray]
-    lacking: Callable[[Objects], Sequence[bool]] = lambda objects: [False] * len(objects.boxes)  # nothing to compare
+    overlaps: Callable[[Detections, Objects, np.ndarray], np.ndarray]  # [D,N]; right only where the bool [D,N] holds
+    find_missing: Callable[[Objects], Sequence[bool]] = lambda objects: [False] * len(objects.boxes)  # has no such part
 
 
-def scoring_library() -> Any:
-    if not find_spec("faster_coco_eval"):
-        raise InputError("comparing detections with labels needs faster-coco-eval. Run `pip install faster-coco-eval`.")
-    import faster_coco_eval
+def import_mask_api() -> Any:
+    """Return faster-coco-eval's `mask` module, which has the interface of pycocotools.mask."""
+    try:
+        from faster_coco_eval import mask
+    except ImportError as error:
+        raise InputError(
+            "comparing detections with labels needs faster-coco-eval. Run `pip install faster-coco-eval`."
+        ) from error
+    return mask
 
-    return faster_coco_eval
 
-
-def measures_for(head: Head, data: DataSet) -> list[Measure]:
-    """Whatever both the model and the labels have. The first decides which detections are right, for counting."""
+def choose_iou_types(head: Head, data: DataSet) -> list[IouType]:
+    """Return the types that both the model and the labels have. The first decides precision and recall."""
     if head.task.rotated and data.has_outlines:
         return [ROTATED, BOXES]
     if head.task.has_masks and data.has_outlines:
         return [BOXES, MASKS]
-    if head.task.has_keypoints and head.keypoints.count == data.keypoint_count:
-        similarity = partial(_keypoint_overlaps, sigmas=_sigmas(data), area_share=data.keypoint_area_share)
-        return [BOXES, Measure("keypoints", similarity, _without_keypoints)]
+    if head.task.has_keypoints and (count := head.keypoints.count) and count == data.keypoint_count:
+        usual = _COCO_SIGMAS if count == len(_COCO_SIGMAS) else np.full(count, 1 / count)
+        sigmas = np.array(data.keypoint_sigmas) if data.keypoint_sigmas else usual
+        similarity = partial(_keypoint_overlaps, sigmas=sigmas, area_share=data.keypoint_area_share)
+        return [BOXES, IouType("keypoints", similarity, _find_missing_keypoints)]
     return [BOXES]
 
 
+def overlaps_of(iou_type: IouType, found: Detections, objects: Objects) -> np.ndarray:
+    """Return the overlaps [D,N], with 0 between different categories. The classes of `found` are categories too."""
+    comparable = found.classes[:, None] == objects.categories
+    if not comparable.any():
+        return np.zeros(comparable.shape)
+    return np.where(comparable, iou_type.overlaps(found, objects, comparable), 0)
+
+
+def pair_up(iou_type: IouType, found: Detections, objects: Objects) -> ImageEval:
+    return ImageEval.from_overlaps(overlaps_of(iou_type, found, objects), objects.crowds)
+
+
 def _box_overlaps(found: Detections, objects: Objects, comparable: np.ndarray) -> np.ndarray:
-    """IoU, or with a crowd, the share of the detection that lies in it."""
-    return _box_iou(coco_boxes(found), objects.boxes, objects.crowds)
-
-
-def _box_iou(boxes: np.ndarray, labelled: np.ndarray, crowds: np.ndarray) -> np.ndarray:
-    from faster_coco_eval.core import mask
-
-    return np.reshape(mask.iou(boxes, labelled, crowds.astype(int).tolist()), (len(boxes), len(labelled)))
+    """Return the IoU or, with a crowd, the share of the detection that lies in it."""
+    overlaps = import_mask_api().iou(coco_boxes(found), objects.boxes, objects.crowds.astype(int).tolist())
+    return np.reshape(overlaps, comparable.shape)
 
 
 def _rotated_overlaps(found: Detections, objects: Objects, comparable: np.ndarray) -> np.ndarray:
-    labelled = np.array([_rectangle(*each) for each in zip(objects.outlines, objects.boxes, strict=True)])
+    labelled = np.array([_fit_rectangle(*each) for each in zip(objects.outlines, objects.boxes, strict=True)])
     overlaps = np.zeros(comparable.shape)
     rows, columns = np.nonzero(comparable)
     overlaps[rows, columns] = probiou(found.boxes[rows], labelled[columns])
     return np.where(objects.crowds, _box_overlaps(found, objects, comparable), overlaps)
 
 
-def _rectangle(outline: Outline | None, box: np.ndarray) -> list[float]:
-    """The smallest rectangle around an outline that lies along one of its edges: cx, cy, w, h, radians."""
+def _fit_rectangle(outline: Outline | None, box: np.ndarray) -> list[float]:
+    """Return cx, cy, w, h and radians of the smallest rectangle around an outline that lies along one of its edges."""
     if not isinstance(outline, list):
         return [*(box[:2] + box[2:] / 2), *box[2:], 0.0]
     points = np.vstack(outline) @ [1, 1j]  # as complex numbers, which a product turns
@@ -79,7 +92,7 @@ def _rectangle(outline: Outline | None, box: np.ndarray) -> list[float]:
 
 
 def _mask_overlaps(found: Detections, objects: Objects, comparable: np.ndarray) -> np.ndarray:
-    """A label without an outline keeps the overlap of its box."""
+    """Return the IoU of masks. A label without an outline is compared by its box."""
     assert found.masks is not None
     overlaps, crops = _box_overlaps(found, objects, comparable), {}
     for column, outline in enumerate(objects.outlines):
@@ -89,11 +102,11 @@ def _mask_overlaps(found: Detections, objects: Objects, comparable: np.ndarray) 
         overlaps[:, column] = 0
         if not len(rows):
             continue
-        labelled = _as_mask(outline, found.masks.size)
+        labelled = _rasterise(outline, found.masks.size)
         area, crowd = int(np.count_nonzero(labelled)), objects.crowds[column]
         for row in rows.tolist():
             x1, y1, x2, y2 = found.xyxy[row].clip(0).astype(int)
-            if not crowd and np.count_nonzero(labelled[y1 : y2 + 1, x1 : x2 + 1]) < MATCH * area:
+            if not crowd and np.count_nonzero(labelled[y1 : y2 + 1, x1 : x2 + 1]) < MIN_OVERLAP * area:
                 continue  # a mask lies inside its box, so this one need not be built
             if row not in crops:
                 crops[row] = found.masks[row]
@@ -105,11 +118,9 @@ def _mask_overlaps(found: Detections, objects: Objects, comparable: np.ndarray) 
     return overlaps
 
 
-def _as_mask(outline: Outline, size: Size) -> np.ndarray:
-    """bool [H,W], drawn as COCO's own tools draw it."""
-    from faster_coco_eval.core import mask
-
-    width, height = size
+def _rasterise(outline: Outline, size: Size) -> np.ndarray:
+    """Return the outline as a bool [H,W] mask, filled as COCO's own tools fill it."""
+    mask, (width, height) = import_mask_api(), size
     try:
         if not isinstance(outline, RunLengths):
             near = [polygon.clip(-max(size), 2 * max(size)).ravel().tolist() for polygon in outline]
@@ -130,7 +141,7 @@ def _as_mask(outline: Outline, size: Size) -> np.ndarray:
 def _keypoint_overlaps(
     found: Detections, objects: Objects, comparable: np.ndarray, sigmas: np.ndarray, area_share: float
 ) -> np.ndarray:
-    """COCO's object keypoint similarity. For a label with no points, distances are to three times its box."""
+    """Return COCO's keypoint similarity. For a label with no points, distances are to a box three times its size."""
     assert found.keypoints is not None
     points, overlaps = found.keypoints[..., :2], np.zeros(comparable.shape)
     for column, (labelled, box) in enumerate(zip(objects.keypoints, objects.boxes, strict=True)):
@@ -143,26 +154,10 @@ def _keypoint_overlaps(
     return overlaps
 
 
-def _without_keypoints(objects: Objects) -> list[bool]:
+def _find_missing_keypoints(objects: Objects) -> list[bool]:
     return [points is None or not (points[:, 2] > 0).any() for points in objects.keypoints]
 
 
-def _sigmas(data: DataSet) -> np.ndarray:
-    """How loosely each point is labelled: as the data set says, as COCO measured for its 17, or all alike."""
-    if data.keypoint_sigmas:
-        return np.array(data.keypoint_sigmas)
-    of_people = scoring_library().core.cocoeval.Params("keypoints").kpt_oks_sigmas
-    return of_people if data.keypoint_count == len(of_people) else np.full(data.keypoint_count, 1 / data.keypoint_count)
-
-
-BOXES = Measure("boxes", _box_overlaps)
-ROTATED = Measure("rotated", _rotated_overlaps)
-MASKS = Measure("masks", _mask_overlaps, lambda objects: [outline is None for outline in objects.outlines])
-
-
-def overlaps_of(measure: Measure, found: Detections, objects: Objects) -> np.ndarray:
-    """[D,N], and 0 between different classes. The classes of `found` are places in the data set's categories."""
-    comparable = found.classes[:, None] == objects.categories
-    if not comparable.any():
-        return np.zeros(comparable.shape)
-    return np.where(comparable, measure.overlaps(found, objects, comparable), 0)
+BOXES = IouType("boxes", _box_overlaps)
+ROTATED = IouType("rotated", _rotated_overlaps)
+MASKS = IouType("masks", _mask_overlaps, lambda objects: [outline is None for outline in objects.outlines])

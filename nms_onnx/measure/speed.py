@@ -14,8 +14,8 @@ from nms_onnx.base.timing import Timing, interleave
 from nms_onnx.datasets.labels import Images
 from nms_onnx.host.inputs import enforce_limits, other_feeds
 from nms_onnx.host.loading import Host, load
-from nms_onnx.measure.feeding import batch_for, intakes_for
-from nms_onnx.measure.naming import Models, by_name
+from nms_onnx.measure.bench_inputs import batch_for, intakes_for
+from nms_onnx.measure.models import Models, by_name
 from nms_onnx.media.photos import as_pixels
 from nms_onnx.media.sources import Source, find_sources
 from nms_onnx.runtime.intake import Intake, batch_size

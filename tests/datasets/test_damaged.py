@@ -14,7 +14,7 @@ from nms_onnx import Detections, InputError
 from nms_onnx.datasets import data_yaml
 from nms_onnx.datasets.labels import open_data_set
 from nms_onnx.measure.average_precision import Scorer, summarise
-from nms_onnx.measure.overlaps import measures_for, overlaps_of
+from nms_onnx.measure.overlaps import choose_iou_types, overlaps_of
 from nms_onnx.media.photos import find_photos
 from nms_onnx.runtime.masks import Crop
 from nms_onnx.spec.tasks import TASKS
@@ -64,9 +64,10 @@ def score(data):
         box = [12, 12, 20, 20, 0.1] if task.rotated else [2, 2, 22, 22]
         points, masks = np.full((1, data.keypoint_count or 1, 2), 5), Crops([Crop(2, 2, np.ones((20, 20), bool))])
         found = Detections([box], [0.9], [0], None, points, masks)
-        for measure in measures_for(SimpleNamespace(task=task, keypoints=SimpleNamespace(count=len(points[0]))), data):
-            scorer = Scorer(measure, len(data.categories) or 1)
-            scorer.add(found, objects, overlaps_of(measure, found, objects))
+        head = SimpleNamespace(task=task, keypoints=SimpleNamespace(count=len(points[0])))
+        for iou_type in choose_iou_types(head, data):
+            scorer = Scorer(iou_type, len(data.categories) or 1)
+            scorer.add(found, objects, overlaps_of(iou_type, found, objects))
             assert 0 <= (summarise(scorer.table()).ap or 0) <= 100
 
 

@@ -1,21 +1,20 @@
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from nms_onnx import InputError
 from nms_onnx.datasets import matching
-from nms_onnx.datasets.coco import Picture, read_labels
+from nms_onnx.datasets.coco import read_coco
 from nms_onnx.datasets.labels import open_data_set
 from nms_onnx.datasets.matching import match_photos
 from tests import patches
 
 
 def match(file_names, photos):
-    labels = SimpleNamespace(images=[Picture(number, name) for number, name in enumerate(file_names)])
-    return {str(photo): each.id for photo, each in match_photos(labels, map(Path, photos), "labels.json").items()}
+    matches = match_photos(file_names, map(Path, photos), "labels.json")
+    return {str(photo): file_names.index(name) for photo, name in matches.items()}
 
 
 def test_photos_match_by_name_then_folder_then_case():
@@ -54,7 +53,7 @@ def test_photos_are_never_guessed(file_names, photos, cause):
 def test_a_bad_label_file_names_its_fault(tmp_path, old, new, cause):
     (tmp_path / "labels.json").write_text(json.dumps(patches.labels(["a.jpg"])).replace(old, new))
     with pytest.raises(InputError, match=cause):
-        read_labels(tmp_path / "labels.json")
+        read_coco(tmp_path / "labels.json", [tmp_path / "a.jpg"])
 
 
 def test_folders_tell_namesakes_apart_in_linear_time(monkeypatch):

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from nms_onnx import Detections, InputError, evaluate
-from nms_onnx.measure.subjects import open_subjects
+from nms_onnx.measure.models import open_models
 from tests import patches
-from tests.support import cli
+from tests.support import cli, saved
 
 SIZE = (patches.WIDTH, patches.HEIGHT)  # at the network's own size the boxes are exact
 
@@ -159,7 +159,7 @@ def test_accented_names_match_in_either_unicode_form(measure):
     assert [each.name for each in result.classes] == ["ros\u00e9"]
 
 
-def yolo_set(folder, row, more=""):
+def write_yolo_set(folder, row, more=""):
     """One photo, with `row(corners)` as the numbers of each rectangle's label."""
     Image.fromarray(patches.photo(*SIZE)).save(folder / "a.png")
     rows = [[number, *row(box)] for number, box in zip(patches.CLASSES, patches.true_boxes(*SIZE), strict=True)]
@@ -168,44 +168,76 @@ def yolo_set(folder, row, more=""):
     return folder / "data.yaml"
 
 
-def centred(box):
+def to_yolo_box(box):
     return np.r_[box[:2] + box[2:], 2 * (box[2:] - box[:2])] / 2 / [*SIZE, *SIZE]
 
 
-def turned(box, angle):
-    return (Detections([[*centred(box) * [*SIZE, *SIZE], angle]], [1], [0]).corners / SIZE).ravel()
+def rotate(box, angle):
+    return (Detections([[*to_yolo_box(box) * [*SIZE, *SIZE], angle]], [1], [0]).corners / SIZE).ravel()
 
 
 @pytest.mark.parametrize(
     ("task", "kind", "right", "wrong"),
     [
-        ("obb", "rotated", lambda box: turned(box, patches.ANGLE), lambda box: turned(box, -patches.ANGLE)),
-        ("segment", "masks", lambda box: turned(box, 0), lambda box: turned(box, 0)[:6]),
+        ("obb", "rotated", lambda box: rotate(box, patches.ANGLE), lambda box: rotate(box, -patches.ANGLE)),
+        ("segment", "masks", lambda box: rotate(box, 0), lambda box: rotate(box, 0)[:6]),
         (
-            *("pose", "keypoints", lambda box: np.r_[centred(box), box / [*SIZE, *SIZE]]),
-            lambda box: np.r_[centred(box), box[[2, 3, 0, 1]] / [*SIZE, *SIZE]],
+            *("pose", "keypoints", lambda box: np.r_[to_yolo_box(box), box / [*SIZE, *SIZE]]),
+            lambda box: np.r_[to_yolo_box(box), box[[2, 3, 0, 1]] / [*SIZE, *SIZE]],
         ),
     ],
 )
 def test_each_task_gets_its_own_ap(tmp_path, capsys, task, kind, right, wrong):
     model, more = patches.saved(tmp_path / "m.onnx", task=task), "kpt_shape: [2, 2]" if task == "pose" else ""
-    (good,), (bad,) = (evaluate(model, data=yolo_set(tmp_path, row, more)) for row in (right, wrong))
+    (good,), (bad,) = (evaluate(model, data=write_yolo_set(tmp_path, row, more)) for row in (right, wrong))
     assert getattr(good, kind).ap > 90 > 75 > getattr(bad, kind).ap
     assert bad.ap == pytest.approx(good.ap)
     status, out, _ = cli(capsys, "eval", model, "--data", tmp_path, "--per-class")
     assert (status, out.count(kind)) == (0, 3)
-    (boxes_only,) = evaluate(model, data=yolo_set(tmp_path, centred))
+    (boxes_only,) = evaluate(model, data=write_yolo_set(tmp_path, to_yolo_box))
     assert (getattr(boxes_only, kind), "only upright boxes" in boxes_only.notes[0]) == (None, True)
 
 
-def test_a_table_compares_like_with_like(tmp_path, capsys):
-    onnx.save(patches.bare(), tmp_path / "bare.onnx")
-    models = [tmp_path / "bare.onnx", patches.saved(tmp_path / "m.onnx", classes="red,blue", conf=0.7)]
-    before, after = evaluate(models, data=yolo_set(tmp_path, centred))
-    assert [[each.name for each in result.classes] for result in (before, after)] == [["red", "blue"]] * 2
-    assert (before.ap, before.quality.recall, after.quality.recall) == (pytest.approx(100), 100, 50)
-    out = cli(capsys, "eval", *models, "--data", tmp_path).out
-    assert (out.count("'green'"), out.count("bare.onnx: it is fed and decoded as")) == (1, 1)
+@pytest.mark.parametrize("loss", [{"classes": "red,blue"}, {"names": ("red", "lime", "blue")}])
+def test_a_class_that_one_model_has_lost_counts_for_all(tmp_path, capsys, loss):
+    bare, data = patches.bare(), write_yolo_set(tmp_path, to_yolo_box)
+    onnx.helper.set_model_props(bare, {"names": str(dict(enumerate(patches.NAMES)))})
+    old, new = saved(bare, tmp_path / "old.onnx"), patches.saved(tmp_path / "new.onnx", **loss)
+    before, after = evaluate([old, new], data=data)
+    assert [before.ap, after.ap, after.quality.recall] == pytest.approx([100, 200 / 3, 200 / 3])
+    assert [(each.name, each.quality.recall) for each in after.classes] == [("red", 100), ("green", 0), ("blue", 100)]
+    out = cli(capsys, "eval", old, new, "--data", data).out
+    assert "new.onnx: it lacks classes whose labels count as missed: 1, such as 'green'" in out
+    assert "old.onnx: it is fed and decoded as" in out
+    (alone,) = evaluate(new, data=data)
+    assert (alone.ap, "no model here has: 1, such as 'green'" in alone.notes[0]) == (pytest.approx(100), True)
+
+
+@pytest.mark.parametrize("loss", [{"classes": "red,blue"}, {"names": ("red", "lime", "blue")}])
+@pytest.mark.parametrize(("classes", "ap"), [("red,Blue", 100), ("0,#2", 100), ("green,red", 50), ("1", 0)])
+def test_classes_chooses_what_is_scored_and_gives_no_model_a_class_back(tmp_path, capsys, loss, classes, ap):
+    models = patches.saved(tmp_path / "old.onnx"), patches.saved(tmp_path / "new.onnx", **loss)
+    out = cli(
+        capsys, "eval", *models, "--data", write_yolo_set(tmp_path, to_yolo_box), "--classes", classes, "--json"
+    ).out
+    assert [each["ap"] for each in json.loads(out)] == pytest.approx([100, ap])
+
+
+@pytest.mark.parametrize(("classes", "cause"), [("gren", "Did you mean 'green'"), ("0", "not the same class")])
+def test_a_class_that_is_unknown_or_ambiguous_is_refused(tmp_path, classes, cause):
+    models = patches.saved(tmp_path / "old.onnx"), patches.saved(tmp_path / "new.onnx", names=patches.NAMES[::-1])
+    with pytest.raises(InputError, match=cause):
+        evaluate(models, data=write_yolo_set(tmp_path, to_yolo_box), classes=classes)
+
+
+def test_yolo_keypoints_take_an_object_to_fill_53_percent_of_its_box(tmp_path):
+    def shift(box):
+        # With a sigma of 0.05, the similarity is then 0.67, which passes 4 of the 10 thresholds. The whole box gives 7.
+        distance = np.sqrt(-np.log(0.67) * 8 * 0.05**2 * 0.53 * np.prod(box[2:] - box[:2]))
+        return np.r_[to_yolo_box(box), (box + np.array([distance, 0, distance, 0])) / [*SIZE, *SIZE]]
+
+    data = write_yolo_set(tmp_path, shift, "kpt_shape: [2, 2]\nkpt_oks_sigmas: [0.05, 0.05]")
+    assert evaluate(patches.saved(tmp_path / "m.onnx", task="pose"), data=data)[0].keypoints.ap == pytest.approx(40)
 
 
 @pytest.mark.parametrize("ids", [{30: 1, 10: 3}, {20: 1, 10: 3}])
@@ -232,6 +264,6 @@ def test_a_damaged_mask_costs_only_its_photo(measure, counts):
 
 def test_files_as_found_are_not_trimmed_and_say_where_they_were_changed(zoo):
     names = ("models/yunet_n_dynamic", "models/yolov8n_qdq_320", "found/yolox_with_nms")
-    free, damaged, with_nms = open_subjects({name: zoo / f"{name}.onnx" for name in names}, {})
+    free, damaged, with_nms = open_models({name: zoo / f"{name}.onnx" for name in names}, {})
     assert (free.record.input.free_size, free.record.input.stride, free.notes) == (True, None, ())
     assert ("repairs" in damaged.notes[0], "NMS of its own" in with_nms.notes[0]) == (True, True)

@@ -29,6 +29,16 @@ def test_eval_sets_models_side_by_side(run, tmp_path):
     assert (status, [each["photos"] for each in json.loads(out)], "7.png" in err) == (2, [1, 1], True)
 
 
+def test_a_photo_that_only_the_second_model_leaves_out_is_reported(run, tmp_path):
+    patches.saved(tmp_path / "upright.onnx", input="image", frame="128x192", trim_padding=False)
+    labels = patches.labels(["7.png", "8.png"])
+    labels["images"][1].update(width=128, height=192)
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    Image.fromarray(patches.photo(128, 192)).save(tmp_path / "photos/8.png")
+    status, _, err = run("eval m.onnx upright.onnx --images photos --labels labels.json")
+    assert (status, "7.png was left out" in err) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -13,8 +13,8 @@ from nms_onnx.datasets.dataset import DataSet, Objects
 from nms_onnx.datasets.results import coco_boxes
 from nms_onnx.measure import average_precision
 from nms_onnx.measure.average_precision import Scorer, summarise
-from nms_onnx.measure.counting import tally
-from nms_onnx.measure.overlaps import BOXES, ROTATED, measures_for, overlaps_of
+from nms_onnx.measure.coco_matching import RIGHT, WRONG, ImageEval
+from nms_onnx.measure.overlaps import BOXES, ROTATED, choose_iou_types, overlaps_of, pair_up
 from nms_onnx.runtime.masks import Crop
 from nms_onnx.spec.tasks import TASKS
 
@@ -25,7 +25,7 @@ class Crops(list):
     size = (SIDE, SIDE)
 
 
-def scene(rng):
+def make_scene(rng):
     """Labels with crowds and missing points, and jittered, repeated and stray detections with tied scores."""
     count = rng.integers(6)
     boxes = np.hstack([rng.uniform(0, 100, (count, 2)), rng.uniform(10, 150, (count, 1)) * rng.uniform(0.7, 1, 2)])
@@ -47,7 +47,7 @@ def scene(rng):
     return Detections(corners, scores, classes, None, keypoints, crops), objects
 
 
-def by_the_library(scenes, kind):
+def score_with_library(scenes, kind):
     labels, results = [], []
     for image, (found, objects) in enumerate(scenes, 1):
         for category, box, area, crowd, outline, points in zip(*objects, strict=True):
@@ -70,16 +70,16 @@ def by_the_library(scenes, kind):
 
 @pytest.mark.parametrize(("task", "kind"), [("detect", "bbox"), ("segment", "segm"), ("pose", "keypoints")])
 def test_ap_equals_the_librarys_own(task, kind, monkeypatch):
-    monkeypatch.setattr(average_precision, "_CONTESTS_AT_ONCE", 7)
+    monkeypatch.setattr(average_precision, "_PHOTOS_AT_ONCE", 7)
     monkeypatch.setattr(average_precision, "_ROWS_AT_ONCE", 16)
     rng = np.random.default_rng(1)
-    scenes = [scene(rng) for _ in range(40)]
+    scenes = [make_scene(rng) for _ in range(40)]
     head = SimpleNamespace(task=TASKS[task], keypoints=SimpleNamespace(count=17))
-    measure = measures_for(head, DataSet([], [], None, has_outlines=True, keypoint_count=17))[-1]
-    scorer = Scorer(measure, CLASSES)
+    iou_type = choose_iou_types(head, DataSet([], [], None, has_outlines=True, keypoint_count=17))[-1]
+    scorer = Scorer(iou_type, CLASSES)
     for found, objects in scenes:
-        scorer.add(found, objects, overlaps_of(measure, found, objects))
-    ours, theirs = list(astuple(summarise(scorer.table()))), 100 * by_the_library(scenes, kind).stats
+        scorer.add(found, objects, overlaps_of(iou_type, found, objects))
+    ours, theirs = list(astuple(summarise(scorer.table()))), 100 * score_with_library(scenes, kind).stats
     if task == "pose":
         del ours[3]  # COCO gives no figure for small people
     assert 10 < ours[0] < 90
@@ -88,11 +88,16 @@ def test_ap_equals_the_librarys_own(task, kind, monkeypatch):
 
 def test_counted_recall_equals_the_librarys():
     rng = np.random.default_rng(2)
-    scenes = [scene(rng) for _ in range(40)]
-    tallies = [tally(BOXES, *each, CLASSES) for each in scenes]
-    total = sum(tallies[1:], tallies[0])
-    assert total.right / total.labels == pytest.approx(by_the_library(scenes, "bbox").eval["recall"][0, :, 0, -1])
-    assert 0 < total.quality().precision < total.quality().recall < 100
+    scenes = [make_scene(rng) for _ in range(40)]
+    right = [found.classes[pair_up(BOXES, found, own).match(np.arange(len(found))) == RIGHT] for found, own in scenes]
+    labels = [objects.categories[~objects.crowds] for _, objects in scenes]
+    recall = np.bincount(np.concatenate(right)) / np.bincount(np.concatenate(labels))
+    assert recall == pytest.approx(score_with_library(scenes, "bbox").eval["recall"][0, :, 0, -1])
+
+
+def test_an_overlap_equal_to_the_threshold_counts_and_a_tie_goes_to_the_later_label():
+    image = ImageEval.from_overlaps(np.array([[0.5, 0.5], [0, 0.9], [0.5, 0]]), np.zeros(2, bool))
+    assert image.match(np.arange(3)).tolist() == [RIGHT, WRONG, RIGHT]
 
 
 def test_a_rotated_label_is_the_rectangle_of_its_corners():

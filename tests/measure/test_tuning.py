@@ -1,5 +1,6 @@
 import json
 import shlex
+import tracemalloc
 from dataclasses import astuple
 from pathlib import Path
 
@@ -10,14 +11,12 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx import InputError, evaluate
-from nms_onnx.datasets.labels import open_data_set
 from nms_onnx.demo.scenes import NAMES, make_scene
-from nms_onnx.measure.labelled import class_maps
-from nms_onnx.measure.subjects import appended, open_subjects
-from nms_onnx.measure.tuning import api
+from nms_onnx.measure.models import append_in_memory, open_models
+from nms_onnx.measure.tuning import candidates
 from nms_onnx.measure.tuning.api import tune
-from nms_onnx.measure.tuning.rules import family, rules_to_try
-from nms_onnx.measure.tuning.search import ENOUGH_LABELS
+from nms_onnx.measure.tuning.nms_options import list_nms_options, method_and_overlap
+from nms_onnx.measure.tuning.threshold_search import ENOUGH_LABELS
 from tests import patches
 from tests.support import cli
 
@@ -88,6 +87,36 @@ def test_a_gain_that_other_photos_do_not_share_changes_nothing(tmp_path):
     assert (tuning.tuned, "gained nothing" in tuning.notes[0]) == (tuning.before, True)
 
 
+def test_neighbouring_photos_are_held_out_together(tmp_path):
+    """Five scenes of five equal frames. Only the last has its label on a dim rectangle, so the others cannot know."""
+    shapes, box = patches.photo(96, 64, classes=[0]) > 0, patches.true_boxes(96, 64)[1]
+    brightness = np.repeat([200, 200, 200, 200, 30], 5)
+    photos = [Image.fromarray((shapes * own).astype(np.uint8)) for own in brightness]
+    tuning = tune(patches.bare(), data=write_set(tmp_path, photos, [[[0, *box]]] * 25, patches.NAMES), **PATCHES)
+    assert tuning.held_out.recall == 80
+
+
+def test_memory_grows_only_by_the_candidates_and_batches_change_no_result(tmp_path, monkeypatch):
+    rng, count = np.random.default_rng(0), 500
+    data, model = rectangles(tmp_path, 24, [0.6] * 3), patches.saved(tmp_path / "m.onnx")
+    boxes = patches.true_boxes(96, 64)[rng.integers(3, size=count)] + rng.normal(0, 6, (count, 4))
+    crowd = nms_onnx.Detections(boxes, rng.random(count), rng.integers(3, size=count))
+    monkeypatch.setattr(candidates, "_read_candidates", lambda *_: [crowd])
+
+    def measure(photo_count, batch_candidates):
+        monkeypatch.setattr(candidates, "_BATCH_CANDIDATES", batch_candidates)
+        tracemalloc.start()
+        try:
+            photos = sorted(data.parent.glob("*.png"))[:photo_count]
+            return tune(model, photos, tmp_path, method="matrix", threads=1), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    (_, few), (in_batches, many), (at_once, _) = measure(8, 2000), measure(24, 2000), measure(24, 10**6)
+    assert (many - few) / (16 * count) < 60  # bytes for each candidate
+    assert in_batches == at_once
+
+
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
@@ -97,14 +126,11 @@ def test_a_gain_that_other_photos_do_not_share_changes_nothing(tmp_path):
         ({"target": "gpu", "fit": "stretch"}, {"conf": 0.1, "method": "matrix", "overlap": "diou", "sigma": 0.1}),
     ],
 )
-def test_the_sweep_counts_what_the_saved_model_would(scenes, model, settings):
-    subject, data = (
-        appended("demo", DEMO, model | settings | {"pushdown": False}),
-        open_data_set(None, None, scenes, None),
-    )
-    pool, _ = api.gather(subject, *class_maps([subject], data), data, None, 1)
-    (result,) = evaluate(subject.host.proto, data=scenes, threads=1)
-    assert pool.tally(subject.record.settings).quality() == result.quality
+def test_the_search_counts_what_the_saved_model_would(scenes, model, settings, monkeypatch):
+    monkeypatch.setattr(candidates, "_BATCH_CANDIDATES", 200)
+    proto = append_in_memory("demo", DEMO, model | settings | {"pushdown": False}).host.proto
+    (result,) = evaluate(proto, data=scenes, threads=1)
+    assert tune(proto, data=scenes, threads=1).before.quality == result.quality
     assert 20 < result.quality.f1 < 100
 
 
@@ -157,18 +183,18 @@ def test_a_written_model_is_tuned_and_loses_thresholds_that_it_no_longer_needs(t
     assert evaluate(tuning.path, data=data)[0].quality == tuning.tuned.quality
 
 
-def test_only_rules_that_a_model_can_take_are_tried():
-    def families(model):
-        (subject,) = open_subjects({"model": model}, {})
-        return {family(rule) for rule in rules_to_try(subject, {})}
+def test_only_methods_that_a_model_can_take_are_tried():
+    def list_methods(model):
+        (opened,) = open_models({"model": model}, {})
+        return set(map(method_and_overlap, list_nms_options(opened, {})))
 
     usual, gpu, rotated = (
-        families(onnx.load_from_string(patches.appended(**options)))
+        list_methods(onnx.load_from_string(patches.appended(**options)))
         for options in ({}, {"target": "gpu"}, {"task": "obb"})
     )
     assert usual - gpu == {("soft", "iou")}
     assert usual - rotated == {("blend", "iou"), ("greedy", "ios"), ("greedy", "diou")}
-    assert families(Path(__file__).parents[1] / "fixtures/format-1/appended.onnx") == {("greedy", "iou")}
+    assert list_methods(Path(__file__).parents[1] / "fixtures/format-1/appended.onnx") == {("greedy", "iou")}
 
 
 @pytest.mark.parametrize(

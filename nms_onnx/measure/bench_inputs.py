@@ -1,4 +1,4 @@
-"""How each model of a timing takes photos. A file that nms-onnx did not write is run exactly as it is."""
+"""The input that `bench` gives each model. A file that nms-onnx did not write is run exactly as it is."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,12 +20,12 @@ from nms_onnx.spec.record import Record
 def intakes_for(
     models: Mapping[str, Model], hosts: Mapping[str, Host], size: tuple[int, int] | None
 ) -> dict[str, Intake]:
-    """Our models say how they take photos. The others follow their recognised family, or else one of ours."""
+    """Return how each model takes photos: as it records, or as its family does, or else as one of ours does."""
     ours = {name: _own_intake(record, name) for name, host in hosts.items() if (record := stored_record(host))}
     example = next(iter(ours.values()), None)
     intakes = {}
     for name, host in hosts.items():
-        intake = ours.get(name) or Intake(describe_input(host.proto), _likely_steps(models[name], example))
+        intake = ours.get(name) or Intake(describe_input(host.proto), _guess_preprocessing(models[name], example))
         network = intake.network
         if network.free_size and intake.settings.input == "tensor":
             if size:  # the same pixels for all, with no padding trimmed
@@ -40,18 +40,18 @@ def intakes_for(
 
 
 def batch_for(intake: Intake, photos: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, int]]:
-    """The model's input, and the size at which its network then runs."""
+    """Return the model's input for `photos`, and the (width, height) at which its network then runs."""
     height, width = photos[0].shape[:2]
     if intake.settings.input == "image":
         width, height = intake.settings.frame or (width, height)
         limits.enforce("batch x frame height x width", len(photos) * width * height, limits.MAX_NETWORK_PIXELS)
     if intake.settings.input == "image" or intake.network.stride:  # the input's shape follows the photos'
-        photos = [photo if photo.shape == photos[0].shape else _like(photo, photos[0]) for photo in photos]
+        photos = [photo if photo.shape == photos[0].shape else _resize_like(photo, photos[0]) for photo in photos]
     inputs, routes = zip(*map(intake.prepare, photos), strict=True)
     return intake.stack(inputs), (routes[0].graphs or routes[0].ours).padded
 
 
-def _like(photo: np.ndarray, other: np.ndarray) -> np.ndarray:
+def _resize_like(photo: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.asarray(Image.fromarray(photo).resize(other.shape[1::-1], Image.Resampling.BILINEAR))
 
 
@@ -61,8 +61,8 @@ def _own_intake(record: Record, name: str) -> Intake:
     return intake_of(record, name)
 
 
-def _likely_steps(model: Model, example: Intake | None) -> Preprocessing:
-    """It matters because time depends on how much is found."""
+def _guess_preprocessing(model: Model, example: Intake | None) -> Preprocessing:
+    """Guess the preprocessing of a file that is not ours. It matters because time depends on how much is found."""
     known = likeliest = None
     try:
         known = inspect(model, pushdown=False, dequantise=False).head.preprocessing
