@@ -1,17 +1,18 @@
 """Opening the labelled photos that a user names, as YOLO or COCO."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from nms_onnx.base.addresses import refuse_address
 from nms_onnx.base.errors import InputError, Message
 from nms_onnx.base.files import PathLike
-from nms_onnx.datasets import yolo
-from nms_onnx.datasets.coco import read_labels
+from nms_onnx.datasets.coco import read_coco
+from nms_onnx.datasets.data_yaml import read_data_yaml
 from nms_onnx.datasets.dataset import DataSet
-from nms_onnx.datasets.matching import match_photos
+from nms_onnx.datasets.yolo import read_yolo_labels
+from nms_onnx.media.listing import as_paths
 from nms_onnx.media.photos import find_photos
+from nms_onnx.spec.names import read_names
 
 Images = PathLike | Iterable[PathLike]
 
@@ -19,33 +20,28 @@ Images = PathLike | Iterable[PathLike]
 def open_data_set(images: Images | None, labels: PathLike | None, data: PathLike | None, split: str | None) -> DataSet:
     refuse_address(images, labels, data)
     if data is not None and images is None and labels is None:
-        return yolo.read_yaml(_yaml_in(Path(data)), (split or "val").strip().lower())
+        return read_data_yaml(_find_yaml(Path(data)), (split or "val").strip().lower())
     if data is not None or images is None or labels is None:
         raise InputError(
             Message("give the labelled photos either as {--data}, a YOLO data.yaml, or as {--images} and {--labels}.")
         )
     if split is not None:
         raise InputError(Message("{--split} chooses among the photos of {--data}. Leave it out."))
-    folders = [Path(images)] if isinstance(images, str | os.PathLike) else [Path(each) for each in images]
-    if Path(labels).is_dir():
-        return yolo.read_folders(folders, Path(labels))
-    listed = read_labels(labels)
-    notes = list(listed.notes)
-    pictures = match_photos(listed, find_photos(folders, notes), labels)
-    if len(pictures) < len(listed.images):
-        notes.append(f"only {len(pictures):,} of the {len(listed.images):,} labelled photos are present.")
-    return DataSet(
-        listed.categories,
-        list(pictures),
-        lambda photo, size: listed.objects(pictures[photo], photo, size),
-        notes,
-        listed.skipped,
-        listed.has_outlines,
-        listed.keypoint_count,
-    )
+    folders, notes = as_paths(images), list[str]()
+    photos, label_folder = find_photos(folders, notes), Path(labels)
+    if not label_folder.is_dir():
+        return read_coco(labels, photos, notes)[0]
+
+    def list_label_folders(folder: Path) -> list[Path]:
+        mirrored = [label_folder / folder.relative_to(root) for root in folders if folder.is_relative_to(root)]
+        return mirrored or [label_folder]
+
+    names_file = label_folder / "classes.txt"
+    names = dict(enumerate(read_names(names_file))) if names_file.is_file() else {}
+    return read_yolo_labels(label_folder, photos, list_label_folders, names, [names_file], notes)
 
 
-def _yaml_in(path: Path) -> Path:
+def _find_yaml(path: Path) -> Path:
     if path.suffix.lower() == ".json":
         raise InputError(
             Message(

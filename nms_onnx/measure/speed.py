@@ -14,8 +14,8 @@ from nms_onnx.base.timing import Timing, interleave
 from nms_onnx.datasets.labels import Images
 from nms_onnx.ir.inputs import enforce_limits, other_feeds
 from nms_onnx.ir.loading import LoadedModel, load
-from nms_onnx.measure.feeding import batch_for, intakes_for
-from nms_onnx.measure.naming import Models, by_name
+from nms_onnx.measure.bench_inputs import batch_for, intakes_for
+from nms_onnx.measure.models import Models, by_name
 from nms_onnx.media.photos import as_pixels
 from nms_onnx.media.sources import Source, find_sources
 from nms_onnx.media.synthetic import generate_pictures
@@ -85,12 +85,12 @@ def bench(
     asked = parse_settings({"size": size, "batch": batch})
     photos = generate_pictures(_GENERATED_COUNT, _GENERATED_SIZE) if images is None else find_sources(images)
     named = by_name(models)
-    hosts = {name: load(model) for name, model in named.items()}
-    intakes = intakes_for(named, hosts, asked.fixed_size)
+    loaded_models = {name: load(model) for name, model in named.items()}
+    intakes = intakes_for(loaded_models, asked.fixed_size)
     batch = asked.fixed_batch or max(intake.network.batch or 1 for intake in intakes.values())
     for name, intake in intakes.items():
         enforce_limits(replace(intake.network, batch=batch_size(intake.network.batch, batch, name)))
-    entrants = {name: _Entrant(name, hosts[name], intakes[name], batch, providers, threads) for name in named}
+    entrants = {name: _Entrant(name, loaded_models[name], intakes[name], batch, providers, threads) for name in named}
     timings = interleave({name: each.run for name, each in entrants.items()}, _rounds(entrants, photos, batch, runs))
     return [entrants[name].speed(timing) for name, timing in timings.items()]
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
-from nms_onnx.datasets import yolo_layout
+from nms_onnx.datasets import data_yaml
 from nms_onnx.datasets.labels import open_data_set
 from nms_onnx.measure.average_precision import Scorer, summarise
-from nms_onnx.measure.overlaps import measures_for, overlaps_of
+from nms_onnx.measure.overlaps import choose_iou_types, overlaps_of
 from nms_onnx.media.photos import find_photos
 from nms_onnx.runtime.masks import Crop
 from nms_onnx.spec.tasks import TASKS
@@ -49,7 +49,7 @@ class Crops(list):
     size = SIZE
 
 
-def damaged(text, rng):
+def damage(text, rng):
     words = re.findall(r"[\w.]+|.", text, re.S)
     for _ in range(rng.randint(1, 2)):
         words[rng.randrange(len(words))] = rng.choice(
@@ -64,9 +64,10 @@ def score(data):
         box = [12, 12, 20, 20, 0.1] if task.rotated else [2, 2, 22, 22]
         points, masks = np.full((1, data.keypoint_count or 1, 2), 5), Crops([Crop(2, 2, np.ones((20, 20), bool))])
         found = Detections([box], [0.9], [0], None, points, masks)
-        for measure in measures_for(SimpleNamespace(task=task, keypoints=SimpleNamespace(count=len(points[0]))), data):
-            scorer = Scorer(measure, len(data.categories) or 1)
-            scorer.add(found, objects, overlaps_of(measure, found, objects))
+        head = SimpleNamespace(task=task, keypoints=SimpleNamespace(count=len(points[0])))
+        for iou_type in choose_iou_types(head, data):
+            scorer = Scorer(iou_type, len(data.categories) or 1)
+            scorer.add(found, objects, overlaps_of(iou_type, found, objects))
             assert 0 <= (summarise(scorer.table()).ap or 0) <= 100
 
 
@@ -81,14 +82,15 @@ def test_damaged_labels_are_scored_or_refused(tmp_path, monkeypatch, victim, des
         return find_photos(paths, notes)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(yolo_layout, "find_photos", only_here)
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(data_yaml, "find_photos", only_here)
     for name, text in (FILES | {"images/a.jpg": ""}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, "utf-8")
     given = (None, None, tmp_path / description) if description else (tmp_path / "images", tmp_path / victim, None)
     rng, outcomes = random.Random(0), Counter()
     for _ in range(ROUNDS):
-        (tmp_path / victim).write_text(damaged(FILES[victim], rng), "utf-8")
+        (tmp_path / victim).write_text(damage(FILES[victim], rng), "utf-8")
         try:
             score(open_data_set(*given, None))
             outcomes["scored"] += 1
