@@ -60,7 +60,9 @@ def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
     """For `count` new pixels: the old ones that each reads [count,T], and their weights [count,1,T]."""
     before, after, samples = (g.vector(length).cast(FLOAT) for length in side)
     last = before - 1.0
-    centres = (g.arange(count * side.samples).cast(FLOAT) + 0.5) * (before / (after * samples))
+    # The step must be exactly 1 where a side keeps its length, but OpenVINO's 425 / 425 is 0.99999994.
+    step = (before - after * samples) / (after * samples) + 1.0
+    centres = (g.arange(count * side.samples).cast(FLOAT) + 0.5) * step
     position = (centres - 0.5).apply("Relu").apply("Min", last).reshape(count, -1)
     first = position.apply("Floor")
     second, share = (first + 1.0).apply("Min", last), position - first
