@@ -59,6 +59,7 @@ def _operator(problem: Problem, boxes: Tensor, scores: Tensor, blanks: int = 1) 
     """[S,3], from `scores` [B,C,M]. No score equals the threshold of 0, so a runtime may test it either way."""
     g, cap = problem.g, problem.settings.max_det  # a cap of K for each class loses nothing
     selected = g.op("NonMaxSuppression", boxes, scores, [cap], problem.thresholds.iou + _ABOVE_ZERO, [0.0])
+    selected = selected.reshape(-1, 3)  # OpenCV can return a single row without its first axis
     return g.concat([selected, _zeros(g, blanks, 3)], 0)  # and the blank slot, so that this is never empty
 
 
