@@ -6,14 +6,21 @@ from functools import partial
 from onnx import ModelProto
 
 from nms_onnx import __version__
-from nms_onnx.graph.decode import decode, score_bound
+from nms_onnx.graph.decode import Decoded, decode, score_bound
 from nms_onnx.graph.filter import emit_thresholds
-from nms_onnx.graph.image import Placement, boxes_to_source, declared_frames, emit_image_input, points_to_source
+from nms_onnx.graph.image import (
+    Placement,
+    boxes_to_source,
+    declared_frames,
+    drop_outside,
+    emit_image_input,
+    points_to_source,
+)
 from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import Emitted, Shape, emit_outputs
 from nms_onnx.graph.masks import declared_masks, emit_masks
 from nms_onnx.graph.priors import level_shapes
-from nms_onnx.graph.reading import Extent, Reader
+from nms_onnx.graph.reading import Extent, Reader, Rows
 from nms_onnx.graph.stages import Source, emit_selection
 from nms_onnx.graph.tiled import in_tiles
 from nms_onnx.heads.fitting import level_boxes
@@ -47,14 +54,16 @@ def append_nms(
         placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
     reader = make_reader(g, probe, head, measure_extent(g, probe, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
-    selection, taps = emit_selection(_source(reader), thresholds, settings)
+    selection, taps = emit_selection(_source(reader, placement), thresholds, settings)
     with g.stage("output"):
         boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, probe), head, settings, batch)
     if settings.masks:
         _finish_masks(reader, settings, placement)
         outputs.append(declared_masks(settings, batch))
-    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
+    record = metadata.Record(
+        metadata.FORMAT, __version__, settings, names, taps, head, network, int8, revision=metadata.REVISION
+    )
     model = finish_model(editor, outputs, record)
     return in_tiles(model, record, tiled) if tiled else (model, record)
 
@@ -82,12 +91,17 @@ def _take_frames(editor: Editor, settings: Settings, head: Head, network: Networ
     return placement
 
 
-def _source(reader: Reader) -> Source:
+def _source(reader: Reader, placement: Placement | None) -> Source:
     classes, rotated = reader.head.scores.classes or 1, reader.head.task.rotated
     bound = partial(score_bound, reader)
     points = reader.head.keypoints
     keypoints = (points.count or 0, points.values) if reader.head.task.has_keypoints else None
-    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, partial(decode, reader), keypoints)
+
+    def decode_rows(rows: Rows | None) -> Decoded:
+        decoded = decode(reader, rows)
+        return decoded if placement is None else drop_outside(decoded, rotated, placement)
+
+    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, decode_rows, keypoints)
 
 
 def _in_frame(

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
-from nms_onnx.graph.decode import move_points
+from nms_onnx.graph.decode import Decoded, move_points
 from nms_onnx.graph.resampling import plan_side, resample_by_rows, resample_if_needed, resample_planes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import declared
-from nms_onnx.spec.head import LUMA, Fit, Preprocessing
+from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.targets import Target
@@ -109,6 +109,37 @@ def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput) -> T
     if network.dtype == "uint8":
         return planes.apply("Round").cast(TensorProto.UINT8)
     return planes.cast(TensorProto.FLOAT16) if network.dtype == "float16" else planes
+
+
+def drop_outside(decoded: Decoded, rotated: bool, placement: Placement) -> Decoded:
+    """Give negative scores to the boxes that lie in the padding, or outside the network's input altogether."""
+    g, boxes = decoded.boxes.g, decoded.boxes
+    size, start = (g.vector(*pair).cast(FLOAT) for pair in (placement.resized, placement.margin))
+    if rotated:
+        gaps = _rotated_gaps(boxes, start + size * 0.5, size * 0.5)
+    else:
+        near, far = (1 + CORE) / 2, (1 - CORE) / 2
+        # The core's left and top, and minus its right and bottom.
+        core = boxes @ np.kron([[near, -far], [far, -near]], np.eye(2)).astype(np.float32)
+        gaps = core - g.concat([start + size, start * -1.0], 0)
+    # CoreML and NNAPI have no comparison, so this is a steep ramp, whose top still fits in float16.
+    penalty = gaps.apply("Clip", 0.0, 1.0) @ np.full((4, 1), 2.0**13, np.float32)
+    return decoded._replace(scores=decoded.scores - penalty)
+
+
+def _rotated_gaps(boxes: Tensor, centre: Tensor, half: Tensor) -> Tensor:
+    """[n,4]: how far each box's core is from the frame, along the frame's two axes and along its own two."""
+    cos, sin = (boxes.slice(4, 5, 1).apply(name) for name in ("Cos", "Sin"))
+    offset, core = boxes.slice(0, 2, 1) - centre, boxes.slice(2, 4, 1).apply("Abs") * (CORE / 2)
+    turned = offset * cos + offset @ np.array([[0, -1], [1, 0]], np.float32) * sin
+    along_frame = offset.apply("Abs") - half - turned_extent(core, cos, sin)
+    along_box = turned.apply("Abs") - core - turned_extent(half.reshape(1, 2), cos, sin)
+    return boxes.g.concat([along_frame, along_box], 1)
+
+
+def turned_extent(sides: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """[n,2]: the width and height that rectangles with `sides` [n,2] take up once they are rotated."""
+    return sides * cos.apply("Abs") + sides.take([1, 0], 1) * sin.apply("Abs")
 
 
 def points_to_source(points: Tensor, width: int, placement: Placement) -> Tensor:

@@ -41,7 +41,7 @@ def build_standalone(
         outputs = emit_outputs(selection, selection.boxes, None, None, None, settings, declared[0])
     editor.cut("boxes", FLOAT, [*declared[:2], 4])
     editor.cut("scores", FLOAT, declared)
-    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps)
+    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, revision=metadata.REVISION)
     return finish_model(editor, outputs, record), record
 
 

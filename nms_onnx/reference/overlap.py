@@ -59,6 +59,16 @@ def measure_for(overlap: str, boxes: np.ndarray) -> Measure:
     return probiou if boxes.shape[-1] == 5 else {"iou": iou, "ios": ios, "diou": diou}[overlap]
 
 
+def turned_extent(sides: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """[N,2]: the width and height that rectangles with `sides` [N,2] take up once rotated by `angles` [N,1]."""
+    return sides * np.abs(np.cos(angles)) + sides[..., ::-1] * np.abs(np.sin(angles))
+
+
+def in_own_axes(offsets: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """`offsets` [N,2] from the centres of boxes rotated by `angles` [N,1], along each box's width and height."""
+    return offsets * np.cos(angles) + offsets[..., ::-1] * np.sin(angles) * (1, -1)
+
+
 def _corners(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])
 

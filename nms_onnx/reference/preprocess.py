@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.spec.head import LUMA, Fit, Preprocessing
+from nms_onnx.reference.overlap import in_own_axes, turned_extent
+from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import NetworkInput
 
 
@@ -35,6 +36,22 @@ class Placement(NamedTuple):
             return np.hstack([self.points_to_source(boxes[:, :2]), sizes, boxes[:, 4:]])
         corners = self.points_to_source(boxes.reshape(-1, 2, 2))
         return np.clip(corners, 0, np.array(self.source, np.float32)).reshape(-1, 4)
+
+    def distance_outside(self, boxes: np.ndarray) -> np.ndarray:
+        """[N]: how many of the network's pixels lie between the photo and the core of each of `boxes` [N,4 or 5].
+
+        A box for which this is above 0 lies in the padding, and is no detection. Face detectors draw a whole box
+        around a face that the photo's edge cuts, so a box's centre may well lie outside.
+        """
+        half = np.divide(self.resized, 2)
+        if boxes.shape[1] == 4:
+            offset, core = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) * (CORE / 2)
+            return (np.abs(offset - (half + self.margin)) - half - core).max(axis=1)
+        # Two rectangles are apart if a gap shows along a side of either.
+        offset, core = boxes[:, :2] - (half + self.margin), np.abs(boxes[:, 2:4]) * (CORE / 2)
+        along_photo = np.abs(offset) - half - turned_extent(core, boxes[:, 4:])
+        along_box = np.abs(in_own_axes(offset, boxes[:, 4:])) - core - turned_extent(half, boxes[:, 4:])
+        return np.hstack([along_photo, along_box]).max(axis=1)
 
 
 def place(source: tuple[int, int], network: tuple[int, int], fit: Fit, stride: int | None = None) -> Placement:

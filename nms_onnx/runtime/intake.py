@@ -22,6 +22,12 @@ class Route(NamedTuple):
     ours: Placement | None = None
     graphs: Placement | None = None
 
+    def in_our_padding(self, boxes: np.ndarray) -> np.ndarray:
+        """Whether each of `boxes`, in the network's pixels, lies in padding that the graph cannot know of."""
+        if self.ours is None:
+            return np.zeros(len(boxes), bool)
+        return self.ours.distance_outside(self.graphs.boxes_to_source(boxes) if self.graphs else boxes) > 0
+
 
 class Intake(NamedTuple):
     """How one model takes photos."""

@@ -32,11 +32,13 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
             raise InputError("the model's keypoints do not match its metadata. Run `nms-onnx append` again.")
         keypoints = extras.reshape(len(scores), record.head.keypoints.count or 0, record.head.keypoints.values)
         keypoints = route.ours.points_to_source(keypoints) if route.ours else keypoints
-    if route.ours:
-        boxes = route.ours.boxes_to_source(boxes)
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     capped = len(scores) >= record.settings.max_det
-    return Detections(boxes, scores, classes, record.names, keypoints, masks, inexact, capped)
+    in_photo = route.ours.boxes_to_source(boxes) if route.ours else boxes
+    found = Detections(in_photo, scores, classes, record.names, keypoints, masks, inexact, capped)
+    if route.ours and len(found) and (outside := route.ours.distance_outside(boxes) > 0).any():
+        return found[~outside]  # the graph cannot know of the padding that we added
+    return found
 
 
 def read_rows(outputs: Arrays, image: int, record: Record) -> _Found:

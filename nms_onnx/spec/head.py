@@ -26,6 +26,7 @@ Byte = Annotated[int, Meta(ge=0, le=255)]
 Anchors = tuple[Annotated[tuple[tuple[Positive, Positive], ...], Meta(min_length=1, max_length=64)], ...]
 Length = TypeVar("Length", bound=Any)
 
+CORE = 0.6  # a box counts only if its middle, which is this share of its width and height, touches the photo
 LUMA = (0.299, 0.587, 0.114)  # how red, green and blue make a one-channel input
 DECODED: tuple[Coding, ...] = ("corners", "centre", "top-left")
 SQUASHED: tuple[Coding, ...] = ("yolov5", "darknet")  # a sigmoid keeps the centre near its cell

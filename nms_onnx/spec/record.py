@@ -14,6 +14,7 @@ from nms_onnx.spec.settings import Batch, NetworkSide, Settings
 
 KEY = "nms_onnx"
 FORMAT = 2  # of the record. Head files have a number of their own.
+REVISION = 2  # of the graph. Revision 1 keeps boxes that lie in the padding, and merges tiles by another rule.
 
 IMAGE_INPUT, CONF_INPUT, IOU_INPUT = "image", "conf_threshold", "iou_threshold"
 OUTPUT_NAMES = (
@@ -57,6 +58,7 @@ class Record(Section, frozen=True, omit_defaults=False):
     input: NetworkInput | None = None
     int8: bool = False
     kept: KeptSelection | None = None  # the original's own selection, where it is still inside
+    revision: int = 1
 
     def __post_init__(self) -> None:
         if self.head and not (

@@ -8,6 +8,7 @@ from nms_onnx.base.errors import VerificationError
 from nms_onnx.host.probe import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.methods import floors
+from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter
 from nms_onnx.spec.record import Taps
 from nms_onnx.spec.settings import Settings
@@ -40,6 +41,9 @@ class Tapped(NamedTuple):
     boxes: np.ndarray
     extras: np.ndarray | None
 
+    def take(self, which: np.ndarray) -> "Tapped":
+        return Tapped(self.pairs.take(which), self.boxes[which], None if self.extras is None else self.extras[which])
+
 
 def tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings) -> list[Tapped]:
     tensors = {role: outputs[name] for role, name in taps.candidates.items()}
@@ -61,6 +65,15 @@ def tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings
             pairs, rows = pairs.take(late), rows[late]
         images.append(Tapped(pairs, tensors["boxes"][rows], tensors["extras"][rows] if "extras" in tensors else None))
     return images
+
+
+def without_padding(truth: Decoded, placement: Placement, tolerance: Tolerance) -> tuple[Decoded, np.ndarray]:
+    """`truth` with no scores for the boxes that lie in the padding or just on its border, and the latter's numbers."""
+    with np.errstate(all="ignore"):
+        distance = placement.distance_outside(truth.boxes)
+        slack = 2 * (tolerance.coordinate[0] + tolerance.coordinate[1] * np.abs(truth.boxes).max(axis=1))
+    scores = np.where((distance > -slack)[:, None], np.nan, truth.scores)
+    return truth._replace(scores=scores), np.flatnonzero(np.abs(distance) < slack)
 
 
 def compare_candidates(

@@ -15,7 +15,7 @@ from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates
+from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates, without_padding
 from nms_onnx.verification.cases import Case
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
@@ -45,7 +45,7 @@ class Checker:
     ) -> None:
         self.record, self.tolerance, self.report = record, tolerance, report
         self._compare_candidates = compare_but_for_strays if rounds_rows(host) else compare_candidates
-        taps = record.taps
+        taps, self._drops_padding = record.taps, record.revision > 1
         self._method = METHODS[record.settings.method]
         self._iou_unproven = self._method.uses_iou  # until the graph has suppressed at another IoU too
         inner = list(taps.candidates.values())
@@ -75,7 +75,7 @@ class Checker:
         # Where nothing is detected and suppressed, the run above proves nothing.
         if case.blank or (found and self.is_exercised and report.lowest_conf is not None):
             return
-        for lenient in lowered(settings, self._scores(case, truth)):
+        for lenient in lowered(settings, self._scores(case, truth, placement)):
             before = self._evidence
             with located(f"with the thresholds lowered to conf {lenient.conf:.3g}, iou {lenient.iou:.3g}"):
                 self._compare(case, self.run(case, lenient), truth, lenient, placement)
@@ -129,6 +129,9 @@ class Checker:
     ) -> int:
         images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
+            if placement and self._drops_padding:
+                decoded, borderline = without_padding(decoded, placement, self.tolerance)
+                image = image.take(~np.isin(image.pairs.box_index, borderline))
             with located(f"in image {number}"):
                 self._compare_candidates(image, decoded, settings, self.tolerance, self.report)
         self.report.images += case.batch
@@ -137,10 +140,12 @@ class Checker:
     def _selection(self, settings: Settings, placement: Placement | None) -> SelectionCheck:
         return SelectionCheck(self.record, settings, self.tolerance, self._runtime.orders_ties, placement)
 
-    def _scores(self, case: Case, truth: Sequence[Decoded] | None) -> list[np.ndarray]:
+    def _scores(self, case: Case, truth: Sequence[Decoded] | None, placement: Placement | None) -> list[np.ndarray]:
         """Those that would compete in each image, were there no threshold."""
         settings = passing_everything(self.record.settings)
         if truth is None:
             images = tapped_candidates(self.run(case, settings), self.record.taps, case.batch, settings)
             return [image.pairs.scores for image in images]
+        if placement and self._drops_padding:
+            truth = [without_padding(each, placement, self.tolerance)[0] for each in truth]
         return [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]

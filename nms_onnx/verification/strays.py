@@ -34,8 +34,7 @@ def compare_but_for_strays(
         try:
             compare_candidates(got, truth, settings, tolerance, report)
         except BoxDiffers as stray:
-            others = got.pairs.box_index != stray.box
-            got = Tapped(got.pairs.take(others), got.boxes[others], None if got.extras is None else got.extras[others])
+            got = got.take(got.pairs.box_index != stray.box)
             truth.scores[stray.box] = np.nan
             if _NOTE not in report.notes:
                 report.notes.append(_NOTE)

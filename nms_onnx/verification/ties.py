@@ -20,8 +20,7 @@ def in_order_found(image: Tapped, found: Final, placement: Placement | None) -> 
         if len(tied):
             first.append(tied[np.abs(boxes[tied] - box).sum(axis=1).argmin()])
             waiting[first[-1]] = False
-    order = np.concatenate([np.array(first, int), np.flatnonzero(waiting)])
-    return Tapped(image.pairs.take(order), image.boxes[order], None if image.extras is None else image.extras[order])
+    return image.take(np.concatenate([np.array(first, int), np.flatnonzero(waiting)]))
 
 
 def following(image: Tapped, found: Final, placement: Placement | None, tolerance: float) -> Choose:

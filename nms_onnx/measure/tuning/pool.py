@@ -39,6 +39,7 @@ class Pool:
         self._boxes = np.concatenate([each.boxes for each in found])
         self._scores = np.concatenate([each.scores for each in found])
         self._classes = np.concatenate([each.classes for each in found])
+        self._in_padding = np.concatenate([each.route.in_our_padding(each.candidates.boxes) for each, _ in scenes])
         self._photos = np.repeat(np.arange(len(scenes)), [len(each) for each in found])
         labelled = [objects.categories[~objects.crowds] for _, objects in scenes]
         self.label_photos = np.repeat(np.arange(len(scenes)), [len(each) for each in labelled])
@@ -59,7 +60,7 @@ class Pool:
         order = order[np.argsort(self._photos[rows[order]], kind="stable")]
         photos = self._photos[rows[order]]
         order = order[np.arange(len(order)) - np.searchsorted(photos, photos) < settings.max_det]
-        order = order[self._places[self._classes[rows[order]]] >= 0]
+        order = order[(self._places[self._classes[rows[order]]] >= 0) & ~self._in_padding[rows[order]]]
         rows = rows[order]
         fits = self._find_fits(rows, kept.boxes[order]) if METHODS[settings.method].blends_boxes else self._fits
         verdicts = claim(fits, rows, len(self._boxes))
