@@ -11,7 +11,7 @@ from nms_onnx.graph.image import declared_frames
 from nms_onnx.graph.joining import finish_model
 from nms_onnx.graph.layouts import emit_outputs
 from nms_onnx.graph.masks import declared_masks
-from nms_onnx.graph.seams import Tiling, emit_tiling, moved, outlines, scores_at_seams
+from nms_onnx.graph.seams import emit_windows, moved, seam_scores, view_scores
 from nms_onnx.graph.selection import Sizes, select_again
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
@@ -19,7 +19,7 @@ from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.spec.tiles import IN_LOOP, edge_reach
+from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_SCORES, edge_reach
 
 
 def in_tiles(tile_model: ModelProto, tile_record: Record, settings: Settings) -> tuple[ModelProto, Record]:
@@ -39,9 +39,13 @@ def in_tiles(tile_model: ModelProto, tile_record: Record, settings: Settings) ->
         if value.name not in shared
     ]
     tile_graph = _taken_out(editor, shared)
-    pool = _loop(g, tile_graph, record)
+    with g.stage("windows"):
+        windows = emit_windows(g, settings)
+    pool, origins = _loop(windows, tile_graph, record)
+    with g.stage("views"):
+        scores = view_scores(pool, origins, windows, head.task.rotated, settings.agnostic)
     with g.stage("merge"):
-        outputs = _merged(pool, thresholds, head, settings)
+        outputs = _merged(pool._replace(scores=g.named(scores, VIEW_SCORES)), thresholds, head, settings)
     return finish_model(editor, outputs, record), record
 
 
@@ -55,20 +59,20 @@ def _taken_out(editor: Editor, shared: dict[str, str]) -> GraphProto:
     return graph
 
 
-def _loop(g: Builder, tile_graph: GraphProto, record: Record) -> Candidates:
-    """Every tile's detections, one after another. Each table starts with a blank row, and so is never empty."""
+def _loop(windows: Tensor, tile_graph: GraphProto, record: Record) -> tuple[Candidates, Tensor]:
+    """Every view's detections, and their origins. Each table starts with a blank row, and so is never empty."""
     assert record.head
-    starts = [np.zeros((1, 6), np.float32), *_blank_rows(record.head, record.settings)]
+    g, starts = windows.g, [np.zeros((1, 2), np.float32), *_blank_rows(record.head, record.settings)]
     kinds = [helper.np_dtype_to_tensor_dtype(start.dtype) for start in starts]
-    tiling, before, after = emit_tiling(g, record.settings), g.subgraph(), g.subgraph()
+    before, after = g.subgraph(), g.subgraph()
     run, go_on = g.fresh_name("run"), g.fresh_name("go_on")
     tables = [after.tensor(g.fresh_name("so_far")) for _ in starts]
     with before.stage("cut"):
-        window = Tiling(*(before.tensor(each.name) for each in tiling)).window(before.tensor(run))
+        window = before.tensor(windows.name).take(before.tensor(run))
         crop = before.tensor(IMAGE_INPUT).apply("Slice", window.slice(0, 2, 0), window.slice(2, 4, 0), [2, 1])
         before.named(crop.reshape(1, 0, 0, len(record.settings.frame_format)), IN_LOOP[IMAGE_INPUT])
     with after.stage("seams"):
-        grown = _with_found(tables, after.tensor(run), after.tensor(window.name), tiling.frame, record)
+        grown = _with_found(tables, after.tensor(run), after.tensor(windows.name), record)
         goes_on = after.tensor(go_on).apply("Identity")
     body = helper.make_graph(
         [*before.nodes, *tile_graph.node, *after.nodes],
@@ -77,10 +81,9 @@ def _loop(g: Builder, tile_graph: GraphProto, record: Record) -> Candidates:
         [declared(goes_on.name, BOOL, []), *_tables(grown, kinds)],
         tile_graph.initializer,
     )
-    whole, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), tiling.runs, True, *starts, body=body)
-    # This adds 0. OpenVINO does not carry a table from run to run unless something reads its last value.
-    scores = scores + whole.take(0).take(0)
-    return Candidates(boxes, scores, classes, extras[0] if extras else None)
+    runs = windows.dim(0).squeeze(0)
+    origins, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), runs, True, *starts, body=body)
+    return Candidates(boxes, g.named(scores, SEAM_SCORES), classes, extras[0] if extras else None), origins
 
 
 def _blank_rows(head: Head, settings: Settings) -> list[np.ndarray]:
@@ -97,17 +100,14 @@ def _tables(tensors: Sequence[Tensor], kinds: Sequence[int]) -> list[ValueInfoPr
     return [declared(tensor.name, kind, [None, None]) for tensor, kind in zip(tensors, kinds, strict=True)]
 
 
-def _with_found(tables: Sequence[Tensor], run: Tensor, window: Tensor, frame: Tensor, record: Record) -> list[Tensor]:
-    """`tables` after this run. The first holds the whole frame's outlines, and the others the candidates."""
-    g, head, settings, (whole, *pool) = run.g, record.head, record.settings, tables
+def _with_found(tables: Sequence[Tensor], run: Tensor, windows: Tensor, record: Record) -> list[Tensor]:
+    """`tables` after this run. The first holds the boxes' origins, and the others the candidates."""
+    g, head = run.g, record.head
     assert head and record.input
     count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
-    found = moved(_found(g, count, head), window, head)
-    own = outlines(found, head.task.rotated, settings.agnostic)
-    scores = scores_at_seams(own, whole, window, frame, edge_reach(settings, record.input))
-    first = (run < 1).cast(INT64)
-    grown = [g.concat([whole, own], 0).slice(0, whole.dim(0) + count * first, 0)]
-    return grown + [g.concat(pair, 0) for pair in zip(pool, found._replace(scores=scores), strict=False)]
+    found = moved(_found(g, count, head), windows.take(run), head)
+    scores, origins = seam_scores(found, run, windows, edge_reach(record.settings, record.input), head.task.rotated)
+    return [g.concat(pair, 0) for pair in zip(tables, (origins, *found._replace(scores=scores)), strict=False)]
 
 
 def _found(g: Builder, count: Tensor, head: Head) -> Candidates:

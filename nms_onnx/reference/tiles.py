@@ -1,4 +1,7 @@
-"""Where a frame's tiles lie, and how their detections become the candidates of the whole frame."""
+"""Where a frame's tiles lie, and how their detections become the candidates of the whole frame.
+
+The network looks at several views of a frame: the whole of it, which is view 0, and each tile.
+"""
 
 from collections.abc import Sequence
 from math import ceil
@@ -9,8 +12,9 @@ import numpy as np
 from nms_onnx.base.errors import InputError
 from nms_onnx.base.limits import MAX_TILES
 from nms_onnx.reference.layouts import Final
+from nms_onnx.reference.overlap import in_own_axes, turned_extent
 from nms_onnx.spec.settings import Settings
-from nms_onnx.spec.tiles import COVERED, CUT_PENALTY, tile_steps
+from nms_onnx.spec.tiles import CUT_BONUS, CUT_PENALTY, INSET, MOSTLY_SHOWN, SAME_OBJECT, SURER, tile_steps
 
 
 class Window(NamedTuple):
@@ -50,42 +54,82 @@ def _spans(length: int, tile: int, step: int) -> list[tuple[int, int]]:
     return [(start, start + tile) for start in starts]
 
 
-def pooled(found: Sequence[Final], parts: Sequence[Window], reach: float, agnostic: bool) -> Final:
-    """The detections `found` in each of `parts`, one after another and in the frame's pixels.
+def pooled(found: Sequence[Final], parts: Sequence[Window]) -> tuple[Final, np.ndarray]:
+    """The detections `found` in each of `parts`, one after another and in the frame's pixels, and the part of each."""
+    views = np.repeat(np.arange(len(parts)), [len(each.scores) for each in found])
+    boxes, scores, classes = (np.concatenate([each[field] for each in found]) for field in range(3))
+    corners = np.array(parts, np.float32)[views, :2]
+    boxes = boxes + (np.pad(corners, [(0, 0), (0, 3)]) if boxes.shape[1] == 5 else np.tile(corners, 2))
+    points = [each.extras for each in found if each.extras is not None]
+    keypoints = np.concatenate(points) if points else None
+    if keypoints is not None:
+        keypoints[..., :2] += corners[:, None]
+    return Final(boxes, scores, classes, keypoints), views
 
-    A box is cut if it comes within `reach` of an edge of its tile that lies inside the frame. Its score is halved, or
-    is 0 if it is a piece of an object that the whole frame showed better.
+
+def seam_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """The scores after allowing for the tiles' edges, and whether each box is cut.
+
+    A box is cut if it comes within `reach` of an edge of its tile that lies inside the frame. It is dropped if it lies
+    well inside another tile, which shows all of it and more. Otherwise its score is lowered, and the less so the more
+    of it only its own tile shows, so that an object's largest piece tends to come first.
     """
-    whole, moved = found[0], []
-    for (boxes, scores, classes, keypoints), window in zip(found, parts, strict=True):
-        corner = np.array(window[:2], np.float32)
-        offset = [*corner, 0, 0, 0] if boxes.shape[1] == 5 else [*corner, *corner]
-        boxes = boxes + np.array(offset, np.float32)
-        if keypoints is not None:
-            keypoints = np.concatenate([keypoints[..., :2] + corner, keypoints[..., 2:]], axis=2)
-        bounds, edges = _bounds(boxes), np.array(window, np.float32)
-        gaps = np.hstack([bounds[:, :2] - edges[:2], edges[2:] - bounds[:, 2:]])
-        cut = ((gaps < np.float32(reach)) & (edges != parts[0])).any(axis=1)
-        scores = np.where(cut, scores * np.float32(CUT_PENALTY), scores)
-        for row in np.flatnonzero(cut):
-            rivals = (whole.scores > scores[row]) & (agnostic | (whole.classes == classes[row]))
-            if _is_covered(bounds[row], _bounds(whole.boxes[rivals])):
-                scores[row] = 0
-        moved.append(Final(boxes, scores, classes, keypoints))
-    boxes, scores, classes = (np.concatenate([each[field] for each in moved]) for field in range(3))
-    points = [each.extras for each in moved if each.extras is not None]
-    return Final(boxes, scores, classes, np.concatenate(points) if points else None)
+    scores, cut, edges = pool.scores.copy(), np.zeros(len(views), bool), np.array(parts, np.float32)
+    for row, (box, view) in enumerate(zip(_bounds(pool.boxes), views, strict=True)):
+        gaps = np.hstack([box[:2] - edges[:, :2], edges[:, 2:] - box[2:]])
+        clearance = np.where(edges == edges[0], np.inf, gaps).min(axis=1)
+        if clearance[view] < np.float32(reach):
+            shown = _shared(box, np.delete(edges, [0, view], axis=0)).max() / max(_shared(box, box), 1)
+            is_inside_another = clearance[1:].max() > np.float32(2 * reach)
+            scores[row] *= 0 if is_inside_another else CUT_PENALTY + CUT_BONUS * (1 - shown)
+            cut[row] = True
+    return scores, cut
+
+
+def view_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], cut: np.ndarray, agnostic: bool) -> np.ndarray:
+    """The scores after comparing each box with the better ones that other views have of the same object.
+
+    A box that such a rival overrules keeps (1 - the rival's score) of its own, which leaves at most 0.25. Whole boxes
+    of one class are left to NMS. Only better boxes matter, so raising the threshold just cuts off the result's tail.
+    """
+    bounds, shown, scores = _bounds(pool.boxes), np.array(parts, np.float32)[views], pool.scores
+    areas, result = _shared(bounds, bounds), scores.copy()
+    for row, (box, score) in enumerate(zip(bounds, scores, strict=True)):
+        both, ours, theirs = _shared(box, bounds), _shared(box, shown), _shared(bounds, shown[row])
+        is_better = (scores > score) | ((scores == score) & (np.arange(len(scores)) < row))
+        rivals = is_better & (both > (ours + theirs - both) * SAME_OBJECT)
+        if pool.boxes.shape[1] == 5:  # the bounds of slanting neighbours overlap, though the boxes do not
+            middles = (np.maximum(box[:2], bounds[:, :2]) + np.minimum(box[2:], bounds[:, 2:])) / 2
+            rivals &= _holds(pool.boxes[row], middles) & _holds(pool.boxes, middles)
+        we_see_piece, they_see_piece = theirs < areas * MOSTLY_SHOWN, ours < areas[row] * MOSTLY_SHOWN
+        elsewhere, same_class = views != views[row], agnostic | (pool.classes == pool.classes[row])
+        is_piece = cut[row] | we_see_piece
+
+        duplicates = rivals & same_class & (is_piece | cut | they_see_piece)
+        relabels = rivals & ~same_class & ~they_see_piece
+        # A view that itself ranks another class first in this place sees two objects, such as a rider and a bicycle.
+        own = scores * (rivals & ~elsewhere)
+        is_second = own[~same_class].max(initial=0) > own[same_class].max()
+        relabels &= is_piece | ((scores > score * SURER) & ~is_second)
+        result[row] *= 1 - scores[(duplicates | relabels) & elsewhere].max(initial=0)
+    return result
 
 
 def _bounds(boxes: np.ndarray) -> np.ndarray:
     """Corners [N,4] of the upright boxes around `boxes`."""
     if boxes.shape[1] == 4:
         return boxes
-    cos, sin = np.abs(np.cos(boxes[:, 4:])), np.abs(np.sin(boxes[:, 4:]))
-    half = (boxes[:, [2, 3]] * cos + boxes[:, [3, 2]] * sin) / 2
+    half = turned_extent(boxes[:, 2:4], boxes[:, 4:]) / 2
     return np.hstack([boxes[:, :2] - half, boxes[:, :2] + half])
 
 
-def _is_covered(box: np.ndarray, others: np.ndarray) -> bool:
-    shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0)
-    return bool((shared.prod(axis=1) > (box[2:] - box[:2]).prod() * np.float32(COVERED)).any())
+def _shared(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The area that upright boxes have in common. The arguments broadcast."""
+    return np.maximum(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0).prod(axis=-1)
+
+
+def _holds(boxes: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Whether rotated boxes hold `points` [N,2] clear of their borders."""
+    sides = boxes[..., 2:4]
+    room = sides / 2 - sides.min(axis=-1, keepdims=True) * INSET
+    return (np.abs(in_own_axes(points - boxes[..., :2], boxes[..., 4:])) < room).all(axis=-1)

@@ -6,8 +6,15 @@ from nms_onnx.spec.methods import GREEDY, NONE
 from nms_onnx.spec.record import IMAGE_INPUT, OUTPUT_NAMES, NetworkInput
 from nms_onnx.spec.settings import Settings
 
-CUT_PENALTY = 0.5  # the factor on the score of a box that a tile's edge cuts
-COVERED = 0.7  # a cut box with more of its area inside a better box from the whole frame is a piece of that object
+# The factor on the score of a box that a tile's edge cuts: from this, up by the bonus if no other tile shows any of it.
+CUT_PENALTY, CUT_BONUS = 0.5, 0.2
+SAME_OBJECT = 0.4  # the IoU above which boxes from two views are one object, within the area that both views show
+MOSTLY_SHOWN = 0.7  # a view that shows less of a box's area sees only a piece of that object
+SURER = 1.5  # how many times the score a view needs to overrule the class that another gave to a whole object
+INSET = 0.2  # of a rotated box's shorter side: its border, in which it may overlap a neighbour
+
+# The scores [n,1] of all the views' boxes after each of the two steps that precede NMS, which verification reads.
+SEAM_SCORES, VIEW_SCORES = "tiles/seam_scores", "tiles/view_scores"
 
 # Inside the loop, the input and outputs of the model for one tile have these names.
 IN_LOOP = {name: f"tile/{name}" for name in (IMAGE_INPUT, *OUTPUT_NAMES)}

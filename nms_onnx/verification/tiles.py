@@ -16,20 +16,25 @@ from nms_onnx.media.photos import read_photo
 from nms_onnx.media.sources import Source
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.selection import Candidates, class_thresholds
-from nms_onnx.reference.tiles import pooled, windows
+from nms_onnx.reference.tiles import Window, pooled, seam_scores, view_scores, windows
 from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.outputs import read_rows
 from nms_onnx.spec.record import IMAGE_INPUT, Record
-from nms_onnx.spec.tiles import IN_LOOP, edge_reach, tile_settings, tile_steps
+from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_SCORES, edge_reach, tile_settings, tile_steps
 from nms_onnx.verification.candidates import Tapped, Tolerance
 from nms_onnx.verification.cases import stretched
 from nms_onnx.verification.checking import located
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.samples import generated_photos
-from nms_onnx.verification.selection import SelectionCheck
-from nms_onnx.verification.tapping import with_confidence
+from nms_onnx.verification.selection import SelectionCheck, compare_output
+from nms_onnx.verification.tapping import with_confidence, with_taps
 
+_OLD_MERGING = (
+    "only the model for one tile was compared. This file merges its tiles by an older rule, which can count an "
+    "object on a seam twice. Run `nms-onnx append` on it to bring it up to date."
+)
+_SCORE_ROUNDING = 1e-5
 _INTEGERS = {"num_dets": TensorProto.INT32, "det_classes": TensorProto.INT32, "det_masks": TensorProto.UINT8}
 
 
@@ -57,8 +62,10 @@ def check_merging(
 ) -> None:
     """On a frame of three by two tiles, at a threshold so low that boxes are cut, kept and merged."""
     settings = record.settings
-    assert settings.tile and record.input
-    reach = edge_reach(settings, record.input)
+    assert settings.tile
+    if record.revision == 1:
+        report.notes.append(_OLD_MERGING)
+        return
     conf = min(settings.conf, settings.conf if report.lowest_conf is None else report.lowest_conf) / 4
     tiled = tiled.with_proto(with_confidence(tiled.proto, record, conf))
     record = replace(record, settings=replace(settings.at_confidence(conf), frame=None))
@@ -79,7 +86,7 @@ def check_merging(
             if not np.isclose(each["det_scores"][number, 0], expected[0, 0], *tolerance.score[::-1]):
                 raise VerificationError(f"run {number} of the loop does not look at {parts[number]}.")
         found = [_final(each, number, tile_record) for number in range(len(parts))]
-        pool = pooled(found, parts, reach, settings.agnostic)
+        pool = _compare_scores(outputs, found, parts, record)
         check = SelectionCheck(record, record.settings, tolerance, runtime.orders_ties, None)
         check.compare(outputs, [_candidates(pool, record)], report)
         if settings.masks:
@@ -120,7 +127,7 @@ def _tile_outputs(body: GraphProto) -> list[str]:
 
 
 def _with_each_tile(model: ModelProto) -> ModelProto:
-    """A copy that takes frames of any size, and also returns the outputs of each run of its loop, stacked."""
+    """A copy that takes frames of any size, and also returns each run's outputs, stacked, and the pool's scores."""
     editor = Editor(model)
     loop = _loop_of(editor.nodes)
     body = _body(loop)
@@ -132,7 +139,24 @@ def _with_each_tile(model: ModelProto) -> ModelProto:
     frames = next(value for value in editor.inputs if value.name == IMAGE_INPUT)
     for side, name in zip(frames.type.tensor_type.shape.dim[1:3], ("height", "width"), strict=True):
         side.dim_param = name
-    return editor.finish()
+    return with_taps(editor.finish(), [SEAM_SCORES, VIEW_SCORES])
+
+
+def _compare_scores(outputs: Feeds, found: Sequence[Final], parts: Sequence[Window], record: Record) -> Final:
+    """The pool with the graph's scores. Each step starts from the graph's own, since a last bit can turn a choice."""
+    assert record.input
+    (pool, views), settings = pooled(found, parts), record.settings
+    # The graph's tables start with a blank row, and have one for each view that found nothing.
+    is_real = np.concatenate([[False], *(np.arange(max(len(each.scores), 1)) < len(each.scores) for each in found)])
+
+    def compare(name: str, expected: np.ndarray) -> Final:
+        column = np.zeros((len(is_real), 1), np.float32)
+        column[is_real, 0] = expected
+        compare_output(name, outputs[name], column, _SCORE_ROUNDING)
+        return pool._replace(scores=outputs[name][is_real, 0])
+
+    scores, cut = seam_scores(pool, views, parts, edge_reach(settings, record.input))
+    return compare(VIEW_SCORES, view_scores(compare(SEAM_SCORES, scores), views, parts, cut, settings.agnostic))
 
 
 def _final(each: Feeds, number: int, record: Record) -> Final:

@@ -6,19 +6,26 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
+from PIL import Image, ImageDraw
 
 import nms_onnx
 from nms_onnx.demo.scenes import make_scene
+from nms_onnx.graph import seams
+from nms_onnx.graph.filter import Candidates
 from nms_onnx.ir import topology
-from nms_onnx.reference import iou
+from nms_onnx.ir.builder import FLOAT
+from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.reference import iou, tiles
 from nms_onnx.reference.layouts import Final
-from nms_onnx.reference.tiles import Window, pooled, windows
+from nms_onnx.reference.tiles import Window, windows
 from nms_onnx.spec.settings import Settings
 from tests import builders
 from tests.support import runner
 
 SHAPES = Path(__file__).parents[2] / "models" / "shapes.onnx"
 TILED = {"input": "image", "tile": "96x64", "max_det": 30}
+OPSET_11 = {"opset_imports": [helper.make_opsetid("", 11)], "ir_version": 7}
 
 
 @pytest.mark.parametrize("trims", [False, True])
@@ -27,11 +34,11 @@ def test_tiles_cover_the_frame_and_overlap(trims):
     for _ in range(200):
         frame, tile, overlap = random.integers(1, 400, 2), random.integers(30, 200, 2), random.uniform(0, 0.6)
         settings = Settings(input="image", tile=tuple(tile), tile_overlap=overlap, trim_padding=trims)
-        whole, *tiles = windows(tuple(frame), settings)
+        whole, *parts = windows(tuple(frame), settings)
         assert whole == (0, 0, *frame)
-        assert bool(tiles) == (frame > tile).any()
-        for axis in (0, 1) if tiles else ():
-            starts, stops = np.unique([each[axis::2] for each in tiles], axis=0).T
+        assert bool(parts) == (frame > tile).any()
+        for axis in (0, 1) if parts else ():
+            starts, stops = np.unique([each[axis::2] for each in parts], axis=0).T
             assert (starts[0], stops[-1]) == (0, frame[axis])
             *lengths, last = stops - starts
             full = min(frame[axis], tile[axis])
@@ -40,16 +47,91 @@ def test_tiles_cover_the_frame_and_overlap(trims):
             assert (stops[:-1] - starts[1:] >= tile[axis] * overlap - 0.5).all()
 
 
-def test_a_cut_box_is_halved_and_a_piece_of_a_larger_object_dropped():
-    def found(boxes, scores, classes):
-        return Final(np.float32(boxes), np.float32(scores), np.array(classes), None)
+WHOLE, LEFT, RIGHT = range(3)
+PARTS = [Window(0, 0, 180, 100), Window(0, 0, 100, 100), Window(80, 0, 180, 100)]
+BUS = (WHOLE, [30, 10, 150, 90], 0.9, 0)
+SLANT = np.pi / 4
+# Rows of a view, a box in the frame's pixels, a score and a class; then the scores that go into NMS.
+MERGES = {
+    "a piece that the next tile shows whole": ([(LEFT, [90, 20, 100, 40], 0.8, 0)], [0]),
+    "a box at the frame's edge": ([(RIGHT, [160, 70, 180, 100], 0.5, 0)], [0.5]),
+    "the larger of two pieces": (
+        [(LEFT, [60, 20, 100, 40], 0.8, 0), (RIGHT, [80, 20, 160, 40], 0.8, 0)],
+        [0.48 * (1 - 0.52), 0.52],
+    ),
+    "two pieces that tie": (
+        [(LEFT, [60, 20, 100, 40], 0.5, 0), (RIGHT, [80, 20, 120, 40], 0.5, 0)],
+        [0.3, 0.3 * (1 - 0.3)],
+    ),
+    "an object that just fills the overlap": (
+        [(LEFT, [83, 20, 100, 40], 0.8, 0), (RIGHT, [80, 20, 97, 40], 0.6, 0)],
+        [0.4, 0.3 * (1 - 0.4)],
+    ),
+    "a piece under another name": ([BUS, (LEFT, [30, 10, 100, 90], 0.7, 1)], [0.9, 0.045]),
+    "a piece that stops short of the edge": ([BUS, (LEFT, [30, 10, 92, 90], 0.7, 0)], [0.9, 0.07]),
+    "a piece that is surer than the whole": (
+        [(WHOLE, [30, 10, 150, 90], 0.3, 0), (LEFT, [30, 10, 100, 90], 0.7, 0)],
+        [0.3 * (1 - 0.45), 0.45],
+    ),
+    "a small object in front, on the seam": (
+        [BUS, (LEFT, [60, 40, 100, 60], 0.8, 0), (RIGHT, [80, 65, 120, 85], 0.8, 1)],
+        [0.9, 0.48, 0.48],
+    ),
+    "a large object that a small one's tile shows little of": (
+        [(WHOLE, [80, 20, 170, 60], 0.4, 0), (LEFT, [75, 20, 97, 60], 0.9, 1)],
+        [0.4, 0.9],
+    ),
+    "whole boxes of one class": ([(WHOLE, [10, 10, 40, 40], 0.9, 0), (LEFT, [10, 10, 40, 40], 0.4, 0)], [0.9, 0.4]),
+    "a far surer class": ([(WHOLE, [10, 10, 40, 40], 0.9, 0), (LEFT, [10, 10, 40, 40], 0.4, 1)], [0.9, 0.04]),
+    "a slightly surer class": ([(WHOLE, [10, 10, 40, 40], 0.9, 0), (LEFT, [10, 10, 40, 40], 0.7, 1)], [0.9, 0.7]),
+    "a rider and a bicycle": (
+        [(WHOLE, [10, 10, 40, 40], 0.9, 0), (LEFT, [10, 10, 40, 40], 0.8, 0), (LEFT, [10, 15, 40, 45], 0.4, 1)],
+        [0.9, 0.8, 0.4],
+    ),
+    "candidates of two classes in turn": (
+        [(WHOLE, [10, 10, 40, 40], 0.9, 0), *((LEFT, [10, 10, 40, 40], *x) for x in ((0.5, 1), (0.4, 0), (0.3, 1)))],
+        [0.9, 0.05, 0.4, 0.03],
+    ),
+    "a rotated box under two names": (
+        [(WHOLE, [40, 50, 60, 8, SLANT], 0.9, 0), (LEFT, [41, 50, 60, 8, SLANT], 0.4, 1)],
+        [0.9, 0.04],
+    ),
+    "slanting neighbours": (
+        [(WHOLE, [40, 50, 60, 8, SLANT], 0.9, 0), (LEFT, [45, 45, 60, 8, SLANT], 0.4, 1)],
+        [0.9, 0.4],
+    ),
+}
 
-    whole = found([[80, 10, 150, 60]], [0.9], [0])
-    inside, at_frame_edge, piece = [20, 20, 40, 40], [80, 70, 100, 100], [0, 10, 50, 60]
-    tile = found([inside, at_frame_edge, piece, piece], [0.5] * 4, [0, 0, 0, 1])
-    pool = pooled([whole, tile], [Window(0, 0, 200, 100), Window(100, 0, 200, 100)], reach=2, agnostic=False)
-    assert pool.scores[1:].tolist() == [0.5, 0.5, 0, 0.25]
-    assert pool.boxes[1].tolist() == [120, 20, 140, 40]
+
+def merged_by_reference(pool, views):
+    scores, cut = tiles.seam_scores(pool, views, PARTS, 2)
+    return tiles.view_scores(pool._replace(scores=scores), views, PARTS, cut, agnostic=False)
+
+
+def merged_by_graph(pool, views):
+    editor = Editor(helper.make_model(helper.make_graph([], "g", [], []), **OPSET_11))
+    g, rotated = editor.g, pool.boxes.shape[1] == 5
+    windows = g.constant(np.array(PARTS, np.int64))
+    found = Candidates(*(g.constant(x) for x in (pool.boxes, pool.scores[:, None], pool.classes[:, None])), None)
+    steps = [
+        seams.seam_scores(
+            Candidates(*(x.take([row]) for x in found[:3]), None), g.constant(view), windows, 2.0, rotated
+        )
+        for row, view in enumerate(views.tolist())
+    ]
+    scores, origins = (g.concat(parts, 0) for parts in zip(*steps, strict=True))
+    scores = seams.view_scores(found._replace(scores=scores), origins, windows, rotated, agnostic=False)
+    editor.set_outputs([declared(scores.name, FLOAT)])
+    return runner(editor.finish())()[scores.name][:, 0]
+
+
+@pytest.mark.parametrize("merge", [merged_by_reference, merged_by_graph])
+@pytest.mark.parametrize("case", MERGES)
+def test_worked_merges(case, merge):
+    rows, expected = MERGES[case]
+    views, boxes, scores, classes = zip(*rows, strict=True)
+    pool = Final(np.float32(boxes), np.float32(scores), np.array(classes), None)
+    np.testing.assert_allclose(merge(pool, np.array(views)), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +164,8 @@ def test_each_task(host, options):
 
 
 @cache
-def shapes(tile):
-    return nms_onnx.append(SHAPES, input="image", conf=0.5, tile=tile, max_det=1000, verify=False)
+def shapes(tile, conf=0.5):
+    return nms_onnx.append(SHAPES, input="image", conf=conf, tile=tile, max_det=1000, verify=False)
 
 
 def test_tiles_find_each_small_object_once():
@@ -99,6 +181,20 @@ def test_tiles_find_each_small_object_once():
     assert ((iou(expected[:, None], tiled.boxes) > 0.5).sum(axis=1) > 1).mean() < 0.03
 
 
+@pytest.mark.parametrize("side", [40, 64, 90])
+def test_shapes_on_seams_are_counted_once(side):
+    """They are smaller than the tiles' overlap, as large, and larger."""
+    frame, corners = Image.new("RGB", (1600, 832), (235, 235, 240)), []
+    for top in range(20, 820 - side, side + 47):
+        for left in range(20, 1590 - side, side + 53):
+            ImageDraw.Draw(frame).ellipse([left, top, left + side, top + side], fill=(220, 60, 60))
+            corners.append([left, top, left + side, top + side])
+    found = nms_onnx.Detector(shapes(320, conf=0.25).model, threads=1)(frame)
+    assert not {"square", "triangle"} & set(found.labels)  # as pieces look. In the whole frame, gaps look like crosses.
+    circles = found.boxes[found.classes == 0]
+    assert sorted(iou(circles[:, None], np.float32(corners)).argmax(axis=1)) == list(range(len(corners)))
+
+
 def test_a_frame_no_larger_than_a_tile_gives_the_plain_result():
     size = shapes(None).record.input.size
     frame = np.array(make_scene(1).image.resize((size[0], size[1] - 50)))[None]
@@ -108,12 +204,14 @@ def test_a_frame_no_larger_than_a_tile_gives_the_plain_result():
         np.testing.assert_allclose(tiled[name], values, atol=1e-3, err_msg=name)
 
 
-@pytest.mark.parametrize(("old", "new"), [("Less", "Greater"), ("Div", "Mul")])
-def test_verification_sees_wrong_seams_and_wrong_tiles(old, new):
+@pytest.mark.parametrize(
+    ("name", "op_type"),
+    [("seams/Less", "Greater"), ("windows/Div_3", "Mul"), ("views/Or", "And"), ("views/ReduceMin", "ReduceMax")],
+)
+def test_verification_sees_wrong_seams_and_wrong_tiles(name, op_type):
     host = builders.yolov8()
     model = nms_onnx.append(host, **TILED, verify=False).model
-    names = {"Less": "tiles/seams/Less", "Div": "tiles/cut/Div_2"}
-    next(node for node in topology.all_nodes(model) if node.name == names[old]).op_type = new
+    next(node for node in topology.all_nodes(model) if node.name == f"tiles/{name}").op_type = op_type
     with pytest.raises(nms_onnx.VerificationError, match="tiles"):
         nms_onnx.verify(host, model)
 
