@@ -19,6 +19,9 @@ from nms_onnx.verification.samples import generated_photos
 
 _FRAME_SIZES = ((1403, 789), (333, 500))  # wide and tall, neither a round ratio, and one large enough to be averaged
 _SMALL_BATCH = 4
+_CAMERA_SIZES = ((640, 480), (704, 576), (1280, 720), (1080, 1920), (3840, 2160))
+_EXTREME_SIZES = ((1, 1), (3, 2), (2, 3001), (9001, 17))
+_MOST_SWEPT_PIXELS = 2**26  # in one batch
 
 
 class Case(NamedTuple):
@@ -37,8 +40,23 @@ def stretched(photo: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return photo if photo.shape[1::-1] == size else np.asarray(Image.fromarray(photo).resize(size))
 
 
-def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) -> Iterator[Case]:
-    """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free."""
+def swept_sizes(network: NetworkInput) -> list[tuple[int, int]]:
+    """About 150 frame sizes: those of cameras, extreme ones, runs that need no resizing, and random ones."""
+    width, height = network.size
+    unresized = [(width, height - less) for less in range(height // 3, height * 2 // 3)[:40]]
+    unresized += [(width - less, height) for less in range(width // 3, width * 2 // 3)[:40]]
+    factors = 2 ** np.random.default_rng(0).uniform(-4, 2, (60, 2))
+    sizes = [*_CAMERA_SIZES, *_EXTREME_SIZES, *unresized, *np.ceil(factors * network.size).astype(int).tolist()]
+    return [(across, down) for across, down in sizes if across * down * (network.batch or 1) <= _MOST_SWEPT_PIXELS]
+
+
+def detector_cases(
+    original: Probe, record: Record, photos: Sequence[Source], frame_sizes: Sequence[tuple[int, int]] = ()
+) -> Iterator[Case]:
+    """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free.
+
+    Last comes the first photo, or a generated picture, at each of `frame_sizes`.
+    """
     network = record.input
     assert network is not None
 
@@ -69,6 +87,9 @@ def detector_cases(original: Probe, record: Record, photos: Sequence[Source]) ->
         if len(photos) >= len(pixels):
             pixels = [read_photo(path) for path in photos[: len(pixels)]]
         yield case(f"a batch of {len(pixels)} at {other.size[0]}x{other.size[1]}", pixels, other)
+    for width, height in track(frame_sizes, "Trying frame sizes"):
+        photo = read_photo(photos[0]) if photos else generated_photos(1, _FRAME_SIZES[1])[0]
+        yield case(f"a frame of {width}x{height}", [stretched(photo, (width, height))], network)
 
 
 def _wide_size(record: Record, network: NetworkInput) -> tuple[int, int]:

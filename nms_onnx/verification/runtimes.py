@@ -20,6 +20,8 @@ _TELEMETRY = "openvino_telemetry"
 
 
 class OnnxRuntime:
+    sweeps_frames = False  # the project's own tests do that for the CPU, and accelerators plan anew for each size
+
     def __init__(self, providers: Sequence[str] = ()) -> None:
         self._providers = [provider_named(name) for name in providers or [CPU]]
         listed = ", ".join(name.removesuffix("ExecutionProvider") for name in self._providers)
@@ -34,6 +36,7 @@ class OnnxRuntime:
 class OpenVino:
     full_precision = True
     orders_ties = False  # its TopK is a heap sort
+    sweeps_frames = True  # it rounds divisions its own way, which can show at some frame sizes only
 
     def __init__(self, threads: int | None = None) -> None:
         openvino = _import_openvino()

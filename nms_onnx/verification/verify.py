@@ -15,7 +15,7 @@ from nms_onnx.reference.preprocess import Placement, place, preprocess
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
-from nms_onnx.verification.cases import Case, detector_cases, steps_of
+from nms_onnx.verification.cases import Case, detector_cases, steps_of, swept_sizes
 from nms_onnx.verification.checking import Checker, located
 from nms_onnx.verification.masks import compare_masks
 from nms_onnx.verification.report import Verification
@@ -52,7 +52,11 @@ def verify_appended(
     report = Verification(runtime.name, inputs, tolerance.name, same_network)
     checker = Checker(appended, record, runtime, tolerance, report)
     run_original = runtime.open(original.reference)
-    for number, case in enumerate(detector_cases(original, record, photos)):
+    is_free = record.settings.input == "image" and not record.settings.frame
+    sizes = swept_sizes(network) if is_free and runtime.sweeps_frames else []
+    if sizes:
+        report.inputs += f", and frames of {len(sizes)} sizes"
+    for number, case in enumerate(detector_cases(original, record, photos, sizes)):
         with located(f"verification failed on {case.label}"):
             outputs, feeds, placement, truth = checker.run(case, record.settings), case.feeds, None, None
             if case.frames:

@@ -82,7 +82,9 @@ def prepared(case):
     size, zoom = ((640, 640), 1) if case == "free size" else ((96, 57), 2)
     first, second = (photo.repeat(zoom, 0).repeat(zoom, 1) for photo in generated_photos(2, size))
     blank = np.full_like(first, 114)
-    result = append(conf=nms_onnx.Detector(append(conf=0.01).model, threads=1)(blank).scores.max() + 0.001)
+    lenient = append(conf=0.01)
+    (found,) = nms_onnx.Detector(lenient.model, threads=1).run(feeds_for(lenient, [blank]))
+    result = append(conf=found.scores.max() + 0.001)
     assert result.pushdown.applied == (options.get("pushdown", True) and "target" not in options)
     last = [second] if result.record.input.batch else [second, blank, first]
     return result, [feeds_for(result, each) for each in ([first], [blank], last)]
@@ -103,6 +105,11 @@ def test_nms_alone(engine):
     assert some and not none
 
 
+def test_a_single_detection(engine):
+    feeds = {"boxes": np.float32([[[0, 0, 9, 9]]]), "scores": np.float32([[[0.9, 0, 0]]])}
+    assert assert_same(engine, nms_onnx.build(agnostic=True, verify=False), [feeds]) == [1]
+
+
 def test_a_trained_detector_on_a_frame_that_needs_interpolation(engine):
     result = nms_onnx.append(SHAPES, input="image", conf=0.6, verify=False)
     feeds = {"image": np.array(make_scene(3).image.resize((517, 451)))[None]}
@@ -112,6 +119,13 @@ def test_a_trained_detector_on_a_frame_that_needs_interpolation(engine):
     gaps = np.abs(got["det_boxes"][0, :, None] - expected["det_boxes"][0]).max(axis=2)
     assert gaps.min(axis=0).max() < 2
     assert (got["det_classes"][0, gaps.argmin(axis=0)] == expected["det_classes"][0]).all()
+
+
+def test_frames_that_need_no_resizing(engine):
+    """In OpenVINO, 41 / 41 is less than 1, and so are 47, 55, 61 and 82 over themselves."""
+    result = nms_onnx.append(yolov8(), input="image", max_det=5, verify=False)
+    sizes = [(96, 41), (96, 47), (96, 61), (55, 64), (82, 64)]
+    assert all(assert_same(engine, result, [{"image": generated_photos(1, size)[0][None]} for size in sizes]))
 
 
 @pytest.mark.parametrize("engine", ["openvino", "wasm"], indirect=True)  # OpenCV has no Loop
@@ -124,7 +138,8 @@ def test_tiles(engine):
 
 
 @pytest.mark.parametrize("engine", ["openvino"], indirect=True)
-def test_pieces_of_large_boxes_are_dropped_there_too(engine):
+def test_pieces_of_large_boxes_are_dropped_there_too(engine, monkeypatch):
+    monkeypatch.setattr(type(engine), "sweeps_frames", False)
     host = yolov8()
     result = nms_onnx.append(host, input="image", tile="96x64", verify=False)
     assert nms_onnx.verify(host, result.model, runtime="openvino").detections

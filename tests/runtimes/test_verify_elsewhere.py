@@ -11,6 +11,7 @@ from onnx import helper
 
 import nms_onnx
 from nms_onnx import InputError, VerificationError
+from nms_onnx.ir import topology
 from tests.builders import yolov8
 from tests.support import cli, saved
 
@@ -40,6 +41,20 @@ def test_openvino_finds_a_damaged_node(require, always_push, op_type, attribute)
     node = next(node for node in model.graph.node if node.op_type == op_type)
     node.attribute.append(helper.make_attribute(attribute, 0.5 if attribute == "alpha" else 1))
     with pytest.raises(VerificationError, match=r"should be|tolerance"):
+        nms_onnx.verify(yolov8(), model, runtime="openvino")
+
+
+def test_openvino_is_given_frames_of_many_sizes(require):
+    """With a plain division for its step, as 0.2.0 wrote it, resizing goes wrong there at one size in eight."""
+    require("openvino")
+    model = nms_onnx.append(yolov8(), input="image", verify=False).model
+    made_by = topology.producers(model.graph.node)
+    for step in model.graph.node:
+        ratio = made_by.get(step.input[0]) if step.op_type == "Add" else None
+        if ratio and ratio.op_type == "Div" and made_by[ratio.input[0]].op_type == "Sub":
+            step.op_type, step.input[:] = "Div", made_by[ratio.input[0]].input
+    assert nms_onnx.verify(yolov8(), model).detections
+    with pytest.raises(VerificationError, match=r"a frame of \d+x\d+: the network's input is .* grey levels"):
         nms_onnx.verify(yolov8(), model, runtime="openvino")
 
 
