@@ -13,7 +13,7 @@ from nms_onnx.spec.pairs import refuse_half
 from nms_onnx.spec.settings import Batch, NetworkSide, Settings
 
 KEY = "nms_onnx"
-FORMAT = 2  # of the record. Head files have a number of their own.
+FORMAT = 3  # of the record. Head files have a number of their own.
 
 IMAGE_INPUT, CONF_INPUT, IOU_INPUT = "image", "conf_threshold", "iou_threshold"
 OUTPUT_NAMES = (
@@ -57,6 +57,7 @@ class Record(Section, frozen=True, omit_defaults=False):
     input: NetworkInput | None = None
     int8: bool = False
     kept: KeptSelection | None = None  # the original's own selection, where it is still inside
+    revision: int = 2  # of the graph. Revision 1 keeps boxes that lie in the padding, and merges tiles by another rule.
 
     def __post_init__(self) -> None:
         if self.head and not (
@@ -76,7 +77,11 @@ def _from_format_1(stored: Table) -> Table:
     return stored | {"settings": settings | {"trim_padding": False, "antialias": False, "dequantise": False}}
 
 
-_MIGRATIONS = (_from_format_1,)
+def _from_format_2(stored: Table) -> Table:
+    return stored | {"revision": 1}
+
+
+_MIGRATIONS = (_from_format_1, _from_format_2)
 
 
 def encode(record: Record) -> str:

@@ -100,7 +100,7 @@ def _run_crowd(checker: DetectorChecker, picture: np.ndarray, original: Original
     case = make_case("", [picture], checker.written, record)
     seen = checker.observe(case)
     wanted = max(_LEAST_CROWD, 3 * record.settings.max_det * original.gives_max_det)
-    conf = threshold_passing(checker.scores(case, seen.truth)[0], min(wanted, _MOST_CROWD))
+    conf = threshold_passing(checker.scores(case, seen.truth, seen.placement)[0], min(wanted, _MOST_CROWD))
     outputs, candidates = _find(checker, picture, conf)
     checker.compare(case, outputs, seen.truth, _relaxed(checker, conf), seen.placement)
     return _Crowd(picture, seen, conf, candidates)

@@ -17,7 +17,7 @@ def in_order_found(image: Tapped, found: Final, placement: Placement | None) -> 
     boxes = placement.boxes_to_source(image.boxes) if placement else image.boxes
     partners = match_detections(found, Final(boxes, image.pairs.scores, image.pairs.classes, None), nearness(), 0)
     order = np.concatenate([partners[partners >= 0], np.setdiff1d(np.arange(len(boxes)), partners)])
-    return Tapped(image.pairs.take(order), image.boxes[order], None if image.extras is None else image.extras[order])
+    return image.take(order)
 
 
 def following(image: Tapped, found: Final, placement: Placement | None, tolerance: float) -> Choose:

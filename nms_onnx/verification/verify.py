@@ -11,7 +11,7 @@ from nms_onnx.media.sources import Source
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32
-from nms_onnx.verification.cases import detector_cases
+from nms_onnx.verification.cases import detector_cases, swept_sizes
 from nms_onnx.verification.checking import located
 from nms_onnx.verification.detector import DetectorChecker
 from nms_onnx.verification.original import Original
@@ -50,7 +50,11 @@ def verify_appended(
     inputs = f"{len(photos)} photo{'s' * (len(photos) > 1)} and generated input" if photos else "generated input"
     report = Verification(runtime.name, inputs, tolerance.name, same_network)
     checker = DetectorChecker(network, written, record, runtime, tolerance, report)
-    for number, case in enumerate(detector_cases(network, written, record, photos)):
+    is_free = record.settings.input == "image" and not record.settings.frame
+    sizes = swept_sizes(checker.input) if is_free and runtime.sweeps_frames else []
+    if sizes:
+        report.inputs += f", and frames of {len(sizes)} sizes"
+    for number, case in enumerate(detector_cases(network, written, record, photos, sizes)):
         with located(f"verification failed on {case.label}"):
             seen = checker.observe(case)
             if record.settings.masks:

@@ -63,6 +63,7 @@ class CandidateBatch:
         self._boxes = np.concatenate([each.boxes for each in found])
         self._scores = np.concatenate([each.scores for each in found])
         self._classes = np.concatenate([each.classes for each in found])
+        self._in_padding = np.concatenate([raw.route.in_our_padding(raw.candidates.boxes) for raw, _ in photos])
         self._ends = np.cumsum([len(each) for each in found])
         labelled = [objects.categories[~objects.crowds] for _, objects in photos]
         self.label_photos = np.repeat(self.photos, [len(each) for each in labelled])
@@ -86,7 +87,7 @@ class CandidateBatch:
         order = order[np.argsort(photos[rows[order]], kind="stable")]
         owners = photos[rows[order]]
         order = order[np.arange(len(order)) - np.searchsorted(owners, owners) < settings.max_det]
-        order = order[self._categories[self._classes[rows[order]]] >= 0]
+        order = order[(self._categories[self._classes[rows[order]]] >= 0) & ~self._in_padding[rows[order]]]
         rows = rows[order]
         if METHODS[settings.method].blends_boxes:
             results = self._pair_up(rows, kept.boxes[order]).match(np.arange(len(rows)))
