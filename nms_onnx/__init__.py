@@ -8,21 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nms_onnx.arrays.batched import batched_nms
-    from nms_onnx.arrays.suppression import suppress
-    from nms_onnx.arrays.textbook import nms
-    from nms_onnx.base.errors import FallbackWarning, InputError, VerificationError
-    from nms_onnx.base.timing import Timing
-    from nms_onnx.deploy.triton import TritonModel, write_triton_repository
-    from nms_onnx.measure.accuracy import Accuracy, evaluate
-    from nms_onnx.measure.speed import bench
-    from nms_onnx.measure.tuning.api import tune
-    from nms_onnx.measure.tuning.report import Tuning
+    from nms_onnx.core.errors import FallbackWarning, InputError, VerificationError
+    from nms_onnx.core.timing import Timing
+    from nms_onnx.emit.pushdown.plan import Pushdown
+    from nms_onnx.evaluation.accuracy import Accuracy, evaluate
+    from nms_onnx.evaluation.speed import bench
+    from nms_onnx.evaluation.tuning.api import tune
+    from nms_onnx.evaluation.tuning.report import Tuning
     from nms_onnx.pipeline.api import append, build, inspect, verify, write_head
     from nms_onnx.pipeline.int8.agreement import Int8Report
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split, split
-    from nms_onnx.pushdown.plan import Pushdown
+    from nms_onnx.pipeline.triton import TritonModel, write_triton_repository
+    from nms_onnx.runtime.arrays.batched import batched_nms
+    from nms_onnx.runtime.arrays.suppression import suppress
+    from nms_onnx.runtime.arrays.textbook import nms
     from nms_onnx.runtime.detections import Detections
     from nms_onnx.runtime.detector import Detector
     from nms_onnx.spec.head import Head, Preprocessing
@@ -35,38 +35,38 @@ __version__ = "0.2.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usage unless told not to before it loads
 
 _HOMES = {
-    "Accuracy": "measure.accuracy",
+    "Accuracy": "evaluation.accuracy",
     "AppendOptions": "spec.keywords",
     "BuildOptions": "spec.keywords",
     "Detections": "runtime.detections",
     "Detector": "runtime.detector",
-    "FallbackWarning": "base.errors",
+    "FallbackWarning": "core.errors",
     "Head": "spec.head",
-    "InputError": "base.errors",
+    "InputError": "core.errors",
     "Int8Report": "pipeline.int8.agreement",
     "Preprocessing": "spec.head",
-    "Pushdown": "pushdown.plan",
+    "Pushdown": "emit.pushdown.plan",
     "Result": "pipeline.results",
     "Settings": "spec.settings",
     "Split": "pipeline.splitting",
-    "Timing": "base.timing",
-    "TritonModel": "deploy.triton",
-    "Tuning": "measure.tuning.report",
+    "Timing": "core.timing",
+    "TritonModel": "pipeline.triton",
+    "Tuning": "evaluation.tuning.report",
     "Verification": "verification.report",
-    "VerificationError": "base.errors",
+    "VerificationError": "core.errors",
     "append": "pipeline.api",
-    "batched_nms": "arrays.batched",
-    "bench": "measure.speed",
+    "batched_nms": "runtime.arrays.batched",
+    "bench": "evaluation.speed",
     "build": "pipeline.api",
-    "evaluate": "measure.accuracy",
+    "evaluate": "evaluation.accuracy",
     "inspect": "pipeline.api",
-    "nms": "arrays.textbook",
+    "nms": "runtime.arrays.textbook",
     "split": "pipeline.splitting",
-    "suppress": "arrays.suppression",
-    "tune": "measure.tuning.api",
+    "suppress": "runtime.arrays.suppression",
+    "tune": "evaluation.tuning.api",
     "verify": "pipeline.api",
     "write_head": "pipeline.api",
-    "write_triton_repository": "deploy.triton",
+    "write_triton_repository": "pipeline.triton",
 }
 __all__ = [
     "Accuracy",

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from nms_onnx.base.sessions import CPU, ort  # which turns its telemetry off first
+from nms_onnx.core.sessions import CPU, ort  # which turns its telemetry off first
 from nms_onnx.reference.overlap import measure_for
 
 PLUGINS = {"qnn": "onnxruntime_qnn", "webgpu": "onnxruntime_ep_webgpu"}

@@ -18,7 +18,7 @@ import onnx
 from zoo_heads import HEADS
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
+from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.editor import Editor
 from nms_onnx.pipeline.results import Result
 from nms_onnx.verification.tapping import with_confidence

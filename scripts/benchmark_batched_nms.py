@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from nms_onnx import batched_nms
-from nms_onnx.base.timing import Timing, interleave
+from nms_onnx.core.timing import Timing, interleave
 
 Calls = dict[str, Callable[[], Any]]
 

@@ -38,14 +38,14 @@ from onnx import helper, save_model
 
 import nms_onnx
 from nms_onnx import Detections, Detector
-from nms_onnx.base.sessions import open_session
-from nms_onnx.base.timing import interleave
+from nms_onnx.core.sessions import open_session
+from nms_onnx.core.timing import interleave
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import load
 from nms_onnx.ir.topology import metadata_of
-from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.masks import Masks
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 MODEL = "yolo11n_fp32_640"
 MASKS = 20

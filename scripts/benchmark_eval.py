@@ -23,8 +23,8 @@ import numpy as np
 from PIL import Image
 
 import nms_onnx
-from nms_onnx.datasets.labels import open_data_set
-from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.evaluation.datasets.labels import open_data_set
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 MODELS = {
     "detect": ("models/yolo11n_fp32_640.onnx", "boxes"),

@@ -23,10 +23,10 @@ from unittest import mock
 import numpy as np
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.base.timing import interleave
-from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.core.sessions import open_session
+from nms_onnx.core.timing import interleave
 from nms_onnx.reference.preprocess import preprocess, resize
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 END_TO_END = "found/yolo26n_e2e.onnx"
 WITH_NMS, BARE = "peers/yolo11n_ultralytics_nms.onnx", "models/yolo11n_fp32_640.onnx"

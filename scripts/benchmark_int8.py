@@ -24,10 +24,10 @@ from onnxruntime.quantization import CalibrationDataReader, quantize_static
 from zoo_heads import HEADS
 
 import nms_onnx
-from nms_onnx.base.timing import interleave
-from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.core.timing import interleave
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.intake import Intake, intake_of
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 GIVEN = 32
 YOLO11N, DYNAMIC = "yolo11n_fp32_640", "yolov8n_int8dyn_opset11"

@@ -18,9 +18,9 @@ from unittest import mock
 import numpy as np
 
 import nms_onnx
-from nms_onnx.datasets.labels import open_data_set
-from nms_onnx.demo.scenes import NAMES, make_scene
-from nms_onnx.measure.tuning import api
+from nms_onnx.cli.demo.scenes import NAMES, make_scene
+from nms_onnx.evaluation.datasets.labels import open_data_set
+from nms_onnx.evaluation.tuning import api
 
 DEMO = Path(__file__).parents[1] / "models" / "shapes.onnx"
 SCENES, SIDE = 50, 128

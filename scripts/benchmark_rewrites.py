@@ -21,8 +21,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime as ort
 from engines import ENGINES, missing
 
-from nms_onnx.base.timing import interleave
-from nms_onnx.demo import run
+from nms_onnx.cli.demo import run
+from nms_onnx.core.timing import interleave
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.ir.tracing import TracedModel, noise_feeds

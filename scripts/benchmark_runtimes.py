@@ -20,11 +20,11 @@ from engines import ENGINES, missing
 from PIL import Image
 
 import nms_onnx
-from nms_onnx.base.timing import interleave
+from nms_onnx.core.timing import interleave
 from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.ir.running import Feeds
-from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import Intake, intake_of
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 MODEL, PEER = "models/yolo11n_fp32_640.onnx", "peers/yolo11n_ultralytics_nms.onnx"
 VARIANTS: dict[str, dict[str, Any]] = {

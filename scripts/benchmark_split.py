@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.base.timing import Timing, interleave
-from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.core.sessions import open_session
+from nms_onnx.core.timing import Timing, interleave
 from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 MODELS = [
     *("models/yolo11n_fp32_640", "models/yolo11n-pose_fp32_640", "models/yolov8n-seg_fp32_640"),

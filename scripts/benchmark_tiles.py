@@ -29,11 +29,11 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx import Detections, Detector
-from nms_onnx.base.timing import interleave
-from nms_onnx.datasets.labels import open_data_set
-from nms_onnx.measure.average_precision import Scorer, summarise
-from nms_onnx.measure.overlaps import BOXES, overlaps_of
-from nms_onnx.media.photos import read_photo
+from nms_onnx.core.timing import interleave
+from nms_onnx.evaluation.average_precision import Scorer, summarise
+from nms_onnx.evaluation.datasets.labels import open_data_set
+from nms_onnx.evaluation.overlaps import BOXES, overlaps_of
+from nms_onnx.runtime.media.photos import read_photo
 
 MODEL, CONF, TILE = "models/yolo11n_fp32_640.onnx", 0.05, 640
 Spot = tuple[int, int, int, float]  # a photo's frame, left, top and scale

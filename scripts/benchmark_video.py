@@ -22,8 +22,8 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx import Detector
-from nms_onnx.base.timing import interleave
-from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.core.timing import interleave
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 WIDTH, HEIGHT = 1280, 720
 FRAMES_PER_PHOTO, STEP = 15, 4  # pixels of panning for each frame

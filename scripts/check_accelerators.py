@@ -14,10 +14,10 @@ from pathlib import Path
 import accelerators
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
+from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.loading import load
-from nms_onnx.media.photos import read_photo
 from nms_onnx.runtime.intake import Intake
+from nms_onnx.runtime.media.photos import read_photo
 
 MODELS = {  # with a photo, and the network's size where it cannot be --size
     "detect": ("models/yolo11n_fp32_640.onnx", "coco/images/000000001000.jpg", None),

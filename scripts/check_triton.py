@@ -29,8 +29,8 @@ from onnx import ModelProto
 from tritonclient.utils import np_to_triton_dtype
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.demo.scenes import make_scene
+from nms_onnx.cli.demo.scenes import make_scene
+from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.ir.loading import load

@@ -20,7 +20,7 @@ import ultralytics
 from PIL import Image, ImageOps
 
 import nms_onnx
-from nms_onnx.media.photos import find_photos
+from nms_onnx.runtime.media.photos import find_photos
 
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("models/yolo11n_fp32_640", {}),

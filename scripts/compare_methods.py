@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.base.timing import interleave
-from nms_onnx.media.photos import find_photos, read_photo
+from nms_onnx.core.sessions import open_session
+from nms_onnx.core.timing import interleave
 from nms_onnx.reference.decode import decode
 from nms_onnx.runtime.intake import Intake
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 MODEL = "models/yolo11n_fp32_640.onnx"
 VARIANTS = {

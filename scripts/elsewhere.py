@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.demo.scenes import make_scene
-from nms_onnx.media.photos import read_photo
+from nms_onnx.cli.demo.scenes import make_scene
+from nms_onnx.core.sessions import open_session
 from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.media.photos import read_photo
 
 DEMO = "demo"
 YOLO = "models/yolo11n_fp32_640"

@@ -91,6 +91,6 @@ def missing(name):
     if name == "chromium" and not shutil.which(name):
         return "chromium is not on PATH"
     if name in ("wasm", "chromium"):
-        return None if shutil.which("node") and NODE_MODULES.is_dir() else "run `npm install` in tests/runtimes"
+        return None if shutil.which("node") and NODE_MODULES.is_dir() else "run `npm install` in tests/consumers"
     found = find_spec("cv2" if name == "opencv" else name)
     return None if found else f"{name} is not installed: see the `runtimes` and `ray` extras"

@@ -23,8 +23,8 @@ import torch
 from PIL import Image
 from ultralytics import RTDETR, YOLO
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.sessions import open_session
+from nms_onnx.core.errors import InputError
+from nms_onnx.core.sessions import open_session
 
 CONFIDENCE = 0.25
 PASSING_SHARE = 0.005

@@ -1,4 +1,4 @@
-"""Measure the constants of pushdown's cost model (nms_onnx/pushdown/costs.py) on one thread of this CPU.
+"""Measure the constants of pushdown's cost model (nms_onnx/emit/pushdown/costs.py) on one thread of this CPU.
 
     python scripts/measure_costs.py [ZOO]
 
@@ -13,12 +13,12 @@ import numpy as np
 from onnx import helper
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
-from nms_onnx.base.timing import interleave
+from nms_onnx.core.sessions import open_session
+from nms_onnx.core.timing import interleave
 from nms_onnx.ir.builder import FLOAT, Builder, Tensor
 from nms_onnx.ir.editor import declared
-from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 
 SHAPE = (1, 64, 80, 80)  # the largest map of a 640x640 YOLO's box branch
 VALUES = int(np.prod(SHAPE))

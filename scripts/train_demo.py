@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nms_onnx import reference
-from nms_onnx.base.sessions import open_session
-from nms_onnx.demo.scenes import NAMES, SIDE, make_scene
+from nms_onnx.cli.demo.scenes import NAMES, SIDE, make_scene
+from nms_onnx.core.sessions import open_session
 from nms_onnx.spec.settings import Settings
 
 HELD_OUT_SEEDS = range(500)  # the demo's own scene is one of these

@@ -8,8 +8,8 @@ from PIL import Image
 # ONNX Runtime and OpenVINO report usage unless these are set before they load.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
-from nms_onnx.media.synthetic import generate_pictures
-from nms_onnx.pushdown import costs
+from nms_onnx.emit.pushdown import costs
+from nms_onnx.runtime.media.synthetic import generate_pictures
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,17 +1,21 @@
 """Helpers that several test modules share."""
 
 import contextlib
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx
 
 from nms_onnx import InputError
-from nms_onnx.base.sessions import open_session
 from nms_onnx.cli import main
+from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.loading import load
 from nms_onnx.passes.canonicalise import apply_size, canonicalise, prepare_network
 from nms_onnx.spec.settings import Settings
 from tests.builders import Net
+
+ROOT = Path(__file__).parents[1]
+DEMO = ROOT / "models" / "shapes.onnx"
 
 # The zoo's detectors whose files do not settle their head.
 ZOO_HEADS = {

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import tomllib
 from inspect import Signature, signature
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,11 +13,10 @@ import typer
 
 import nms_onnx
 from nms_onnx.cli import app
-from nms_onnx.demo.scenes import NAMES, make_scene
-from tests.support import cli
+from nms_onnx.cli.demo.scenes import NAMES, make_scene
+from tests.support import ROOT, cli
 from tests.videos import write_video
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -13,7 +13,7 @@ import nms_onnx
 from nms_onnx import InputError, VerificationError
 from nms_onnx.importers.families import PRESETS, preset_forms, preset_names, read_forms
 from nms_onnx.ir import topology
-from nms_onnx.media.synthetic import generate_pictures
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.names import read_numbered_names, stored_names
 from nms_onnx.spec.settings import Settings, parse_settings

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from PIL import Image
 
 import nms_onnx
-from nms_onnx.base import limits
-from nms_onnx.base.exhaustion import is_out_of_memory
+from nms_onnx.core import limits
+from nms_onnx.core.out_of_memory import is_out_of_memory
 from tests import builders
 from tests.builders import Net
 from tests.support import cli, saved

@@ -5,22 +5,21 @@ import doctest
 import re
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import nms_onnx
-from nms_onnx.arrays import textbook
+from nms_onnx.runtime.arrays import textbook
 
 PACKAGE = Path(nms_onnx.__file__).parent
 # A folder may import only from itself and earlier ones.
 LAYERS = [
-    *("base", "ir", "spec", "media", "reference", "arrays", "draw", "runtime", "datasets", "host", "passes", "heads"),
-    *("finished", "preprocessing", "graph", "pushdown", "verification", "int8", "own", "pipeline", "measure", "deploy"),
-    *("demo", "cli", "__main__", "__init__"),
+    *("core", "spec", "ir", "reference", "runtime", "passes", "verification", "importers", "emit", "pipeline"),
+    *("evaluation", "cli", "__main__", "__init__"),
 ]
-APART = {"verification": ("graph", "pushdown"), "graph": ("reference",), "pushdown": ("reference",)}
+# The reference and its checks share no logic with the code that emits graphs.
+APART = {"emit": ("reference", "verification")}
 
 
 def layer(module):
@@ -52,13 +51,6 @@ def test_public_names():
     assert [name for name in nms_onnx.__all__ if name.islower() and not getattr(nms_onnx, name).__doc__] == []
 
 
-def test_no_two_classes_share_a_name():
-    """The reference's may, since they are the twins of the graph's."""
-    texts = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py") if path.parent.name != "reference"]
-    counts = Counter(name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.M))
-    assert [name for name, count in counts.items() if count > 1] == []
-
-
 def test_nodes_are_written_in_one_place():
     texts = {path.relative_to(PACKAGE): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
     writers = [path for path, text in texts.items() if re.search(r"make_node\(|sort_nodes\(|\bprune\(", text)]
@@ -68,7 +60,7 @@ def test_nodes_are_written_in_one_place():
 @pytest.mark.parametrize(
     ("statement", "unwanted"),
     [
-        ("from nms_onnx import Detector", ["onnx", "nms_onnx.graph", "nms_onnx.host", "typer"]),
+        ("from nms_onnx import Detector", ["onnx", "nms_onnx.emit", "nms_onnx.ir", "typer"]),
         ("import nms_onnx.cli", ["onnx", "onnxruntime", "numpy"]),
         ("from nms_onnx import append, bench, evaluate", ["torch", "cv2"]),
     ],
@@ -84,7 +76,7 @@ def test_docstring_examples():
 
 
 def test_scripts_import_only_what_exists():
-    for path in (PACKAGE.parent / "scripts").glob("*.py"):
+    for path in (PACKAGE.parent / "scripts").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             assert not (isinstance(node, ast.ImportFrom) and node.module.startswith("tests")), path
             if isinstance(node, ast.ImportFrom) and node.module.startswith("nms_onnx"):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import nms_onnx
-from nms_onnx.media.photos import find_photos, read_photo
 from nms_onnx.reference import confidence_filter, select
 from nms_onnx.reference.decode import decode
 from nms_onnx.reference.preprocess import preprocess
+from nms_onnx.runtime.media.photos import find_photos, read_photo
 from tests.support import ZOO_HEADS, assert_proven, runner
 
 YOLO_FLOAT = ["yolov8n_fp32_640", "yolov8n_fp32_dynamic", "yolo11n_fp32_640", "yolov5n_fp32_640"]

@@ -13,7 +13,7 @@ import pyarrow as pa
 import ray
 
 from nms_onnx import Detector, InputError
-from nms_onnx.media.photos import find_photos
+from nms_onnx.runtime.media.photos import find_photos
 
 PHOTOS_PER_TASK = 32
 # Stated, since no type can be inferred from a batch in which nothing was found.

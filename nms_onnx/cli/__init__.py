@@ -10,18 +10,19 @@ from typing import NoReturn
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.base.addresses import is_address, redact_address, refuse_address
-from nms_onnx.base.errors import InputError, Message, VerificationError
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
-from nms_onnx.base.signals import handle_ctrl_c, stopping_cleanly
-from nms_onnx.cli import bench, demo, detect, evaluate, models, terminal, triton, tune
+from nms_onnx.cli import bench, detect, evaluate, models, terminal, triton, tune
+from nms_onnx.cli.demo.command import demo
 from nms_onnx.cli.options import Grouped
+from nms_onnx.core.addresses import is_address, redact_address, refuse_address
+from nms_onnx.core.errors import InputError, Message, VerificationError
+from nms_onnx.core.out_of_memory import raise_if_out_of_memory
+from nms_onnx.core.signals import handle_ctrl_c, stopping_cleanly
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.demo,
+    "demo": demo,
     "append": models.append,
     "detect": detect.detect,
     "eval": evaluate.evaluate,

@@ -9,7 +9,7 @@ from nms_onnx.cli import terminal
 from nms_onnx.cli.running import Providers, allow_large_photos, note_passed_over
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.speed import Speed
+    from nms_onnx.evaluation.speed import Speed
 
 
 def bench(
@@ -27,7 +27,7 @@ def bench(
     json: terminal.JsonFlag = False,
 ) -> None:
     """Compare the speed of models on the same photos."""
-    from nms_onnx.measure import speed
+    from nms_onnx.evaluation import speed
 
     allow_large_photos()
     timings = speed.bench(models, images, threads=threads, batch=batch, runs=runs, size=size, providers=provider)

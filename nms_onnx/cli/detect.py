@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nms_onnx.base.addresses import refuse_address
-from nms_onnx.base.errors import InputError
 from nms_onnx.cli import terminal
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
+from nms_onnx.core.addresses import refuse_address
+from nms_onnx.core.errors import InputError
 
 if TYPE_CHECKING:
     from nms_onnx.runtime.detections import Detections

@@ -11,21 +11,21 @@ from pathlib import Path
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import explain_write_errors, make_folder, refuse_overwrite
-from nms_onnx.base.progress import progress_bar
-from nms_onnx.base.salvage import salvaging
-from nms_onnx.base.text import visible
 from nms_onnx.cli.detect_report import Report
-from nms_onnx.datasets.results import ResultsWriter, choose_ids, holds_our_results
-from nms_onnx.draw.pictures import drawn_paths, save_picture, zoom_for
-from nms_onnx.media.frames import Frame, Frames
-from nms_onnx.media.listing import Listing, is_drawn, list_media
-from nms_onnx.media.recording import Recording
-from nms_onnx.media.sources import Source
-from nms_onnx.media.stills import pages_of
-from nms_onnx.media.video import pyav
+from nms_onnx.core.errors import InputError
+from nms_onnx.core.files import explain_write_errors, make_folder, refuse_overwrite
+from nms_onnx.core.partial_output import salvaging
+from nms_onnx.core.progress import progress_bar
+from nms_onnx.core.text import visible
+from nms_onnx.evaluation.datasets.results import ResultsWriter, choose_ids, holds_our_results
 from nms_onnx.runtime.detector import Detector
+from nms_onnx.runtime.draw.pictures import drawn_paths, save_picture, zoom_for
+from nms_onnx.runtime.media.frames import Frame, Frames
+from nms_onnx.runtime.media.listing import Listing, is_drawn, list_media
+from nms_onnx.runtime.media.recording import Recording
+from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.media.stills import pages_of
+from nms_onnx.runtime.media.video import pyav
 from nms_onnx.runtime.sweep import sweep
 
 _STANDARD_OUTPUT = Path("-")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nms_onnx.cli import terminal
 from nms_onnx.cli.detect import print_boxes
-from nms_onnx.media.frames import Frame
 from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.media.frames import Frame
 
 _CLASSES_SHOWN = 5
 

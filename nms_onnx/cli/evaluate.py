@@ -13,7 +13,7 @@ from nms_onnx.cli.options import as_keywords, with_options
 from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.accuracy import Accuracy
+    from nms_onnx.evaluation.accuracy import Accuracy
 
 _OPTIONS = ("conf", "max_det", "classes", "multi_label", "iou", "agnostic", "channels", "mean", "std", "fit", "pad")
 _MAX_SCORED = "Score only a photo's best N detections of each class. COCO's N is 100. [default: all]"
@@ -38,7 +38,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Measure AP, precision and recall on labelled photos."""
-    from nms_onnx.measure import accuracy
+    from nms_onnx.evaluation import accuracy
 
     allow_large_photos()
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}

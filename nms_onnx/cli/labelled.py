@@ -9,7 +9,7 @@ import typer
 from nms_onnx.cli import terminal
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.counting import Quality
+    from nms_onnx.evaluation.counting import Quality
 
 Data = Annotated[Path | None, typer.Option(metavar="data.yaml", help="A YOLO data set.")]
 Split = Annotated[str | None, typer.Option(metavar="NAME", help="Which photos of --data. [default: val]")]

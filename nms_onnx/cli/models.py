@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import nms_onnx
-from nms_onnx.base.errors import FallbackWarning
 from nms_onnx.cli import terminal
 from nms_onnx.cli.options import as_keywords, topical, with_options
 from nms_onnx.cli.running import note_passed_over
 from nms_onnx.cli.summary import print_next_step, print_result, print_split, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
+from nms_onnx.core.errors import FallbackWarning
 from nms_onnx.spec.options import Topic
 from nms_onnx.spec.settings import OPTIONS, SELECTION_OPTIONS, SPLIT_OPTIONS
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.gain import Gain
+    from nms_onnx.evaluation.gain import Gain
     from nms_onnx.pipeline.results import Result
 
 _DEFAULT_OUTPUT = "Where to save the model. [default: MODEL_nms.onnx]"
@@ -79,7 +79,7 @@ def append(
 
 
 def _speed(model: Path, result: "Result", images: Path | None) -> "Gain | None":
-    from nms_onnx.measure.gain import measure_gain
+    from nms_onnx.evaluation.gain import measure_gain
 
     return measure_gain(model, result, images)
 

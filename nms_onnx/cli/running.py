@@ -20,7 +20,7 @@ def allow_large_photos() -> None:
     """Leave photo sizes to our own limits. Pillow's is lower and process-wide, so only a command may lift it."""
     from PIL import Image
 
-    from nms_onnx.base import limits
+    from nms_onnx.core import limits
 
     Image.MAX_IMAGE_PIXELS = limits.MAX_PHOTO_PIXELS
     warnings.filterwarnings("ignore", module="PIL")  # about mistyped tags, which do the pixels no harm
@@ -28,7 +28,7 @@ def allow_large_photos() -> None:
 
 def note_passed_over(*folders: Path | None) -> None:
     """Count the files in these that were not taken as photos."""
-    from nms_onnx.media.listing import list_media
+    from nms_onnx.runtime.media.listing import list_media
 
     for folder in dict.fromkeys(filter(None, folders)):
         if note := list_media(folder, expects_labels=True).passed_over:

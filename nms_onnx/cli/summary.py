@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from nms_onnx.base.errors import Message
 from nms_onnx.cli import terminal
+from nms_onnx.core.errors import Message
 from nms_onnx.spec.methods import METHODS
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.gain import Gain
+    from nms_onnx.evaluation.gain import Gain
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split
     from nms_onnx.spec.record import Record

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from nms_onnx.base.errors import with_flags
-from nms_onnx.base.text import visible
+from nms_onnx.core.errors import with_flags
+from nms_onnx.core.text import visible
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 

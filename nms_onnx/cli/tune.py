@@ -16,7 +16,7 @@ from nms_onnx.spec.options import flag
 from nms_onnx.spec.settings import OPTIONS, Settings
 
 if TYPE_CHECKING:
-    from nms_onnx.measure.tuning.report import Tuning
+    from nms_onnx.evaluation.tuning.report import Tuning
 
 _SHOWN_CONFIGS = 4
 
@@ -46,7 +46,7 @@ def tune(
     **options: Any,
 ) -> None:
     """Choose --conf and --iou from labelled photos. It aims for the best F1, and tries each --method."""
-    from nms_onnx.measure.tuning import api
+    from nms_onnx.evaluation.tuning import api
 
     allow_large_photos()
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}

@@ -14,9 +14,9 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 from msgspec.structs import replace
 
-from nms_onnx.base.addresses import refuse_address
-from nms_onnx.base.errors import InputError, Message
-from nms_onnx.base.files import PathLike, read_text
+from nms_onnx.core.addresses import refuse_address
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.files import PathLike, read_text
 from nms_onnx.spec.formats import Migration, Table, migrated
 from nms_onnx.spec.head import SQUASHED, Grid, Head, Preprocessing
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nms_onnx.base.errors import InputError, Message, Option, expect
-from nms_onnx.base.files import PathLike
+from nms_onnx.core.errors import InputError, Message, Option, expect
+from nms_onnx.core.files import PathLike
 from nms_onnx.importers.families import HeadSource
-from nms_onnx.media.sources import Source, find_sources
+from nms_onnx.runtime.media.sources import Source, find_sources
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.names import NamesSource, NumberedNames, read_numbered_names
 from nms_onnx.spec.settings import Settings, as_defaults, parse_settings, read_options

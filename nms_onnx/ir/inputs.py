@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec.record import NetworkInput

@@ -14,11 +14,11 @@ import onnxruntime as ort
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from nms_onnx.base.addresses import refuse_address
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
-from nms_onnx.base.files import PathLike
-from nms_onnx.base.sessions import check_model_file, open_session
+from nms_onnx.core.addresses import refuse_address
+from nms_onnx.core.errors import InputError
+from nms_onnx.core.files import PathLike
+from nms_onnx.core.out_of_memory import raise_if_out_of_memory
+from nms_onnx.core.sessions import check_model_file, open_session
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import joined
 from nms_onnx.ir.operators import RESHAPERS

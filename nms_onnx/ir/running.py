@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from onnx import helper
 
-from nms_onnx.base.errors import Message, RunError, VerificationError
-from nms_onnx.base.sessions import CPU, reason
+from nms_onnx.core.errors import Message, RunError, VerificationError
+from nms_onnx.core.sessions import CPU, reason
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import LoadedModel
 

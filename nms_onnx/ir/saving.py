@@ -7,10 +7,10 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from nms_onnx.base.addresses import refuse_address
-from nms_onnx.base.errors import InputError, expect
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
-from nms_onnx.base.files import PathLike, atomic_writer, refuse_overwrite, refuse_replacing
+from nms_onnx.core.addresses import refuse_address
+from nms_onnx.core.errors import InputError, expect
+from nms_onnx.core.files import PathLike, atomic_writer, refuse_overwrite, refuse_replacing
+from nms_onnx.core.out_of_memory import raise_if_out_of_memory
 from nms_onnx.ir import topology
 from nms_onnx.ir.loading import LoadedModel, byte_range_of, external_tensors
 from nms_onnx.ir.topology import metadata_of

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import GraphProto, shape_inference
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, RunError
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, RunError
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import declared_shape, exported_size, input_shape, other_feeds

@@ -8,8 +8,8 @@ from math import gcd
 
 from onnx import ModelProto, helper, inliner, version_converter
 
-from nms_onnx.base.errors import InputError, Message, VerificationError
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
+from nms_onnx.core.errors import InputError, Message, VerificationError
+from nms_onnx.core.out_of_memory import raise_if_out_of_memory
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import (

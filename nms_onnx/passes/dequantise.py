@@ -4,7 +4,7 @@ from math import prod
 
 from onnx import TensorProto
 
-from nms_onnx.base.errors import InputError, Message, VerificationError
+from nms_onnx.core.errors import InputError, Message, VerificationError
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import ONE_FILE_BYTES
 from nms_onnx.ir.operators import FLOAT_LAYERS

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto
 
-from nms_onnx.base.errors import RunError, VerificationError
+from nms_onnx.core.errors import RunError, VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.inputs import describe_input
 from nms_onnx.ir.loading import LoadedModel

@@ -9,7 +9,7 @@ from functools import cache, partial
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import describe_input

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from onnx import ModelProto
 
-from nms_onnx.base.errors import RunError, VerificationError
+from nms_onnx.core.errors import RunError, VerificationError
 from nms_onnx.ir.external_weights import externalise_weights
 from nms_onnx.ir.loading import InputValue, LoadedModel
 from nms_onnx.ir.tracing import TracedModel, trace_model

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import Message, Option, VerificationError
+from nms_onnx.core.errors import Message, Option, VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import declare_batch, declare_input, enforce_limits

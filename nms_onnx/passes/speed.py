@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.rewrites.channels import widen_channels
 from nms_onnx.passes.rewrites.int8_silu import fuse_dequantised_silu

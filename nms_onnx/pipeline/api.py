@@ -9,10 +9,11 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import Disagreement, FallbackWarning, InputError, Message, RunError, expect
-from nms_onnx.base.exhaustion import is_out_of_memory
-from nms_onnx.base.files import PathLike, atomic_writer
-from nms_onnx.graph.standalone import build_standalone
+from nms_onnx.core.errors import Disagreement, FallbackWarning, InputError, Message, RunError, expect
+from nms_onnx.core.files import PathLike, atomic_writer
+from nms_onnx.core.out_of_memory import is_out_of_memory
+from nms_onnx.emit.pushdown.plan import Pushdown
+from nms_onnx.emit.standalone import build_standalone
 from nms_onnx.importers.api import import_detector
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.families import HeadSource
@@ -30,7 +31,6 @@ from nms_onnx.passes.sizing import resize_like
 from nms_onnx.pipeline.emission import emit_model, verify_result
 from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
-from nms_onnx.pushdown.plan import Pushdown
 from nms_onnx.spec.keywords import AppendOptions, BuildOptions
 from nms_onnx.spec.names import NamesSource, number_classes, read_numbered_names
 from nms_onnx.spec.record import Record

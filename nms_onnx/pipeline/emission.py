@@ -6,16 +6,16 @@ from dataclasses import replace
 from msgspec import structs
 from onnx import helper
 
-from nms_onnx.base.errors import InputError, Message
-from nms_onnx.graph.appended import append_nms
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.emit.appended import append_nms
+from nms_onnx.emit.pushdown.plan import Plan, plan_pushdown
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.roundtrip.importer import RECIPE_KEY, recipe_text
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.topology import metadata_of
-from nms_onnx.media.sources import Source
 from nms_onnx.passes.small_weights import store_as_bytes
 from nms_onnx.pipeline.results import Result
-from nms_onnx.pushdown.plan import Plan, plan_pushdown
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.record import KEY, Record, encode
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.ultralytics import ultralytics_notes

@@ -5,8 +5,8 @@ from math import gcd, lcm
 
 from msgspec.structs import replace
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.raw.recognition import recognise
 from nms_onnx.ir.tracing import TracedModel

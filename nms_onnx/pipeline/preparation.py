@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, Message, Option, join_messages
-from nms_onnx.graph.layouts import check_layout
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, Message, Option, join_messages
+from nms_onnx.emit.layouts import check_layout
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.request import Request
 from nms_onnx.passes.sizing import resize_network

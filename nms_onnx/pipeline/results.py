@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from onnx import ModelProto, ValueInfoProto, helper
 
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.files import PathLike
+from nms_onnx.core.errors import InputError
+from nms_onnx.core.files import PathLike
+from nms_onnx.emit.pushdown.plan import Pushdown
 from nms_onnx.importers.preprocessing.choice import Choice
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.saving import check_destination, save
-from nms_onnx.pushdown.plan import Pushdown
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings

@@ -10,9 +10,10 @@ from typing import Any, Unpack
 from msgspec.structs import replace
 from onnx import ModelProto
 
-from nms_onnx.base.errors import InputError, Message, expect
-from nms_onnx.base.files import PathLike, atomic_writer, make_folder
-from nms_onnx.graph.appended import append_nms
+from nms_onnx.core.errors import InputError, Message, expect
+from nms_onnx.core.files import PathLike, atomic_writer, make_folder
+from nms_onnx.emit.appended import append_nms
+from nms_onnx.emit.pushdown.plan import plan_pushdown
 from nms_onnx.importers.api import import_detector
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.families import HeadSource
@@ -31,7 +32,6 @@ from nms_onnx.passes.small_weights import store_as_bytes
 from nms_onnx.pipeline.emission import as_result, verify_result
 from nms_onnx.pipeline.preparation import refuse_unusable_options
 from nms_onnx.pipeline.results import Result
-from nms_onnx.pushdown.plan import plan_pushdown
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
 from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE

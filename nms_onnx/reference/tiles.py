@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, Message
-from nms_onnx.base.limits import MAX_TILES
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.limits import MAX_TILES
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.overlap import in_own_axes, turned_extent
 from nms_onnx.spec.settings import Settings

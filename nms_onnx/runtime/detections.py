@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from nms_onnx.arrays.inputs import numbers
-from nms_onnx.arrays.suppression import suppress
-from nms_onnx.base.errors import InputError, expect
-from nms_onnx.draw.drawing import Marks, draw
-from nms_onnx.media.photos import Photo, as_pixels, is_bgr
+from nms_onnx.core.errors import InputError, expect
+from nms_onnx.runtime.arrays.inputs import numbers
+from nms_onnx.runtime.arrays.suppression import suppress
+from nms_onnx.runtime.draw.drawing import Marks, draw
 from nms_onnx.runtime.joining import JoinedMasks, common_classes
 from nms_onnx.runtime.masks import MaskList
+from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr
 
 
 @dataclass(frozen=True, eq=False)

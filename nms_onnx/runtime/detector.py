@@ -9,16 +9,16 @@ from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from nms_onnx.base.background import in_batches, map_ahead
-from nms_onnx.base.errors import InputError, expect
-from nms_onnx.base.files import PathLike
-from nms_onnx.base.sessions import CPU, run_session
-from nms_onnx.media.frames import Frame, Frames
-from nms_onnx.media.photos import Photo, as_pixels, is_bgr, is_photo
-from nms_onnx.media.video import Video
+from nms_onnx.core.background import in_batches, map_ahead
+from nms_onnx.core.errors import InputError, expect
+from nms_onnx.core.files import PathLike
+from nms_onnx.core.sessions import CPU, run_session
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route, batch_size, intake_of
+from nms_onnx.runtime.media.frames import Frame, Frames
+from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr, is_photo
+from nms_onnx.runtime.media.video import Video
 from nms_onnx.runtime.opening import record_of, source_of
 from nms_onnx.runtime.outputs import read_detections
 from nms_onnx.runtime.pair import open_model

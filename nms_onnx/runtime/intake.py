@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.reference.preprocess import Placement, place
 from nms_onnx.reference.tiles import windows
 from nms_onnx.runtime.preprocessing import placed_planes, to_tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.runtime.masks import Crop, MaskList
 
 Names = Sequence[str] | None

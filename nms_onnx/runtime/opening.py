@@ -5,9 +5,9 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, NamedTuple
 
-from nms_onnx.base.addresses import refuse_address
-from nms_onnx.base.errors import InputError, expect
-from nms_onnx.base.files import PathLike
+from nms_onnx.core.addresses import refuse_address
+from nms_onnx.core.errors import InputError, expect
+from nms_onnx.core.files import PathLike
 from nms_onnx.spec.pairs import refuse_half
 from nms_onnx.spec.record import KEY, Record, read_record
 

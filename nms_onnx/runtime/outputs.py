@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.intake import Route
 from nms_onnx.runtime.masks import FinishedMasks, MaskList, Masks

@@ -5,9 +5,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from nms_onnx.base.files import PathLike
-from nms_onnx.base.forking import keep_after_fork
-from nms_onnx.base.sessions import open_session
+from nms_onnx.core.files import PathLike
+from nms_onnx.core.forking import keep_after_fork
+from nms_onnx.core.sessions import open_session
 from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE, check_pair
 
 

@@ -5,14 +5,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from nms_onnx.base.background import map_ahead
-from nms_onnx.base.errors import InputError
-from nms_onnx.base.progress import progress_bar
-from nms_onnx.media.photos import read_photo
-from nms_onnx.media.sources import Source
+from nms_onnx.core.background import map_ahead
+from nms_onnx.core.errors import InputError
+from nms_onnx.core.progress import progress_bar
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import Intake, intake_of
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source
 
 Named = TypeVar("Named", bound=Source)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record

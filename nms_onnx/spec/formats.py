@@ -6,7 +6,7 @@ A new key whose default is the old behaviour needs no migration. Any other chang
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 
 Table = dict[str, Any]
 Migration = Callable[[Table], Table]  # from one format to the next

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 
-from nms_onnx.base import limits
+from nms_onnx.core import limits
 from nms_onnx.spec.tasks import DETECT, OBB, POSE, SEGMENT, Task
 
 Field = Literal["box", "position", "size", "angle", "objectness", "classes", "class_id", "keypoints", "masks", "unused"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.spec.head import Section
 from nms_onnx.spec.settings import Settings
 

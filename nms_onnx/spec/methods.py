@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nms_onnx.base.errors import Message
+from nms_onnx.core.errors import Message
 
 
 @dataclass(frozen=True)

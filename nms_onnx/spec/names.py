@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import yaml
 from msgspec.structs import replace
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, Message, Option
-from nms_onnx.base.files import PathLike, read_text
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, Message, Option
+from nms_onnx.core.files import PathLike, read_text
 from nms_onnx.spec.names_files import as_pairs, parse_file, parse_literal
 from nms_onnx.spec.options import plain
 from nms_onnx.spec.settings import Settings

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from nms_onnx.base import limits
+from nms_onnx.core import limits
 
 Pairs = list[tuple[int, str]]
 

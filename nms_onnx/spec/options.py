@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from msgspec import inspect
 
-from nms_onnx.base import limits
+from nms_onnx.core import limits
 
 
 class Topic(Enum):

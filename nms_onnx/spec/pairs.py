@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 
 NETWORK_FILE, POST_FILE = "network.onnx", "post.onnx"
 PAIR_KEY = "nms_onnx_pair"  # in both files' metadata, with the same value

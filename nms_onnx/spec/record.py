@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 from nms_onnx.spec.formats import Table, migrated
 from nms_onnx.spec.head import Head, Section
 from nms_onnx.spec.kept import KeptSelection

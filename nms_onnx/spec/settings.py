@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, get_type_hints
 import msgspec
 from msgspec import Meta
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, Message, Option
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.spec import options
 from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section
 from nms_onnx.spec.methods import METHODS

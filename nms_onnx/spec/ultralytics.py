@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import gcd
 
-from nms_onnx.base.errors import Message
+from nms_onnx.core.errors import Message
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput, Record
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.methods import floors

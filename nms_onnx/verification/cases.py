@@ -8,15 +8,15 @@ import numpy as np
 from msgspec.structs import replace
 from PIL import Image
 
-from nms_onnx.base.progress import track
+from nms_onnx.core.progress import track
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.photos import read_photo
-from nms_onnx.media.sources import Source
-from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.runtime.intake import Intake
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.spec.record import NetworkInput, Record
 

@@ -6,7 +6,7 @@ from copy import copy
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, Message, VerificationError
+from nms_onnx.core.errors import InputError, Message, VerificationError
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.layers import last_convolutions

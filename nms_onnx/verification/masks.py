@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.masks import finished_mask
 from nms_onnx.reference.preprocess import Placement

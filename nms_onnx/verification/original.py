@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import describe_input, other_feeds

@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import Message, Option, RunError, VerificationError
+from nms_onnx.core.errors import Message, Option, RunError, VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import describe_input
 from nms_onnx.ir.running import Feeds
-from nms_onnx.media.photos import read_photo
-from nms_onnx.media.sources import Source
-from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.reference.preprocess import place, preprocess
 from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import tapped_candidates
 from nms_onnx.verification.cases import make_case, steps_of, stretched

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from nms_onnx.base.errors import InputError, Message
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
-from nms_onnx.base.sessions import CPU, provider_named
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.out_of_memory import raise_if_out_of_memory
+from nms_onnx.core.sessions import CPU, provider_named
 from nms_onnx.ir import running, topology
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.layouts import Final, lay_out
 from nms_onnx.reference.methods import Choose, Kept, highest, resolve

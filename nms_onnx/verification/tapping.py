@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.spec import record as metadata
 from nms_onnx.spec.record import Record

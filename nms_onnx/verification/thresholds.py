@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import ModelProto, numpy_helper
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.spec.methods import METHODS

@@ -6,20 +6,20 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.photos import read_photo
-from nms_onnx.media.sources import Source
-from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.selection import Candidates, class_thresholds
 from nms_onnx.reference.tiles import Window, pooled, seam_scores, view_scores, windows
 from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.outputs import read_rows
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_SCORES, edge_reach, tile_settings, tile_steps

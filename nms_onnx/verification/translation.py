@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from nms_onnx.base.errors import VerificationError
-from nms_onnx.media.synthetic import generate_pictures
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.media.synthetic import generate_pictures
 
 _MOST_PAIRS = 8
 _LONGEST_STEP = 64  # pixels, which is a whole number of cells on nearly every level of a detector

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.sources import Source
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32

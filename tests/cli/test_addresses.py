@@ -9,12 +9,12 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx import Detector, InputError
-from nms_onnx.base.addresses import redact_address, refuse_address
 from nms_onnx.cli import app
+from nms_onnx.core.addresses import redact_address, refuse_address
 from tests import patches, support
+from tests.support import DEMO
 from tests.videos import NO_LENGTH, serving, write_video
 
-DEMO = Path(__file__).parents[2] / "models" / "shapes.onnx"
 TAILS = ["/a?user=a@b.c&password=SECRET", "/a?u=1&pwd=Sun@SECRET", "/user=admin_password=SECRET_channel=1.sdp"]
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from nms_onnx.media.photos import read_photo
+from nms_onnx.runtime.media.photos import read_photo
 from tests import patches, support
 
 

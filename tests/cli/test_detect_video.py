@@ -13,8 +13,9 @@ from PIL import Image
 
 from nms_onnx import Detector, InputError
 from nms_onnx.cli.detect_report import Report
-from nms_onnx.media.frames import Frames
+from nms_onnx.runtime.media.frames import Frames
 from tests import patches, support
+from tests.support import ROOT
 from tests.videos import NO_LENGTH, av, noise, serving, write_video
 
 CLASSES = [0, 1, 2, 2, 1, 0, 0]
@@ -158,7 +159,7 @@ def test_ctrl_c_ends_a_stalled_stream_and_may_be_pressed_again(run):
     with serving(NO_LENGTH + video, stalls=True) as host:
         files = [Path(name).absolute() for name in ("m.onnx", "out.json")]
         command = [sys.executable, "-m", "nms_onnx", "detect", files[0], f"http://{host}/", "--json", files[1]]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as process:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
             while process.poll() is None and not any('"frame": 190' in read(each) for each in Path().glob(".*")):
                 time.sleep(0.02)
             time.sleep(0.3)

@@ -15,7 +15,7 @@ from PIL import Image
 
 import nms_onnx
 from tests import builders
-from tests.support import cli, saved
+from tests.support import ROOT, cli, saved
 
 HOSTILE = ['say "hi"', "\x1b[31m[red]\n<b>", "猫 {0} %s"]
 
@@ -184,7 +184,7 @@ def test_a_tilde_after_an_equals_sign_is_home(capsys, model, monkeypatch):
 def test_standard_output_that_is_closed_or_full(model):
     def inspect(stdout):
         command = [sys.executable, "-m", "nms_onnx", "inspect", model]
-        return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2])
+        return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, cwd=ROOT)
 
     reading, writing = os.pipe()
     os.close(reading)

@@ -5,8 +5,8 @@ import pickle
 import pytest
 
 import nms_onnx
-from nms_onnx.base.errors import InputError, Message, with_flags
-from nms_onnx.demo.scenes import make_scene
+from nms_onnx.cli.demo.scenes import make_scene
+from nms_onnx.core.errors import InputError, Message, with_flags
 from tests import builders
 from tests.support import cli
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx import numpy_helper, parser
 
-from nms_onnx.base.sessions import open_session
+from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
 

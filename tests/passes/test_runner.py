@@ -4,7 +4,7 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError, VerificationError
-from nms_onnx.base.errors import FallbackWarning
+from nms_onnx.core.errors import FallbackWarning
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes import canonicalise, speed
 from nms_onnx.passes.runner import PassResult, run_pass

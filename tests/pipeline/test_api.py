@@ -4,16 +4,14 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.base.sessions import reason
+from nms_onnx.core.sessions import reason
 from tests import builders
-
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
 
 
 def test_the_keywords_follow_the_settings():

@@ -8,7 +8,7 @@ import pytest
 import nms_onnx
 from nms_onnx import Detector, InputError
 from nms_onnx.ir.inputs import declared_shape
-from nms_onnx.media.synthetic import generate_pictures
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from tests import builders
 from tests.support import cli, runner, saved
 

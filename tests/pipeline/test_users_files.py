@@ -5,14 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import nms_onnx
 from nms_onnx import InputError
 from tests import builders
-from tests.support import cli, saved
+from tests.support import ROOT, cli, saved
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and signals")
 
@@ -63,7 +62,7 @@ def test_a_request_to_stop_leaves_no_partial_file(tmp_path, call):
     code = "import os, sys, signal, nms_onnx; from nms_onnx.cli import main; out = sys.argv[1]\n"
     code += f"os.fsync = lambda _: signal.raise_signal(signal.SIGTERM)\n{call}"
     command = [sys.executable, "-c", code, tmp_path / "out.onnx"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode in (130, -signal.SIGTERM)
     assert "Traceback" not in done.stderr
     assert list(tmp_path.iterdir()) == []

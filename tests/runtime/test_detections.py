@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
-from nms_onnx.datasets.rle import compressed_rle, run_lengths
+from nms_onnx.evaluation.datasets.rle import compressed_rle, run_lengths
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.masks import Crop, Masks
 

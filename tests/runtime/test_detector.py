@@ -4,7 +4,6 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from PIL import Image
 import nms_onnx
 from nms_onnx import Detections, Detector, InputError
 from tests import patches
+from tests.support import ROOT
 
 
 def detector(conf=None, iou=None, **options):
@@ -225,7 +225,7 @@ if not os.fork():
 print(os.wait()[1], len(list(video)))
 """
     files = patches.saved(tmp_path / "m.onnx"), write_video(tmp_path / "a.mp4", [patches.photo()] * 9)
-    out = subprocess.check_output([sys.executable, "-c", code, *files], text=True, cwd=Path(__file__).parents[2])
+    out = subprocess.check_output([sys.executable, "-c", code, *files], text=True, cwd=ROOT)
     assert out.split() == ["3", "0", "8"]
 
 
@@ -320,7 +320,5 @@ print(*sys.modules)
     loaded = subprocess.check_output(
         [sys.executable, "-c", code, patches.saved(tmp_path / "m.onnx")], text=True
     ).split()
-    assert "nms_onnx.draw.drawing" in loaded
-    assert not {"onnx", "nms_onnx.pipeline.api", "nms_onnx.graph", "nms_onnx.host", "cv2", "torch", "typer"} & set(
-        loaded
-    )
+    assert "nms_onnx.runtime.draw.drawing" in loaded
+    assert not {"onnx", "nms_onnx.pipeline.api", "nms_onnx.emit", "nms_onnx.ir", "cv2", "torch", "typer"} & set(loaded)

@@ -7,11 +7,11 @@ import pytest
 
 import nms_onnx
 from nms_onnx import Detections, Detector
-from nms_onnx.datasets.labels import open_data_set
-from nms_onnx.measure.average_precision import Scorer, summarise
-from nms_onnx.measure.overlaps import BOXES, overlaps_of
-from nms_onnx.media.photos import read_photo
+from nms_onnx.evaluation.average_precision import Scorer, summarise
+from nms_onnx.evaluation.datasets.labels import open_data_set
+from nms_onnx.evaluation.overlaps import BOXES, overlaps_of
 from nms_onnx.reference import iou
+from nms_onnx.runtime.media.photos import read_photo
 
 cv2 = pytest.importorskip("cv2")
 

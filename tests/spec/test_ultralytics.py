@@ -4,7 +4,7 @@ import pytest
 from onnx import TensorProto
 
 import nms_onnx
-from nms_onnx.base.sessions import open_session
+from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.topology import metadata_of
 from tests import builders
 

@@ -9,9 +9,9 @@ from onnx import helper, numpy_helper
 
 import nms_onnx
 from nms_onnx import InputError, VerificationError
+from nms_onnx.emit.pushdown.cells import MapCells
 from nms_onnx.ir import topology
 from nms_onnx.pipeline import emission
-from nms_onnx.pushdown.cells import MapCells
 from tests import builders
 from tests.support import cli, saved
 

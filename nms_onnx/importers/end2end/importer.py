@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 from onnx import NodeProto
 
-from nms_onnx.base.errors import Message
+from nms_onnx.core.errors import Message
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.end2end.assembling import OUTPUT_PREFIX, Cut
 from nms_onnx.importers.end2end.dataflow import Dataflow

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import NodeProto
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 from nms_onnx.importers.end2end.assembling import Cut, Part, as_rows, assemble
 from nms_onnx.importers.end2end.boxes import box_form, in_pixels
 from nms_onnx.importers.end2end.rules import OwnRules, least_score, own_iou, per_class_cap

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from onnx import helper
 
-from nms_onnx.base.errors import Message
+from nms_onnx.core.errors import Message
 from nms_onnx.importers.end2end.assembling import left_out_note
 from nms_onnx.importers.end2end.dataflow import Dataflow, holds_nms
 from nms_onnx.ir.builder import END

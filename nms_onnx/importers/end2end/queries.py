@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.importers.end2end.assembling import Cut, left_out_note
 from nms_onnx.importers.end2end.boxes import box_form
 from nms_onnx.importers.end2end.rules import OwnRules

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.base import limits
+from nms_onnx.core import limits
 from nms_onnx.importers.end2end.dataflow import holds_nms
 from nms_onnx.importers.end2end.hoisting import cuts_rows
 from nms_onnx.importers.end2end.rows import MARK_TOLERANCE

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.base import limits
+from nms_onnx.core import limits
 from nms_onnx.importers.end2end.hoisting import cuts_rows, picks_rows
 from nms_onnx.importers.end2end.tail import Tail, Unreadable
 from nms_onnx.ir import topology

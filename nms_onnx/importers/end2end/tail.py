@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from onnx import helper
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.importers.end2end.dataflow import Dataflow
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
@@ -13,8 +13,8 @@ from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel, as_number
 from nms_onnx.ir.operators import RESHAPERS
 from nms_onnx.ir.running import Feeds, Runner, SubgraphRunner
-from nms_onnx.media.synthetic import generate_pictures
 from nms_onnx.reference.preprocess import preprocess
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.record import NetworkInput
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import Message
+from nms_onnx.core.errors import Message
 from nms_onnx.importers.end2end.assembling import NO_EXTRAS, Cut, Extras, add_output, describe_extras, left_out_note
 from nms_onnx.importers.end2end.boxes import box_form, grid_order
 from nms_onnx.importers.end2end.rows import (

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from nms_onnx.base.errors import InputError, Message, Option, join_messages
+from nms_onnx.core.errors import InputError, Message, Option, join_messages
 from nms_onnx.importers.preprocessing.mirror import MirrorTest, Support, clearly_better, clearly_stronger
 from nms_onnx.importers.preprocessing.ranking import rank_on_photos
 from nms_onnx.importers.preprocessing.scalings import ORDERS, Scaling, as_options, other_order, rescaled, usual_scalings
@@ -16,7 +16,7 @@ from nms_onnx.importers.preprocessing.weights import Candidate, WeightCheck
 from nms_onnx.importers.raw.matching import Finding
 from nms_onnx.importers.signatures import Family, find_family
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.sources import Source
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Fit, Head, Preprocessing
 from nms_onnx.spec.settings import Settings
 

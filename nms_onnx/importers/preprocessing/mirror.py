@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.progress import track
+from nms_onnx.core.progress import track
 from nms_onnx.importers.preprocessing.ranking import CandidateFinder
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.photos import read_photo
-from nms_onnx.media.sources import Source
 from nms_onnx.reference import greedy_nms, iou
 from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.head import Head
 
 _LEAST_SCORE, _MOST_CANDIDATES = 0.1, 200

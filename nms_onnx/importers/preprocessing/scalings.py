@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import Message, Option, join_messages
+from nms_onnx.core.errors import Message, Option, join_messages
 from nms_onnx.spec.head import Channels, Preprocessing
 
 ORDERS: tuple[Channels, ...] = ("rgb", "bgr")

@@ -14,7 +14,7 @@ from nms_onnx.ir.operators import SHAPE_READERS
 from nms_onnx.ir.quantisation import FloatTwins
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.synthetic import generate_pictures
+from nms_onnx.runtime.media.synthetic import generate_pictures
 
 _BY_CHANNEL = ("BatchNormalization", "Cast", "Add", "Sub", "Mul", "Div")
 _PICTURE_SIDE = 256

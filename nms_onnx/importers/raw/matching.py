@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 from nms_onnx.importers.families import Form
 from nms_onnx.importers.raw.assignment import assignments
 from nms_onnx.importers.raw.evidence import (

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from nms_onnx.base import limits
-from nms_onnx.base.errors import InputError, Message, Option, join_messages
+from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, Message, Option, join_messages
 from nms_onnx.importers.families import HeadSource, candidate_presets, is_preset, read_forms
 from nms_onnx.importers.raw.matching import Finding, Matcher, meaning
 from nms_onnx.importers.raw.response import measure_response

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 from onnx import GraphProto, helper
 
-from nms_onnx.base.errors import InputError, Message, RunError, VerificationError
-from nms_onnx.base.exhaustion import raise_if_out_of_memory
+from nms_onnx.core.errors import InputError, Message, RunError, VerificationError
+from nms_onnx.core.out_of_memory import raise_if_out_of_memory
 from nms_onnx.importers.detector import ImportedDetector, Origin
 from nms_onnx.importers.preprocessing.choice import KEYS, Choice
 from nms_onnx.importers.raw.importer import import_raw

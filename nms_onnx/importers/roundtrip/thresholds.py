@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from onnx import numpy_helper
 
 from nms_onnx import __version__
-from nms_onnx.graph.filter import class_table
+from nms_onnx.emit.filter import class_table
 from nms_onnx.importers.request import Request
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import LoadedModel

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Literal, TypeAlias
 
-from nms_onnx.base.errors import InputError
+from nms_onnx.core.errors import InputError
 from nms_onnx.ir.builder import Builder, Dim, Tensor
 from nms_onnx.spec.record import NetworkInput
 

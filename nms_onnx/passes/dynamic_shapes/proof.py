@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.base.errors import VerificationError
+from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import declare_batch, declare_input

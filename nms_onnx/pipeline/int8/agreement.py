@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.base.progress import track
+from nms_onnx.core.progress import track
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
-from nms_onnx.media.photos import read_photo
-from nms_onnx.media.sources import Source
 from nms_onnx.reference import iou, probiou
 from nms_onnx.reference.matching import match_detections
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.tapping import with_confidence

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from nms_onnx.base.errors import InputError, Message
-from nms_onnx.base.progress import track
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.progress import track
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.sources import Source
 from nms_onnx.pipeline.int8.agreement import as_seen, centre_of
 from nms_onnx.pipeline.int8.choice import CLIPPERS, REARRANGERS
 from nms_onnx.runtime.intake import Intake
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.settings import Settings
 

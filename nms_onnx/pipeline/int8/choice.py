@@ -5,12 +5,12 @@ from collections.abc import Collection
 from msgspec.structs import replace
 from onnx import NodeProto, TensorProto
 
+from nms_onnx.emit.pushdown.costs import USUAL_THRESHOLD
+from nms_onnx.emit.pushdown.plan import plan_pushdown
 from nms_onnx.ir import topology
 from nms_onnx.ir.layers import last_convolutions
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.pushdown.costs import USUAL_THRESHOLD
-from nms_onnx.pushdown.plan import plan_pushdown
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.targets import Target

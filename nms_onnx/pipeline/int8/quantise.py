@@ -6,16 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from nms_onnx.base.errors import Disagreement, InputError, Message, VerificationError
-from nms_onnx.base.progress import track
-from nms_onnx.base.timing import Timing, cpu_time, interleave
-from nms_onnx.graph.appended import append_nms
+from nms_onnx.core.errors import Disagreement, InputError, Message, VerificationError
+from nms_onnx.core.progress import track
+from nms_onnx.core.timing import Timing, cpu_time, interleave
+from nms_onnx.emit.appended import append_nms
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.media.sources import Source
 from nms_onnx.passes.runner import run_pass
 from nms_onnx.pipeline.emission import emit_model
 from nms_onnx.pipeline.int8.agreement import (
@@ -43,6 +42,7 @@ from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings

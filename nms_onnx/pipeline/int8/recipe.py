@@ -9,7 +9,7 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
-from nms_onnx.base.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor, declared
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS

@@ -9,8 +9,8 @@ import onnx
 import onnxruntime as ort
 from onnx import TensorProto, numpy_helper
 
-from nms_onnx.base.errors import InputError, Message
-from nms_onnx.base.sessions import CPU, reason
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.sessions import CPU, reason
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor

@@ -1,1 +1,0 @@
-"""Getting a model onto a server."""

@@ -1,0 +1,143 @@
+"""The model that `append` writes: a host, and every stage joined to it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from onnx import ModelProto
+
+from nms_onnx import __version__
+from nms_onnx.emit.decode import Decoded, decode, score_bound
+from nms_onnx.emit.filter import emit_thresholds
+from nms_onnx.emit.image import (
+    Placement,
+    boxes_to_source,
+    declared_frames,
+    drop_outside,
+    emit_image_input,
+    points_to_source,
+)
+from nms_onnx.emit.joining import finish_model
+from nms_onnx.emit.layouts import Emitted, Shape, emit_outputs
+from nms_onnx.emit.masks import declared_masks, emit_masks
+from nms_onnx.emit.priors import level_shapes
+from nms_onnx.emit.reading import Extent, Reader, Rows
+from nms_onnx.emit.stages import Source, emit_selection
+from nms_onnx.emit.tiled import in_tiles
+from nms_onnx.importers.raw.shapes import level_boxes
+from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.passes.sizing import write_constants
+from nms_onnx.spec import record as metadata
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.record import NetworkInput
+from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.tiles import tile_settings
+
+MakeReader = Callable[[Builder, TracedModel, Head, Extent], Reader]
+
+
+def append_nms(
+    traced: TracedModel,
+    head: Head,
+    settings: Settings,
+    names: tuple[str, ...] | None,
+    make_reader: MakeReader = Reader,
+    int8: bool = False,
+) -> tuple[ModelProto, metadata.Record]:
+    tiled = settings if settings.tile else None
+    settings = tile_settings(tiled) if tiled else settings
+    editor, network = _editor_for(traced, settings), traced.input
+    g, batch = editor.g, _declared_batch(editor, network)
+    placement = None
+    if settings.input == "image":
+        placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
+    reader = make_reader(g, traced, head, measure_extent(g, traced, head))
+    thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
+    selection, taps = emit_selection(_source(reader, placement), thresholds, settings)
+    with g.stage("output"):
+        boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)
+        outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, traced), head, settings, batch)
+    if settings.masks:
+        _finish_masks(reader, settings, placement)
+        outputs.append(declared_masks(settings, batch))
+    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
+    model = finish_model(editor, outputs, record)
+    return in_tiles(model, record, tiled) if tiled else (model, record)
+
+
+def _editor_for(traced: TracedModel, settings: Settings) -> Editor:
+    editor = Editor(traced.proto, "nms")
+    if settings.device.needs_constant_shapes:
+        write_constants(editor, traced)
+    return editor
+
+
+def _declared_batch(editor: Editor, network: NetworkInput) -> int | str:
+    value = next(value for value in editor.inputs if value.name == network.name)
+    return network.batch or value.type.tensor_type.shape.dim[0].dim_param
+
+
+def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, is_tile: bool) -> Placement:
+    """Put `image` in the place of the network's own input."""
+    assert head.preprocessing
+    position, batch = [value.name for value in editor.inputs].index(network.name), _declared_batch(editor, network)
+    with editor.g.stage("image"):
+        tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network, is_tile)
+    editor.replace(network.name, tensor)
+    editor.inputs.insert(position, declared_frames(settings, batch))
+    return placement
+
+
+def _source(reader: Reader, placement: Placement | None) -> Source:
+    classes, rotated = reader.head.scores.classes or 1, reader.head.task.rotated
+    bound = partial(score_bound, reader)
+    points = reader.head.keypoints
+    keypoints = (points.count or 0, points.values) if reader.head.task.has_keypoints else None
+
+    def decode_rows(rows: Rows | None) -> Decoded:
+        decoded = decode(reader, rows)
+        return decoded if placement is None else drop_outside(decoded, rotated, placement)
+
+    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, decode_rows, keypoints)
+
+
+def _in_frame(
+    boxes: Tensor, extras: Tensor | None, head: Head, placement: Placement | None
+) -> tuple[Tensor, Tensor | None]:
+    if placement is None:
+        return boxes, extras
+    if extras is not None and head.task.has_keypoints:
+        extras = points_to_source(extras, head.keypoints.values, placement)
+    return boxes_to_source(boxes, head.task.rotated, placement), extras
+
+
+def _finish_masks(reader: Reader, settings: Settings, placement: Placement | None) -> None:
+    g, size = reader.g, (reader.extent.width, reader.extent.height)
+    with g.stage("masks"):
+        prototypes = g.tensor("mask_prototypes")
+        cells: tuple[Dim, Dim] = prototypes.dim(3), prototypes.dim(2)
+        if not reader.traced.input.free_size:
+            height, width = reader.traced.shape(str(reader.head.masks.prototypes))[2:]
+            cells = width, height
+        g.named(emit_masks(g, settings, placement or Placement(size, size, (0, 0), size), cells), "det_masks")
+
+
+def measure_extent(g: Builder, traced: TracedModel, head: Head) -> Extent:
+    network, image, output = traced.input, g.tensor(traced.input.name), head.outputs[0]
+    with g.stage("sizes"):
+        batch = network.batch or image.dim(0)
+        if not network.free_size:
+            return Extent(batch, sum(level_boxes(head, output, traced.runs[0])), *network.size)
+        width, height = (image.dim(network.axes.index(axis)) for axis in "wh")
+        # Reshaping to a grid's own count makes a size that it rounds otherwise fail, instead of decode wrongly.
+        boxes = sum(columns * rows * each for columns, rows, each in level_shapes(head.grid, width, height))
+        return Extent(batch, boxes if head.has_grid else -1, width, height)
+
+
+def _prototypes(reader: Reader, traced: TracedModel) -> Emitted | None:
+    name = reader.head.masks.prototypes
+    if not reader.head.task.has_masks or name is None:
+        return None
+    sides: Shape = ["mask_height", "mask_width"] if traced.input.free_size else list(traced.shape(name)[2:])
+    return Emitted(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])

@@ -1,0 +1,93 @@
+"""What every selector is given, and what it returns."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nms_onnx.emit.filter import Candidates, Thresholds, with_blank_row
+from nms_onnx.emit.overlap import Overlap
+from nms_onnx.ir.builder import INT32, INT64, Builder, Dim, Tensor, is_one
+from nms_onnx.spec.methods import METHODS, Method
+from nms_onnx.spec.settings import Settings
+
+
+class Sizes(NamedTuple):
+    """What is selected from."""
+
+    batch: Dim
+    boxes: Dim  # in each image; -1 where only the tensors tell
+    classes: Dim
+    rotated: bool = False
+    keypoints: tuple[int, int] | None = None  # how many, and the values of each, where the extras are keypoints
+
+
+class Selection(NamedTuple):
+    """Final detections. The first four are [B,K], best first and zero padded, but for `count`, which is [B,1].
+
+    Rows count from 1, as `with_blank_row` numbers them. `boxes` and `extras` are tables, not yet gathered, so that
+    padding stays zero when they are mapped to the frame.
+    """
+
+    rows: Tensor  # of the candidates
+    scores: Tensor
+    classes: Tensor  # int32
+    found: Tensor  # int32
+    boxes: Tensor
+    extras: Tensor | None
+    blended_rows: Tensor | None = None  # where `boxes`, and any keypoints, are new tables: the rows of those
+    inexact: Tensor | None = None  # int32 [B,1]
+
+    @property
+    def box_rows(self) -> Tensor:
+        """The rows of `boxes`, and of `extras` if they are keypoints."""
+        return self.rows if self.blended_rows is None else self.blended_rows
+
+
+class Picks(NamedTuple):
+    """Some of each image's candidates, [B,n] each, best first. Past the last they are 0."""
+
+    rows: Tensor
+    scores: Tensor
+    classes: Tensor
+
+    def at(self, places: Tensor, scores: Tensor) -> "Picks":
+        """Those at `places`, with new `scores`. Where a score is 0 its place does not matter."""
+        real = (scores > 0.0).cast(INT64)
+        return Picks(self.rows.take_along(places, 1) * real, scores, self.classes.take_along(places, 1) * real)
+
+
+@dataclass(frozen=True)
+class Problem:
+    candidates: Candidates
+    thresholds: Thresholds
+    settings: Settings
+    sizes: Sizes
+
+    @property
+    def g(self) -> Builder:
+        return self.candidates.boxes.g
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.settings.method]
+
+    @property
+    def overlap(self) -> Overlap:
+        return Overlap(self.settings.overlap, self.sizes.rotated, self.settings.device.arithmetic_only)
+
+    @property
+    def labels(self) -> Dim:
+        """How many scores a row has."""
+        return self.sizes.classes if self.candidates.classes is None else 1
+
+    @property
+    def by_class(self) -> bool:
+        """Whether boxes of different classes have to be kept apart."""
+        return not self.settings.agnostic and not is_one(self.sizes.classes)
+
+    def boxes_of(self, picks: Picks) -> Tensor:
+        return with_blank_row(self.candidates.boxes).take(picks.rows)
+
+    def selected(self, picks: Picks) -> Selection:
+        found = (picks.scores > 0.0).cast(INT32).sum(1)
+        boxes, _, _, extras = self.candidates
+        return Selection(picks.rows, picks.scores, picks.classes.cast(INT32), found, boxes, extras)

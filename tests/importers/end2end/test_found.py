@@ -1,0 +1,47 @@
+"""Real files that return final detections, against their own rows on a photo."""
+
+import numpy as np
+import pytest
+
+import nms_onnx
+from nms_onnx.reference.preprocess import preprocess
+from nms_onnx.runtime.media.photos import read_photo
+from tests.importers.end2end.comparing import assert_same_rows, detections, stacked
+from tests.support import runner
+
+
+def both(zoo, name, feeds=None, **options):
+    result = nms_onnx.inspect(zoo / name, **options)
+    photo = read_photo(zoo / "coco/images/000000000139.jpg")
+    image = preprocess(photo, result.head.preprocessing, result.record.input)[0]
+    return result, detections(result, image), runner(zoo / name)(**{result.record.input.name: image, **(feeds or {})})
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("found/yolo26n_e2e.onnx", {"multi_label": True}), ("peers/yolo11n_ultralytics_nms.onnx", {})],
+)
+def test_ultralytics(zoo, name, options):
+    result, ours, theirs = both(zoo, name, **options)
+    assert_same_rows(ours, theirs["output0"][0], conf=0.25, atol=0.01)
+    assert result.pushdown.convolutions
+
+
+def test_deim(zoo):
+    _, ours, theirs = both(
+        zoo, "found/deimv2_atto.onnx", {"orig_target_sizes": np.array([[320, 320]])}, multi_label=True
+    )
+    assert_same_rows(ours, stacked(theirs), conf=0.25, atol=0.01)
+
+
+def test_tflite_ssd(zoo):
+    _, ours, theirs = both(zoo, "found/ssd_mobilenet_with_nms.onnx")
+    boxes, classes, scores, _ = (values[0] for values in theirs.values())
+    np.testing.assert_allclose(ours[:3, :4], boxes[:3, [1, 0, 3, 2]] * 300, atol=3)
+    np.testing.assert_allclose(ours[:3, 4:], np.column_stack([scores, classes])[:3], atol=0.02)
+
+
+def test_yolox_starts_from_its_own_thresholds(zoo):
+    result = nms_onnx.inspect(zoo / "found/yolox_with_nms.onnx")
+    assert (result.record.settings.conf, result.record.settings.iou) == (0.1, 0.45)
+    assert str(result.head.preprocessing) == "BGR, (pixel - 0) / 1, top-left, pad 114"

@@ -1,0 +1,138 @@
+"""Files with NMS inside: replaced where that can be done, and wrapped where not."""
+
+import numpy as np
+import pytest
+
+import nms_onnx
+from nms_onnx import InputError
+from nms_onnx.ir import topology
+from tests.importers.end2end import endings
+from tests.importers.end2end.comparing import IMAGE, assert_same_rows, detections, stacked
+from tests.importers.end2end.endings import SIZE, Ending
+from tests.support import runner
+
+
+def options_of(result):
+    settings = result.record.settings
+    return settings.conf, settings.iou, settings.max_det, settings.agnostic, settings.multi_label
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_class_offsets_are_undone_with_the_files_own_options(seed):
+    random = np.random.default_rng(seed)
+    conf, iou = random.integers(15, 60, 2) / 100
+    count, agnostic, task = int(random.integers(5, 60)), seed == 1, ["detect", "pose", "segment"][seed % 3]
+    model = endings.class_offsets(task, float(conf), float(iou), count, agnostic, seed=seed, opset=11 + 2 * seed)
+    result = nms_onnx.inspect(model)
+    assert options_of(result) == (conf, iou, count, agnostic, False)
+    assert_same_rows(detections(result), runner(model)(images=IMAGE)["rows"][0])
+
+
+def test_rows_that_are_joined_before_they_are_picked():
+    model = endings.joined_first()
+    result = nms_onnx.inspect(model, conf=0.2)
+    assert options_of(result) == (0.2, 0.5, 25, False, False)
+    assert_same_rows(detections(result)[detections(result)[:, 4] > 0.3], runner(model)(images=IMAGE)["rows"])
+
+
+def test_lower_confidence_gives_what_the_bare_file_gives():
+    options = {"conf": 0.05, "iou": 0.7, "max_det": 100}
+    ours, bare = (nms_onnx.append(model, **options) for model in (endings.class_offsets(), Ending().bare))
+    assert_same_rows(detections(ours), detections(bare))
+    assert len(detections(ours)) > 25
+
+
+@pytest.mark.parametrize("image_number", [True, False])
+def test_one_list_for_all_classes(image_number):
+    model = endings.by_class(image_number=image_number)
+    result = nms_onnx.append(model)
+    assert options_of(result) == (0.35, 0.4, 300, False, True)
+    assert_same_rows(detections(result), runner(model)(images=IMAGE)["rows"][:, [-6, -5, -4, -3, -1, -2]])
+
+
+def test_indices_and_thresholds_that_are_inputs():
+    ours = nms_onnx.append(endings.indices_with_fed_thresholds())
+    assert_same_rows(detections(ours), detections(nms_onnx.inspect(Ending().bare, multi_label=True)))
+
+
+def test_boxes_that_are_decoded_after_a_shortlist():
+    model = endings.decoded_after_a_shortlist()
+    result, theirs = nms_onnx.append(model), runner(model)(images=IMAGE)
+    assert "replaced its own NMS" in result.notes[0]
+    assert_same_rows(detections(result), np.column_stack([theirs["dets"][0], theirs["labels"][0]]))
+
+
+def test_a_preset_only_says_how_photos_are_prepared():
+    result = nms_onnx.inspect(endings.by_class(), head="yolox", mean=0, std=255)
+    assert (result.head.boxes.coding, result.head.preprocessing.fit) == ("corners", "top-left")
+
+
+def test_a_cap_for_each_class_is_named():
+    assert "without its cap of 2 for each class" in nms_onnx.inspect(endings.by_class(2)).notes[0]
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_fractions_with_y_first_and_classes_from_one(in_loop):
+    model = endings.tensorflow(in_loop)
+    theirs = stacked(runner(model)(images=IMAGE))
+    theirs[:, :4] = theirs[:, [1, 0, 3, 2]] * (SIZE * 2)
+    result = nms_onnx.append(model)
+    assert_same_rows(detections(result), theirs)
+    assert ("left its own selection" in result.notes[0]) == in_loop
+
+
+def test_boxes_that_are_decoded_only_once_picked(photos):
+    model = endings.by_level()
+    result = nms_onnx.append(model, images=photos, channels="rgb", mean=0, std=255)
+    assert options_of(result) == (0.3, 0.55, 30, False, True)
+    assert_same_rows(detections(result), stacked(runner(model)(images=IMAGE)))
+    assert "If" not in {node.op_type for node in topology.all_nodes(result.model)}
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        ("EfficientNMS_TRT", {"score_threshold": 0.3, "iou_threshold": 0.6, "max_output_boxes": 50}),
+        ("EfficientNMS_TRT", {"score_threshold": 0.3, "iou_threshold": 0.6, "max_output_boxes": 50, "box_coding": 1}),
+        ("BatchedNMSDynamic_TRT", {"scoreThreshold": 0.3, "iouThreshold": 0.6, "keepTopK": 50, "backgroundLabelId": 0}),
+    ],
+)
+def test_tensorrt_plugins(op_type, attributes):
+    bare, model = endings.plugin(op_type, "box_coding" in attributes, **attributes)
+    classes = [1, 2, 3] if "backgroundLabelId" in attributes else None
+    expected = nms_onnx.inspect(bare, conf=0.3, iou=0.6, max_det=50, multi_label=True, classes=classes)
+    result = nms_onnx.append(model)
+    assert_same_rows(detections(result), detections(expected))
+    assert [entry.domain for entry in result.model.opset_import] == [""]
+
+
+def test_a_plugin_that_cannot_be_read_is_named():
+    with pytest.raises(InputError, match=r"SomeNMS node.*Export it without NMS"):
+        nms_onnx.inspect(endings.plugin("SomeNMS")[1])
+
+
+def test_two_stages_keep_their_nms_and_take_stricter_options():
+    model = endings.two_stages()
+    theirs = stacked(runner(model)(images=IMAGE))
+    result = nms_onnx.append(model)
+    assert_same_rows(detections(result), theirs)
+    assert "'masks'" in result.notes[1]
+    assert_same_rows(detections(nms_onnx.inspect(model, conf=0.4)), theirs, conf=0.4)
+    assert len(detections(nms_onnx.inspect(model, iou=0.1))) < len(theirs)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"conf": 0.1}, "below 0.2"),
+        ({"class_conf": {1: 0.1}}, "below 0.2"),
+        ({"iou": 0.6}, "more than 0.5"),
+        ({"max_det": 21}, "20 rows"),
+        ({"method": "soft"}, "Leave out"),
+        ({"target": "npu"}, "constant shapes"),
+        ({"multi_label": True}, "Leave out"),
+    ],
+)
+def test_two_stages_refuse_what_they_cannot_honour(options, message):
+    with pytest.raises(InputError, match=f"second stage.*{message}"):
+        nms_onnx.inspect(endings.two_stages(), **options)
