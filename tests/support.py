@@ -44,7 +44,9 @@ def cli(capsys, *arguments):
 
 def runner(model):
     """A function from keyword inputs to outputs by name."""
-    session = open_session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, threads=1)
+    session = open_session(
+        model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, threads=1, exact_int8=True
+    )
     names = [output.name for output in session.get_outputs()]
     return lambda **feeds: dict(zip(names, session.run(None, feeds), strict=True))
 

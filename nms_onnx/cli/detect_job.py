@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from nms_onnx.cli.detect_report import Report
-from nms_onnx.core.errors import InputError
+from nms_onnx.cli.terminal import visible
+from nms_onnx.core.errors import InputError, with_flags
 from nms_onnx.core.files import explain_write_errors, make_folder, refuse_overwrite
 from nms_onnx.core.partial_output import salvaging
 from nms_onnx.core.progress import progress_bar
-from nms_onnx.core.text import visible
 from nms_onnx.evaluation.datasets.results import ResultsWriter, choose_ids, holds_our_results
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.draw.pictures import drawn_paths, save_picture, zoom_for
@@ -110,7 +110,7 @@ class Job:
         try:
             yield from ((frame, frame.pixels) for frame in frames)
         except InputError as error:
-            self.skipped.append(str(error))
+            self.skipped.append(with_flags(error))
 
     @contextmanager
     def _results(self) -> Iterator[ResultsWriter | None]:

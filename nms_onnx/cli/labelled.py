@@ -34,4 +34,4 @@ def print_notes(folder: str, notes: Mapping[str, Sequence[str]]) -> None:
     terminal.say(f"\nScored the photos in {terminal.visible(folder)}")
     for note in dict.fromkeys(note for own in notes.values() for note in own):
         names = [name for name, own in notes.items() if note in own]
-        terminal.say(terminal.visible(f"{'Note' if len(names) == len(notes) else ', '.join(names)}: {note}"))
+        terminal.say(terminal.visible(f"{'Note' if len(names) == len(notes) else ', '.join(names)}: " + note))

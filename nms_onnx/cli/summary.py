@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from nms_onnx.cli import terminal
-from nms_onnx.core.errors import Message
+from nms_onnx.core.errors import FallbackWarning
 from nms_onnx.spec.methods import METHODS
 
 if TYPE_CHECKING:
@@ -144,10 +144,7 @@ def _changes(result: "Result") -> Facts:
         share = f", which spares {pushdown.work_share:.0%} of the arithmetic" if pushdown.work_share >= 0.005 else ""
         yield "Changed", f"computes boxes only where a score is high enough{share}"
     if pushdown and pushdown.fell_back:
-        yield (
-            "Warning",
-            Message("the model is right, but slower than it could be. One speed-up was {}", pushdown.summary),
-        )
+        yield "Warning", FallbackWarning.LEAD + pushdown.summary
     if result.int8:
         yield from (("int8", line) for line in result.int8.lines())
 

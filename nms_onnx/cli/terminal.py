@@ -8,9 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from nms_onnx.core.errors import with_flags
-from nms_onnx.core.text import visible
+from nms_onnx.core.text import escape_controls
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def visible(text: object) -> str:
+    """Return `text` as one harmless line, with its options as flags."""
+    return escape_controls(with_flags(text))
 
 
 def say(text: str = "") -> None:
@@ -32,7 +37,7 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     """Print labelled lines. A label is left out where it repeats the one above."""
     previous = None
     for label, text in facts:
-        print(f"{'' if label == previous else label:<14}{visible(with_flags(text))}")
+        print(f"{'' if label == previous else label:<14}{visible(text)}")
         previous = label
 
 

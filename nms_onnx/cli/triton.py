@@ -26,6 +26,6 @@ def triton(
     if as_json:
         terminal.print_json(written)
         return
-    off = f"off: {written.why_unbatched}" if written.why_unbatched else "off"
+    off = "off: " + written.why_unbatched if written.why_unbatched else "off"
     batching = f"dynamic, up to {written.max_batch}" if written.max_batch else off
     terminal.print_facts([("Model", written.name), ("Batching", batching), ("Wrote", written.folder)])

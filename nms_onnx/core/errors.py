@@ -1,6 +1,6 @@
 """The failures that users see, and their messages. Each message names the cause and the next step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from string import Formatter
 from typing import LiteralString, NamedTuple
 
@@ -13,19 +13,25 @@ class Option(NamedTuple):
 
     def as_flag(self) -> str:
         flag = ("--no-" if self.value is False else "--") + self.key.replace("_", "-")
-        return flag if self.value is None or isinstance(self.value, bool) else f"{flag} {self.value}"
+        return flag if self.value is None or isinstance(self.value, bool) else f"{flag} {self._spell(',')}"
 
     def as_keyword(self) -> str:
         if self.value is None:
             return f"`{self.key}`"
-        return f'{self.key}="{self.value}"' if isinstance(self.value, str) else f"{self.key}={self.value}"
+        if isinstance(self.value, tuple) and len(self.value) > 1:
+            return f"{self.key}=({self._spell(', ')})"
+        return f'{self.key}="{self.value}"' if isinstance(self.value, str) else f"{self.key}={self._spell()}"
+
+    def _spell(self, separator: str = "") -> str:
+        return separator.join(f"{each:g}" for each in self.value) if isinstance(self.value, tuple) else str(self.value)
 
 
 class Message(str):
     """Text that keeps its options as values. As a string it names Python keywords, and `with_flags` names flags.
 
     The template is filled in as by `str.format`. A field such as `{--conf}`, `{--input image}`, `{--force True}` or
-    `{--no-verify}` is an option. Users' own text goes in as a value, and so is never changed.
+    `{--no-verify}` is an option, and `{--target=}` is one that takes the next value. Users' own text goes in as a
+    value, or is joined on with `+`, and so is never changed. An f-string would keep only the keywords.
     """
 
     parts: list[str | Option]
@@ -37,22 +43,34 @@ class Message(str):
             parts.append(text)
             if field is None:
                 continue
-            value = _read_option(field) if field else formatter.convert_field(next(waiting), conversion)
+            value = _read_option(field, waiting) if field else formatter.convert_field(next(waiting), conversion)
             value = value.args[0] if isinstance(value, Exception) and len(value.args) == 1 else value
             if isinstance(value, Message):
                 parts += value.parts
             else:
                 parts.append(value if isinstance(value, Option) else format(value, style or ""))
-        message = super().__new__(cls, "".join(x.as_keyword() if isinstance(x, Option) else x for x in parts))
+        parts = [part for part in parts if part]
+        words = [part.as_keyword() if isinstance(part, Option) else part for part in parts]
+        if parts and isinstance(parts[0], Option):  # as the subject of a sentence, a keyword needs no quotes
+            words[0] = words[0].strip("`")
+        message = super().__new__(cls, "".join(words))
         message.parts = parts
         return message
+
+    def __add__(self, other: str) -> "Message":
+        return Message("{}{}", self, other)
+
+    def __radd__(self, other: str) -> "Message":
+        return Message("{}{}", other, self)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Message, ("{}" * len(self.parts), *self.parts)
 
 
-def _read_option(field: str) -> Option:
+def _read_option(field: str, values: Iterator[object]) -> Option:
     flag, _, word = field.removeprefix("--").partition(" ")
+    if flag.endswith("="):
+        return Option(flag[:-1].replace("-", "_"), next(values))
     if flag.startswith("no-"):
         return Option(flag.removeprefix("no-").replace("-", "_"), False)
     return Option(flag.replace("-", "_"), True if word == "True" else int(word) if word.isdecimal() else word or None)
@@ -95,6 +113,8 @@ class Disagreement(VerificationError):
 
 class FallbackWarning(UserWarning):
     """The model is right but slower than it could be, because a faster form of it did not verify."""
+
+    LEAD = "the model is right, but slower than it could be. One speed-up was "
 
 
 def expect(name: str, value: object, kinds: type | tuple[type, ...], words: str) -> None:

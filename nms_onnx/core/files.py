@@ -43,10 +43,8 @@ def refuse_replacing(output: PathLike, is_ours: Callable[[], bool]) -> None:
     """Raise if `output` holds anything that nms-onnx did not write."""
     if os.path.isfile(output) and Path(output).stat().st_size and not is_ours():  # noqa: PTH113  (never raises)
         raise InputError(
-            Message(
-                "{} exists, and nms-onnx did not write it. Choose another path, or replace it with {--force True}.",
-                output,
-            )
+            f"{output} exists, and nms-onnx did not write it. "
+            + Message("Choose another path, or replace it with {--force True}.")
         )
 
 

@@ -27,4 +27,4 @@ MAX_LABELS = 20_000  # in one photo; each is compared with every detection
 
 def enforce(what: str, value: int, limit: int) -> None:
     if value > limit:
-        raise InputError(f"{what} is {value:,}, past the limit of {limit:,}. Use less: see docs/limits.md.")
+        raise InputError(what + f" is {value:,}, past the limit of {limit:,}. Use less: see docs/limits.md.")

@@ -6,6 +6,7 @@ import numpy as np
 
 from nms_onnx.emit.decode import Decoded
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
+from nms_onnx.spec.names import class_table
 from nms_onnx.spec.record import CONF_INPUT, IOU_INPUT
 from nms_onnx.spec.settings import Settings
 
@@ -26,16 +27,6 @@ class Candidates(NamedTuple):
     scores: Tensor  # [n,1] of the best class, or [n,C] with --multi-label
     classes: Tensor | None  # [n,1] the best class; None where a score's column is its class
     extras: Tensor | None
-
-
-def class_table(settings: Settings, class_count: int | None) -> np.ndarray | None:
-    """Each class's threshold: -1 for `conf`, infinity if left out. The last entry also serves any later class."""
-    mentioned = settings.mentioned_classes
-    if not mentioned:
-        return None
-    numbers = map(str, range(class_count or max(mentioned) + 2))
-    kept = set(settings.classes or ())
-    return np.array([settings.class_conf.get(i, -1) if not kept or i in kept else np.inf for i in numbers], np.float32)
 
 
 def emit_thresholds(g: Builder, settings: Settings, class_count: int | None) -> Thresholds:

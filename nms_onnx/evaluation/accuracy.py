@@ -183,12 +183,8 @@ class _Evaluation:
             yield f"it drops scores below {kept.conf:g} in a step that cannot be changed, which lowers its AP."
         if self.events["full"]:
             yield (
-                Message(
-                    "it returns at most {} detections, and reached that on {} photos even at its own threshold, so "
-                    "objects were lost. Raise {--max-det}.",
-                    self.settings.max_det,
-                    self.events["full"],
-                )
+                f"it returns at most {self.settings.max_det} detections, and reached that on {self.events['full']} "
+                "photos even at its own threshold, so objects were lost. " + Message("Raise {--max-det}.")
             )
         if ap50 == 0:
             yield (

@@ -106,10 +106,10 @@ def append_in_memory(name: str, model: Model, options: Mapping[str, Any], *notes
     result = append(model, verify=False, **options)
     if result.head.preprocessing is None:
         raise InputError(
-            Message(
-                "{} does not show how its photos are prepared. Give {--channels}, {--mean}, {--std} and {--fit} as in "
-                "training, or let `nms-onnx tune` find them from the labels.",
-                name,
+            f"{name} does not show how its photos are prepared. "
+            + Message(
+                "Give {--channels}, {--mean}, {--std} and {--fit} as in training, or let `nms-onnx tune` find "
+                "them from the labels."
             )
         )
     return EvalModel(name, result.loaded, result.record, notes)

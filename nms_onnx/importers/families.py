@@ -178,11 +178,9 @@ def _read_table(source: PathLike) -> Table:
     path = Path(source)
     if not path.suffix and not path.exists():
         raise InputError(
-            Message(
-                "there is no head {!r}. Give a .toml file or one of {}. Or leave out {--head}: most models are "
-                "recognised, and for the others we name the ones that fit.",
-                str(source),
-                ", ".join(preset_names()),
+            f"there is no head {str(source)!r}. Give a .toml file or one of {', '.join(preset_names())}. "
+            + Message(
+                "Or leave out {--head}: most models are recognised, and for the others we name the ones that fit."
             )
         )
     try:

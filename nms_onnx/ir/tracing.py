@@ -153,7 +153,7 @@ def _refuse_huge_outputs(graph: GraphProto) -> None:
         limits.enforce(f"the number of boxes in the output {output.name!r}", boxes, limits.MAX_BOXES)
 
 
-def _types(loaded: LoadedModel) -> tuple[dict[str, int], set[str]]:
+def infer_types(loaded: LoadedModel) -> tuple[dict[str, int], set[str]]:
     """Each tensor's element type, and the names of what is no tensor."""
     try:
         graph = shape_inference.infer_shapes(loaded.proto, data_prop=True).graph
@@ -174,7 +174,7 @@ class _Tracer:
     def __init__(self, loaded: LoadedModel, network: NetworkInput, live: frozenset[str]) -> None:
         self.loaded, self.network = loaded, network
         self.done: dict[tuple[int, tuple[int, int]], Run] = {}
-        self.types, containers = _types(loaded)
+        self.types, containers = infer_types(loaded)
         editor = Editor(loaded.proto, "probe")
         read_live = {name for node in editor.nodes if not live.isdisjoint(node.output) for name in node.input}
         static = sorted((read_live & editor.made_by.keys()) - live - containers)

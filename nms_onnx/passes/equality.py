@@ -9,7 +9,7 @@ from nms_onnx.ir.inputs import describe_input
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.operators import NMS
 from nms_onnx.ir.running import Feeds, Runner
-from nms_onnx.ir.tracing import TracedModel, likely_sizes, noise_feeds
+from nms_onnx.ir.tracing import TracedModel, infer_types, likely_sizes, noise_feeds
 from nms_onnx.reference.matching import match_rows
 
 _SIGMOID_ERROR = 2e-7  # however small its result
@@ -46,6 +46,7 @@ def _check_untraced(before: LoadedModel, after: LoadedModel) -> None:
         new.graph.initializer,
     ):
         return
+    infer_types(before)  # which refuses huge outputs
     try:
         run_before = Runner(before)
     except RunError:  # as with some wrongly declared shapes
@@ -59,7 +60,7 @@ def _check_untraced(before: LoadedModel, after: LoadedModel) -> None:
         except RunError:
             continue
         got = Runner(after)(noise_feeds(after, describe_input(new), batch, size))
-        if len(got) == len(expected):  # they may have been renamed
+        if len(got) == len(expected) and got.keys() != expected.keys():  # they have been renamed
             got = dict(zip(expected, got.values(), strict=True))
         return compare_outputs({name: expected[name] for name in got}, got, before)
 

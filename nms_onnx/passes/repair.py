@@ -67,7 +67,8 @@ def _check_within_step(name: str, editor: Editor, twin: str, before: LoadedModel
     rounded = witness.g.op("DequantizeLinear", *(witness.tensor(x) for x in result_of(before.made_by[name]) if x)).name
     expected = SubgraphRunner(before, [rounded], feeds, witness)()[rounded]
     found = SubgraphRunner(before, [twin], feeds, editor)()[twin]
-    gap = np.abs(found.clip(expected.min(), expected.max()) - expected).max()
+    boxes = int(np.argmax(expected.shape))  # each of the parts that were joined had a range of its own
+    gap = np.abs(found.clip(expected.min(boxes, keepdims=True), expected.max(boxes, keepdims=True)) - expected).max()
     if not gap <= 2 * _step(before, before.made_by[name]):  # each value was rounded before it was joined, too
         raise VerificationError(f"without its rounding, {name!r} moves by {gap:.3g}, which is more than two steps.")
 

@@ -209,8 +209,7 @@ def _write_fastest(detector: ImportedDetector, request: Request) -> Result:
         summary = Message("left out, since the model is verified only without it: {}", getattr(error, "problem", error))
     result = _write_fastest(dataclasses.replace(detector, settings=plainer), request)
     if not (result.pushdown and result.pushdown.fell_back):
-        message = f"the model is right, but slower than it could be. One speed-up was {summary}"
-        warnings.warn(message, FallbackWarning, stacklevel=4)  # the caller of `append`
+        warnings.warn(FallbackWarning.LEAD + summary, FallbackWarning, stacklevel=4)  # the caller of `append`
         result = dataclasses.replace(result, pushdown=Pushdown(False, summary, fell_back=True))
     return result
 

@@ -23,8 +23,8 @@ def prepare_detector(detector: ImportedDetector) -> ImportedDetector:
     if network.input.free_size:
         wanted.append(Option("size", "x".join(map(str, network.input.size))))
     if settings.device.needs_constant_shapes and wanted:
-        template = Message("{{{--target npu}}} needs constant shapes, but {{!r}} is free. Add {{}}.")
-        raise InputError(Message(template, network.input.name, join_messages(" ", wanted)))
+        problem = Message("{--target npu} needs constant shapes, but {!r} is free.", network.input.name)
+        raise InputError(problem + Message(" Add {}.", join_messages(" ", wanted)))
     return dataclasses.replace(detector, network=network)
 
 

@@ -9,7 +9,7 @@ from nms_onnx.core import limits
 from nms_onnx.core.addresses import refuse_address
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.files import PathLike, atomic_writer
-from nms_onnx.core.text import visible
+from nms_onnx.core.text import escape_controls
 from nms_onnx.ir.loading import LoadedModel, Model, load
 from nms_onnx.ir.saving import save
 from nms_onnx.ir.topology import metadata_of
@@ -55,7 +55,7 @@ def write_triton_repository(
     loaded = loaded.with_proto(without_scalar_inputs(loaded.proto))
     texts = {"config.pbtxt": config_text(loaded.proto, record, name, max_batch)}
     if record.names:
-        texts["labels.txt"] = "".join(f"{visible(each)}\n" for each in record.names)
+        texts["labels.txt"] = "".join(f"{escape_controls(each)}\n" for each in record.names)
     folder = Path(repository, name)
     _write_folder(folder, loaded, texts)
     return TritonModel(name, folder, max_batch, obstacle)

@@ -27,14 +27,14 @@ def why_unbatched(model: ModelProto, record: Record) -> str | None:
         )
     if record.input and record.input.batch and record.settings.device.needs_constant_shapes:
         return Message(
-            "{--target} {} fixes the batch. Write it with {--target gpu} {--batch free}.", record.settings.target
+            "{--target=} fixes the batch. Write it with {--target gpu} {--batch free}.", record.settings.target
         )
     if record.input and record.input.batch:
         return Message("its batch is fixed at {}. Run `nms-onnx append` on it with {--batch free}.", record.input.batch)
     for value in (*model.graph.input, *model.graph.output):
         if declared_shape(value)[:1] != [None]:
             advice = "Export the model with one" if record.input else Message("Run `nms-onnx build` without {--shape}")
-            return f"{value.name!r} has no free batch axis. {advice}."
+            return f"{value.name!r} has no free batch axis. " + advice + "."
     return None
 
 

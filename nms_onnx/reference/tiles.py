@@ -39,14 +39,8 @@ def windows(frame: tuple[int, int], settings: Settings) -> list[Window]:
     count = len(columns) * len(rows)
     if count > MAX_TILES:
         raise InputError(
-            Message(
-                "a frame of {}x{} needs {:,} tiles, past the limit of {:,}. Use a larger {--tile} or a smaller "
-                "{--tile-overlap}.",
-                frame[0],
-                frame[1],
-                count,
-                MAX_TILES,
-            )
+            f"a frame of {frame[0]}x{frame[1]} needs {count:,} tiles, past the limit of {MAX_TILES:,}. "
+            + Message("Use a larger {--tile} or a smaller {--tile-overlap}.")
         )
     tiles = [Window(left, top, right, bottom) for top, bottom in rows for left, right in columns]
     return [Window(0, 0, *frame), *tiles] if count > 1 else tiles

@@ -67,16 +67,9 @@ class Intake(NamedTuple):
         kept = in_frame / self._place(frame).scale[longer] / self._place(size).resized[longer]
         if kept < _LEAST_KEPT:
             raise InputError(
-                Message(
-                    "{} takes frames of {}x{}. Padded into one, a photo of {}x{} would reach the network at {:.0%} of "
-                    "the size that it should. Run `nms-onnx append` without {--frame}.",
-                    label,
-                    frame[0],
-                    frame[1],
-                    size[0],
-                    size[1],
-                    kept,
-                )
+                f"{label} takes frames of {frame[0]}x{frame[1]}. Padded into one, a photo of {size[0]}x{size[1]} "
+                f"would reach the network at {kept:.0%} of the size that it should. "
+                + Message("Run `nms-onnx append` without {--frame}.")
             )
 
     def stack(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
@@ -103,10 +96,10 @@ def intake_of(record: Record, label: object) -> Intake:
         )
     if record.head.preprocessing is None:
         raise InputError(
-            Message(
-                "{} does not record how its photos are prepared. Run `nms-onnx append` on the original again with "
-                "{--channels}, {--mean}, {--std} and {--fit}, or pass your own tensor to Detector.run.",
-                label,
+            f"{label} does not record how its photos are prepared. "
+            + Message(
+                "Run `nms-onnx append` on the original again with {--channels}, {--mean}, {--std} and {--fit}, "
+                "or pass your own tensor to Detector.run."
             )
         )
     return Intake(record.input, record.head.preprocessing, record.settings)

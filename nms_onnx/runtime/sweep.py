@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from nms_onnx.core.background import map_ahead
-from nms_onnx.core.errors import InputError
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.progress import progress_bar
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
@@ -56,7 +56,7 @@ def fitting(
         try:
             intake.check_shape(pixels, label)
         except InputError as error:
-            unfit(f"{photo} was left out: {error}")
+            unfit(Message("{} was left out: {}", photo, error))
         else:
             yield photo, pixels
 

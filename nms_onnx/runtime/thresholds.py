@@ -37,7 +37,7 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     if "iou" in given and not method.uses_iou:
         raise InputError(
             Message(
-                "{--iou} would have no effect: {} was appended with {--method} {}, which does not use it. Leave it "
+                "{--iou} would have no effect: {} was appended with {--method=}, which does not use it. Leave it "
                 "out, or run `nms-onnx append` again with {--method greedy}.",
                 label,
                 method.name,

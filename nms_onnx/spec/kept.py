@@ -19,7 +19,9 @@ class KeptSelection(Section, frozen=True):
         """`given` names the options that the user gave."""
         if problem := self._problem(settings, given):
             raise InputError(
-                f"{label} keeps its own selection, since {self.because}. {problem}, or export the model again."
+                Message(
+                    "{} keeps its own selection, since {}. {}, or export the model again.", label, self.because, problem
+                )
             )
 
     def _problem(self, settings: Settings, given: Collection[str]) -> str | None:
@@ -35,10 +37,10 @@ class KeptSelection(Section, frozen=True):
             return Message("That returns {} rows at most. Give {--max-det} no higher than that", self.max_det)
         if self.iou is not None and settings.method not in ("greedy", "none"):
             return Message(
-                "That has dropped the boxes which {--method} {} works with. Leave out {--method}", settings.method
+                "That has dropped the boxes which {--method=} works with. Leave out {--method}", settings.method
             )
         if self.iou is not None and settings.device.needs_constant_shapes:
-            return Message("That has no constant shapes. Leave out {--target} {}", settings.target)
+            return Message("That has no constant shapes. Leave out {--target=}", settings.target)
         if settings.multi_label:
             return Message("That decides which classes a box gets. Leave out {--multi-label True}")
         return None

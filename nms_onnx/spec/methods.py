@@ -28,7 +28,7 @@ METHODS = {method.name: method for method in (GREEDY, SOFT, MATRIX, BLEND, NONE)
 def refusal(method: str, overlap: str, rotated: bool) -> str | None:
     """Why this method and overlap make no sense for such boxes, or None if they do."""
     if rotated and overlap != "iou":
-        return Message("{--overlap} {} is defined for upright boxes, and these are rotated. Leave it out.", overlap)
+        return Message("{--overlap=} is defined for upright boxes, and these are rotated. Leave it out.", overlap)
     if rotated and METHODS[method].blends_boxes:
         return Message(
             "{--method blend} cannot average rotated boxes, since one box has several equally right angles. Use "

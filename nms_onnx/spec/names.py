@@ -2,6 +2,7 @@
 
 import csv
 import difflib
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -149,6 +150,16 @@ def number_classes(settings: Settings, names: Names | None, count: int | None) -
     classes = sorted({i for given in wanted for i in numbers("classes", given)})
     class_conf = {str(i): conf for given, conf in settings.class_conf.items() for i in numbers("class_conf", given)}
     return replace(settings, classes=tuple(map(str, classes)) if classes else None, class_conf=class_conf)
+
+
+def class_table(settings: Settings, class_count: int | None) -> list[float] | None:
+    """Each class's threshold: -1 for `conf`, infinity if left out. The last entry also serves any later class."""
+    mentioned = settings.mentioned_classes
+    if not mentioned:
+        return None
+    numbers = map(str, range(class_count or max(mentioned) + 2))
+    kept = set(settings.classes or ())
+    return [float(settings.class_conf.get(i, -1)) if not kept or i in kept else math.inf for i in numbers]
 
 
 def _advice(given: str, names: Names, count: int | None) -> str:

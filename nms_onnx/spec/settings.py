@@ -168,12 +168,12 @@ class Settings(Section, frozen=True, omit_defaults=False):
             raise InputError(Message("{--tile} cuts up a camera frame. Add {--input image}."))
         if self.tile and self.device.caps_candidates:
             raise InputError(
-                Message("{--tile} loops over the tiles, which {--target} {} cannot do. Leave out one.", self.target)
+                Message("{--tile} loops over the tiles, which {--target=} cannot do. Leave out one.", self.target)
             )
         if self.layout == "flat" and self.device.caps_candidates:
             raise InputError(
                 Message(
-                    "{--target} {} needs the `inexact` output and fixed shapes, which {--layout flat} cannot carry. "
+                    "{--target=} needs the `inexact` output and fixed shapes, which {--layout flat} cannot carry. "
                     "Use {--layout tensors} or packed.",
                     self.target,
                 )

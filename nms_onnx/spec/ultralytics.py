@@ -55,11 +55,11 @@ def ultralytics_notes(record: Record) -> list[str]:
         advice = (
             "Run it with nms_onnx.Detector" if problem else Message("For Ultralytics, write it with {--input tensor}")
         )
-        return [f"Ultralytics cannot run this model: it feeds a prepared tensor, not a frame. {advice}"]
+        return ["Ultralytics cannot run this model: it feeds a prepared tensor, not a frame. " + advice]
     if problem:
-        return [f"Ultralytics cannot run this model: it {problem}. {instead}"]
+        return [f"Ultralytics cannot run this model: it {problem}. " + instead]
     if head.preprocessing and head.preprocessing.fit == "stretch":
-        return [f"Ultralytics pads photos, but this network expects them stretched, and may find less. {instead}"]
+        return ["Ultralytics pads photos, but this network expects them stretched, and may find less. " + instead]
     return []
 
 

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 import nms_onnx
 from nms_onnx import InputError, write_triton_repository
+from nms_onnx.core.errors import with_flags
 from tests import builders
 from tests.support import cli, runner, saved
 
@@ -103,7 +104,7 @@ def test_what_cannot_be_batched_is_served_unbatched_or_refused(tmp_path, read_co
     assert not list(tmp_path.iterdir())
     written = write_triton_repository(model, tmp_path)
     config = read_config(written.folder)
-    assert reason in written.why_unbatched
+    assert reason in with_flags(written.why_unbatched)
     assert config.max_batch_size == 0 and not config.HasField("dynamic_batching")
     optional = ["conf_threshold", "iou_threshold"] if "runtime_thresholds" in options else []
     assert [each.name for each in config.input if each.optional] == optional

@@ -73,7 +73,7 @@ VARIANTS = [
 def test_equals_the_reference(method, variant):
     options = {"method": method, **variant}
     if method == "none":
-        options.pop("overlap", None)
+        options = {key: value for key, value in options.items() if key not in ("overlap", "agnostic")}
     random = np.random.default_rng(0)
     for target in targets_for(options):
         shape = (3, 40, 3) if target == "npu" else None

@@ -90,7 +90,7 @@ def test_format_1_files_take_new_thresholds(file, options):
 
 
 def test_a_pushed_format_1_file_refuses_other_changes():
-    with pytest.raises(InputError, match="too little of the network to change layout"):
+    with pytest.raises(InputError, match="too little of the network"):
         nms_onnx.append(FORMAT_1 / "pushed.onnx", layout="packed")
 
 

@@ -286,7 +286,7 @@ def test_models_that_take_no_photos_say_so_and_still_run():
     with pytest.raises(InputError, match="failed on this input"):
         alone.run({"boxes": boxes[0], "scores": scores})
     plain, pixels = detector(task="segment", preprocessing=False), patches.photo(patches.WIDTH, patches.HEIGHT)
-    with pytest.raises(InputError, match="channels, mean, std and fit"):
+    with pytest.raises(InputError, match="`channels`, `mean`, `std` and `fit`"):
         plain(pixels)
     (found,) = plain.run({"images": pixels.transpose(2, 0, 1)[None] / np.float32(255)})
     assert_right(found, patches.WIDTH, patches.HEIGHT)

@@ -47,7 +47,7 @@ def plan_pushdown(
     if settings.device.caps_candidates:
         return Plan(
             Pushdown(
-                False, Message("not used with {--target} {}, where no shape may depend on the photo", settings.target)
+                False, Message("not used with {--target=}, where no shape may depend on the photo", settings.target)
             )
         )
     steps = walk(traced)

@@ -21,7 +21,7 @@ def check_method(settings: Settings, rotated: bool) -> None:
     if settings.method == SOFT.name and settings.device.caps_candidates:
         raise InputError(
             Message(
-                "{--method soft} needs one step for each detection, and {--target} {} has no loops. Use "
+                "{--method soft} needs one step for each detection, and {--target=} has no loops. Use "
                 "{--method matrix}, which lowers all scores in one step, or {--target cpu}.",
                 settings.target,
             )

@@ -172,11 +172,10 @@ def _read_file(path: PathLike) -> _File:
                     raise ValueError(f"the {kind} id {key} is listed twice")
     except (ValueError, RecursionError) as error:
         raise InputError(
-            Message(
-                "{} is not a usable COCO label file: {}. Export the labels as COCO JSON, with `images`, `annotations` "
-                "and `categories`, or give a YOLO data.yaml as {--data}.",
-                path,
-                error,
+            f"{path} is not a usable COCO label file: {error}. "
+            + Message(
+                "Export the labels as COCO JSON, with `images`, `annotations` and `categories`, or give a YOLO "
+                "data.yaml as {--data}."
             )
         ) from error
     return file
@@ -185,11 +184,8 @@ def _read_file(path: PathLike) -> _File:
 def _check_units(path: PathLike, seen: Counter[str], usable: int) -> None:
     if 2 * seen["fraction"] > usable:
         raise InputError(
-            Message(
-                "the boxes of {} are in 0..1 units, as YOLO's are, but COCO's are in pixels. Multiply them by each "
-                "photo's width and height, or give the YOLO data set as {--data}.",
-                path,
-            )
+            f"the boxes of {path} are in 0..1 units, as YOLO's are, but COCO's are in pixels. "
+            + Message("Multiply them by each photo's width and height, or give the YOLO data set as {--data}.")
         )
     if seen["corners"] == usable and 10 * seen["outside"] > usable:
         raise InputError(

@@ -14,7 +14,7 @@ import yaml
 from msgspec import Meta, Struct
 
 from nms_onnx.core import limits
-from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Option, join_messages
 from nms_onnx.core.files import read_text
 from nms_onnx.evaluation.datasets.dataset import DataSet
 from nms_onnx.evaluation.datasets.yolo import read_yolo_labels
@@ -68,8 +68,10 @@ def _parse(file: Path, split: str) -> tuple[_Keys, list[str]]:
             "and `names`."
         ) from error
     if entries is None:
-        others = " or ".join(Message("{--split} {}", key) for key in ("train", *_VALIDATION, "test") if key in table)
-        raise InputError(f"{file} names no `{split}` photos. " + (f"Try {others}." if others else "Add that line."))
+        others = join_messages(" or ", (Option("split", x) for x in ("train", *_VALIDATION, "test") if x in table))
+        raise InputError(
+            f"{file} names no `{split}` photos. " + ("Try " + others + "." if others else "Add that line.")
+        )
     return keys, [entries] if isinstance(entries, str) else entries
 
 

@@ -59,12 +59,8 @@ def _match_by_order(labels: DataSet, record: Record, label: object) -> dict[int,
             return dict(enumerate(ordered))
         raise InputError(f"{label} has {count} classes, but the labels have {len(ordered)}. Use its own data set.")
     raise InputError(
-        Message(
-            "{} has {} classes without names, and the labels have {} categories. Give its class names with {--names}.",
-            label,
-            count,
-            len(ordered),
-        )
+        f"{label} has {count} classes without names, and the labels have {len(ordered)} categories. "
+        + Message("Give its class names with {--names}.")
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.core.files import PathLike
 from nms_onnx.evaluation.class_map import map_classes
 from nms_onnx.evaluation.datasets.dataset import DataSet
@@ -86,7 +86,9 @@ def _parse_goal(precision: float | None, recall: float | None) -> Goal:
         )
     for name, wanted in (("precision", precision), ("recall", recall)):
         if wanted is not None and not (isinstance(wanted, Real) and 0 < wanted <= 1):
-            raise InputError(f"--{name} cannot be {wanted!r}: expected a share above 0 and up to 1, such as 0.9.")
+            raise InputError(
+                Message("{} cannot be {!r}: expected a share above 0 and up to 1, such as 0.9.", Option(name), wanted)
+            )
     return Goal(precision, recall)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from nms_onnx.core.errors import InputError
+from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.core.progress import track
 from nms_onnx.evaluation.class_map import ClassMap
 from nms_onnx.evaluation.counting import Counts, Quality, precision_recall_f1
@@ -97,7 +97,7 @@ class ThresholdSearch:
         closest = getattr(self.count(self._as_options(self._choices[0])).quality(), wanted) or 0
         raise InputError(
             f"no setting reaches that {wanted} on these photos. The closest is "
-            f"{floor(10 * closest) / 1000:.3f}. Ask for a lower --{wanted}."
+            f"{floor(10 * closest) / 1000:.3f}. " + Message("Ask for a lower {}.", Option(wanted))
         )
 
     def find_best_of_each_method(self) -> list[dict[str, Any]]:

@@ -151,12 +151,11 @@ def _describe_rules(cut: Cut) -> str:
     parts += ["across classes"] * own.agnostic
     listed = f" ({', '.join(parts)})" if parts else ""
     if cut.kept:
-        return f"left its own selection{listed} inside, since {cut.kept.because}"
+        return f"left its own selection{listed} inside, since " + cut.kept.because
     if own.iou is not None:
         is_capped = own.per_class and own.per_class < (own.max_det or Settings().max_det)
-        return f"replaced its own NMS{listed}" + f", without its cap of {own.per_class} for each class" * bool(
-            is_capped
-        )
+        lifted = f", without its cap of {own.per_class} for each class" if is_capped else ""
+        return f"replaced its own NMS{listed}{lifted}"
     if cut.needs_nms:
         return f"replaced its TopK{listed}, which only shortens a list that still needs NMS"
     return Message("took it as a model that needs no NMS; {--iou} adds one, against duplicates")

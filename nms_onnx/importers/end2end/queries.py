@@ -59,10 +59,7 @@ def _score_formula(tail: Tail, values: np.ndarray) -> Scores:
     if last_wins:
         return Scores(count - 1, "softmax", "last")
     raise InputError(
-        Message(
-            "cannot tell whether the class logits of {} are meant for a sigmoid or a softmax: on a picture of nothing "
-            'they neither stay low nor favour a last "no object" column. Describe its outputs in a file, as '
-            "docs/finished-models.md shows, and give that with {--head}.",
-            tail.loaded.label,
-        )
+        f"cannot tell whether the class logits of {tail.loaded.label} are meant for a sigmoid or a softmax: on a "
+        'picture of nothing they neither stay low nor favour a last "no object" column. '
+        + Message("Describe its outputs in a file, as docs/finished-models.md shows, and give that with {--head}.")
     )

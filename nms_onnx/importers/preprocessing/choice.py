@@ -65,7 +65,7 @@ def choose_preprocessing(
     try:
         return chooser.choose()
     except Undecided:
-        if family.is_known or is_needed:
+        if is_needed or (family.is_known and not chooser.suits_family):
             raise
         return Choice(None)
 
@@ -97,6 +97,7 @@ class _Chooser:
     fixed: dict[str, Any]  # the values that the user or the file has settled
     sources: dict[str, str]
     photos: Sequence[Source]
+    suits_family: bool = False  # the weights allow one of the family's forms, if only a rarer one
 
     def choose(self) -> Choice:
         self._weights = WeightCheck(self.traced)
@@ -160,6 +161,7 @@ class _Chooser:
     def _choose_scaling(self, forms: list[Preprocessing]) -> Candidate:
         candidates, doubt = self._weights.candidates(forms, self.family.is_known, "channels" in self.fixed)
         known = _distinct([each.form for each in candidates], "mean", "std")
+        self.suits_family = bool(known) and not self._weights.allows(Scaling.of(forms[0])) and not self.photos
         tried = [*known, *self._weights.other_forms(known, like=(known or forms)[0])]
         if not doubt:
             return self._confirm(candidates[0], known, tried) if self.photos and len(tried) > 1 else candidates[0]
@@ -234,7 +236,7 @@ class _Chooser:
         suggested = join_messages(", or ", (as_options(form, not self.family.is_known) for form in forms))
         other_way = Message(" Or give about 30 photos with {--images}, which often decides it.")
         return Undecided(
-            f"cannot tell how {self.traced.label} takes its pixels: {why}.",
+            Message("cannot tell how {} takes its pixels: {}.", self.traced.label, why),
             Message("Give the values that it was trained with. Try {}.{}", suggested, "" if self.photos else other_way),
         )
 

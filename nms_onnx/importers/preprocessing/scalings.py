@@ -58,6 +58,5 @@ def _tidy(values: np.ndarray) -> tuple[float, ...]:
 
 def as_options(form: Preprocessing, with_fit: bool = False) -> Message:
     """The options that state `form`, for a message that suggests it."""
-    mean, std = (",".join(f"{value:g}" for value in values) for values in (form.mean, form.std))
-    values = {"channels": form.channels, "mean": mean, "std": std} | ({"fit": form.fit} if with_fit else {})
+    values = {"channels": form.channels, "mean": form.mean, "std": form.std} | ({"fit": form.fit} if with_fit else {})
     return join_messages(" ", (Option(key, value) for key, value in values.items()))

@@ -91,7 +91,7 @@ def _fitting_presets(matcher: Matcher, anchors: Any) -> tuple[list[Finding], str
             findings.append(matcher.first_fit(forms))
         except Mismatch as mismatch:
             if mismatch.stage == Stage.UNDECIDED:
-                undecided = undecided or f"it is like {forms[0].head.name}, but check {mismatch}"
+                undecided = undecided or Message("it is like {}, but check {}", forms[0].head.name, mismatch)
     distinct: dict[object, Finding] = {}  # given anchors make some presets the same
     for finding in sorted(findings, key=lambda finding: finding.form.traits.rarity):
         distinct.setdefault((meaning(finding.head), finding.head.preprocessing), finding)

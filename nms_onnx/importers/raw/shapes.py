@@ -25,7 +25,7 @@ class Mismatch(Exception):
     """The head's `key` contradicts the model. Of several, the one with the highest `stage` came closest."""
 
     def __init__(self, key: str, problem: str, stage: Stage = Stage.OUTPUTS) -> None:
-        super().__init__(f"{key}: {problem}")
+        super().__init__(f"{key}: " + problem)
         self.key, self.stage = key, stage
 
 

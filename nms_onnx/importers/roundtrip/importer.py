@@ -122,11 +122,8 @@ def _strip_format_1(written: LoadedModel, record: Record) -> tuple[LoadedModel, 
     editor, network, outputs = Editor(written.proto), record.input, _outputs_read(record.head)
     if not editor.made_by.keys() >= set(outputs):
         raise NetworkLost(
-            Message(
-                "{} comes from nms-onnx 0.1, which kept too little of the network. Only its thresholds, {--classes} "
-                "and {--names} can change. Start from the original model.",
-                written.label,
-            )
+            f"{written.label} comes from nms-onnx 0.1, which kept too little of the network. "
+            + Message("Only its thresholds, {--classes} and {--names} can change. Start from the original model.")
         )
     required = {value.name for value in required_inputs(written.proto)}
     editor.inputs = [value for value in editor.inputs if value.name in required]

@@ -5,12 +5,11 @@ from msgspec.structs import replace
 from onnx import numpy_helper
 
 from nms_onnx import __version__
-from nms_onnx.emit.filter import class_table
 from nms_onnx.importers.request import Request
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.spec import record as metadata
-from nms_onnx.spec.names import number_classes
+from nms_onnx.spec.names import class_table, number_classes
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import OPTIONS
 from nms_onnx.spec.ultralytics import ultralytics_metadata
@@ -29,18 +28,20 @@ def change_thresholds(written: LoadedModel, record: Record, request: Request) ->
         return None
     editor, taps = Editor(written.proto), record.taps
     table = class_table(settings, record.head.scores.classes)
-    values = {taps.conf: np.array([settings.conf], np.float32), taps.iou: np.array([settings.iou], np.float32)}
+    values = {taps.conf: [settings.conf], taps.iou: [settings.iou]}
     if taps.class_conf:
-        values[taps.class_conf] = np.full(record.head.scores.classes or 1, -1, np.float32) if table is None else table
+        values[taps.class_conf] = table or [-1] * count
     elif table is not None:
         taps = replace(taps, class_conf=_add_class_table(editor, record, table))
-    editor.weights |= {name: numpy_helper.from_array(value, name) for name, value in values.items()}
+    editor.weights |= {
+        name: numpy_helper.from_array(np.array(value, np.float32), name) for name, value in values.items()
+    }
     changed = replace(record, version=__version__, settings=settings, names=names, taps=taps)
     editor.metadata |= {**ultralytics_metadata(changed, editor.metadata), metadata.KEY: metadata.encode(changed)}
     return written.with_proto(editor.finish()), changed
 
 
-def _add_class_table(editor: Editor, record: Record, table: np.ndarray) -> str:
+def _add_class_table(editor: Editor, record: Record, table: list[float]) -> str:
     """In format 1 two nodes read the confidence: the Mul of the early test, and the Greater of the exact one."""
     g, taps = editor.g, record.taps
     stored = g.constant(table, g.fresh_name("class_thresholds"))

@@ -43,12 +43,8 @@ def calibrate(
     ranges = {name: (means[name, "ReduceMin"].item(), means[name, "ReduceMax"].item()) for name in tensors}
     if broken := [name for name, extremes in ranges.items() if not np.isfinite(extremes).all()]:
         raise InputError(
-            Message(
-                "{} gives NaN or infinity in {!r} on these photos, which int8 cannot hold. Check {--mean} and {--std}, "
-                "or leave out {--int8}.",
-                traced.label,
-                broken[0],
-            )
+            f"{traced.label} gives NaN or infinity in {broken[0]!r} on these photos, which int8 cannot hold. "
+            + Message("Check {--mean} and {--std}, or leave out {--int8}.")
         )
     if traced.input.name in ranges:  # black to white, so that no later photo is clipped
         black, white = (intake.prepare(np.full((1, 1, 3), level, np.uint8))[0] for level in (0, 255))

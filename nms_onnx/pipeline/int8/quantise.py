@@ -183,16 +183,14 @@ def _convert(
 
 
 def _disagreement(agreement: Agreement, spared: int, head: Head) -> str:
-    return Message(
-        "the int8 model agrees with the float one on only {} in {} photos held back, even with its first {} "
-        "convolutions in float. The least that is saved is {:.0%}.\nTry more photos, like those that it will see, "
-        "and check the preprocessing ({}). A light depthwise network may need quantisation-aware training; for one "
-        "of those, leave out {--int8}.",
-        agreement,
-        agreement.photos,
-        spared,
-        LEAST_AGREEMENT,
-        head.preprocessing,
+    return (
+        f"the int8 model agrees with the float one on only {agreement} in {agreement.photos} photos held back, "
+        f"even with its first {spared} convolutions in float. The least that is saved is "
+        f"{LEAST_AGREEMENT:.0%}.\nTry more photos, like those that it will see, and check the preprocessing "
+        f"({head.preprocessing}). "
+        + Message(
+            "A light depthwise network may need quantisation-aware training; for one of those, leave out {--int8}."
+        )
     )
 
 

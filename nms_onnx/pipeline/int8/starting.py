@@ -30,12 +30,8 @@ def prepare_for_quantiser(traced: TracedModel) -> TracedModel:
     for node in topology.all_nodes(traced.proto):
         if node.op_type.startswith(_INTEGER_OPERATORS):
             raise InputError(
-                Message(
-                    "{} is quantised in a form that cannot be undone: it holds a {} node. Leave out {--int8}, or start "
-                    "from the float model.",
-                    traced.label,
-                    node.op_type,
-                )
+                f"{traced.label} is quantised in a form that cannot be undone: it holds a {node.op_type} node. "
+                + Message("Leave out {--int8}, or start from the float model.")
             )
     traced = run_pass(traced, with_plain_scaling)
     traced = run_pass(traced, in_float32)

@@ -75,10 +75,12 @@ def test_an_unknown_family_needs_flags_or_photos(tmp_path):
     assert steps(model) is None
     with pytest.raises(InputError, match="does not show which family"):
         steps(model, input="image")
-    assert steps(model, input="image", mean=0, std=255).std == (255,)
+    with pytest.raises(InputError, match="nothing gives its channels and fit"):
+        steps(model, input="image", mean=0, std=255)
+    assert steps(model, input="image", mean=0, std=255, channels="rgb", fit="letterbox").std == (255,)
     for seed in range(4):
         make_scene(seed).image.save(tmp_path / f"{seed}.png")
-    with pytest.raises(InputError, match=r'(?s)photos do not decide.*Try channels="rgb" mean=0 std=255, or'):
+    with pytest.raises(InputError, match=r'(?s)photos do not decide.*Try channels="rgb" mean=0 std=255 fit='):
         steps(model, input="image", images=tmp_path)  # such plain shapes are found under any scaling
     nms_onnx.write_head(model, tmp_path / "head.toml")
     assert "[preprocessing]\n" not in (tmp_path / "head.toml").read_text()

@@ -83,7 +83,7 @@ def test_fractions_with_y_first_and_classes_from_one(in_loop):
 
 def test_boxes_that_are_decoded_only_once_picked(photos):
     model = endings.by_level()
-    result = nms_onnx.append(model, images=photos, channels="rgb", mean=0, std=255)
+    result = nms_onnx.append(model, images=photos, channels="rgb", mean=0, std=255, fit="stretch")
     assert options_of(result) == (0.3, 0.55, 30, False, True)
     assert_same_rows(detections(result), stacked(runner(model)(images=IMAGE)))
     assert "If" not in {node.op_type for node in topology.all_nodes(result.model)}
@@ -116,7 +116,7 @@ def test_two_stages_keep_their_nms_and_take_stricter_options():
     theirs = stacked(runner(model)(images=IMAGE))
     result = nms_onnx.append(model)
     assert_same_rows(detections(result), theirs)
-    assert "'masks'" in result.notes[1]
+    assert "'masks'" in result.notes[0]
     assert_same_rows(detections(nms_onnx.inspect(model, conf=0.4)), theirs, conf=0.4)
     assert len(detections(nms_onnx.inspect(model, iou=0.1))) < len(theirs)
 

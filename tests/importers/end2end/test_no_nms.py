@@ -47,7 +47,7 @@ def test_the_layers_under_the_topk_are_pushed_down_and_resized(always_push, tmp_
     result = nms_onnx.append(original, tmp_path / "finished.onnx", size="128x96")
     assert result.pushdown.convolutions
     assert result.inputs == {"images": "float32 [1,3,96,128]"}
-    assert "are the same" in " ".join(nms_onnx.verify(original, result.path).notes)
+    assert "runs only at 96x64" in " ".join(nms_onnx.verify(original, result.path).not_checked)
 
 
 def test_stale_metadata_does_not_switch_nms_off():

@@ -141,12 +141,16 @@ def test_nodes_that_suit_no_usual_scaling_are_refused():
 
 
 def test_zoo_files_that_differ_from_their_family(zoo):
-    legacy = chosen(zoo / "found" / "yolox_nano_legacy.onnx").preprocessing
+    early = zoo / "found" / "yolox_nano_legacy.onnx"
+    assert chosen(early).preprocessing is None  # a caller who prepares the tensor needs none
+    with pytest.raises(InputError, match=r'Try channels="rgb" mean=\(123.675'):
+        chosen(early, input="image")
+    legacy = chosen(early, input="image", images=sorted((zoo / "coco/images").iterdir())[:16]).preprocessing
     assert (legacy.channels, legacy.mean, legacy.std) == ("rgb", *IMAGENET)
     assert chosen(zoo / "models" / "yolox_nano_416.onnx").preprocessing.std == (1,)
     to_unit = in_its_weights(onnx.load(zoo / "models" / "yolox_nano_416.onnx"), 255.0)
     with pytest.raises(InputError, match="expects far smaller values"):  # and is not taken for the early YOLOX
-        chosen(to_unit)
+        chosen(to_unit, input="image")
     palm = nms_onnx.append(zoo / "found" / "palm_192.onnx", verify=False)
     assert Detector(palm)(zoo / "found" / "hand.jpg").labels == ["palm"]
     divides = with_prologue(onnx.load(zoo / "models" / "yolo11n_fp32_640.onnx"), lambda pixels: pixels / 255.0)

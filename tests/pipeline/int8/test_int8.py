@@ -21,12 +21,11 @@ from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.importers.api import import_detector
 from nms_onnx.importers.request import Request
 from nms_onnx.ir import topology
-from nms_onnx.ir.layers import last_convolutions
 from nms_onnx.ir.loading import load
 from nms_onnx.passes.runner import run_pass
 from nms_onnx.pipeline.int8.agreement import Agreement, count_matches, split_photos
 from nms_onnx.pipeline.int8.calibration import calibrate
-from nms_onnx.pipeline.int8.choice import choose_nodes, kept_in_float
+from nms_onnx.pipeline.int8.choice import choose_nodes, kept_in_float, last_convolution_outputs
 from nms_onnx.pipeline.int8.quantise import _convert, quantise
 from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
 from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
@@ -235,7 +234,9 @@ def test_the_rewrites_before_quantising_keep_the_results(seed):
     x = x.apply("Resize", np.float32([]), np.float32([1, 1, 3, 2]), **modes)
     traced = traced_network(net.model([net.conv(x, 12, 16)]))
     floats = kept_in_float(traced, (), 0)
-    rewrite = ForIntegerKernels(choose_nodes(traced, floats, Settings().device), last_convolutions(traced), False)
+    rewrite = ForIntegerKernels(
+        choose_nodes(traced, floats, Settings().device), last_convolution_outputs(traced), False
+    )
     found = operators(run_pass(traced, rewrite).proto)
     assert (found["Resize"], found["MatMul"], len(rewrite.starts)) == (0, 1, 2 if free else 3)
 
@@ -284,7 +285,7 @@ def test_a_model_that_disagrees_is_not_saved(scenes, tmp_path, capsys):
 
 
 def test_verify_compares_the_network_on_photos(result, scenes, tmp_path):
-    assert "Give photos with --images" in nms_onnx.verify(DEMO, result.model).notes[-1]
+    assert "Give photos with `images`" in nms_onnx.verify(DEMO, result.model).notes[-1]
     assert "agrees with the original on" in nms_onnx.verify(DEMO, result.model, images=scenes[:2]).notes[-1]
     Image.new("RGB", (64, 64), "white").save(blank := tmp_path / "blank.png")
     assert "was not compared" in nms_onnx.verify(DEMO, result.model, images=blank).notes[-1]
@@ -308,7 +309,7 @@ def test_unusable_photos_are_refused(scenes, tmp_path):
 
 
 def test_unusable_models_are_refused(result, scenes, tmp_path):
-    with pytest.raises(InputError, match="Give channels"):
+    with pytest.raises(InputError, match="Give `channels`"):
         nms_onnx.append(builders.pair(), head="pair", int8=scenes)
     large = import_detector(replace(load(DEMO), data_folder=tmp_path), Request())
     with pytest.raises(InputError, match="up to 2 GB"):
