@@ -43,9 +43,9 @@ from nms_onnx.core.timing import interleave
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import load
 from nms_onnx.ir.topology import metadata_of
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.masks import Masks
 from nms_onnx.runtime.media.photos import find_photos, read_photo
+from nms_onnx.runtime.preprocessor import make_preprocessor
 
 MODEL = "yolo11n_fp32_640"
 MASKS = 20
@@ -140,7 +140,7 @@ def resizing(zoo: Path, folder: Path, runs: int) -> None:
         session = open_session(editor.finish().SerializeToString(), threads=1)
         calls[f"In the graph{suffix}"] = lambda frame, run=session.run: run(None, {"image": frame[None]})
         record = Detector(appended(zoo, MODEL, folder, trim_padding=True, antialias=antialias)).record
-        calls[f"In Detector{suffix}"] = intake_of(record, MODEL).prepare
+        calls[f"In Detector{suffix}"] = make_preprocessor(record, MODEL).prepare
     print(f"| Frame | {' | '.join(calls)} |\n|---|--:|--:|--:|--:|")
     for size in ((1280, 720), (1920, 1080), (3840, 2160), (7680, 4320)):
         timings = interleave(calls, frames(zoo, size, 1) * runs).values()

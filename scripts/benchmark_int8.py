@@ -26,8 +26,8 @@ from zoo_heads import HEADS
 import nms_onnx
 from nms_onnx.core.timing import interleave
 from nms_onnx.pipeline.results import Result
-from nms_onnx.runtime.intake import Intake, intake_of
 from nms_onnx.runtime.media.photos import find_photos, read_photo
+from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 
 GIVEN = 32
 YOLO11N, DYNAMIC = "yolo11n_fp32_640", "yolov8n_int8dyn_opset11"
@@ -100,8 +100,8 @@ def frame(options: argparse.Namespace) -> None:
 
 
 class Feeder(CalibrationDataReader):
-    def __init__(self, intake: Intake, photos: Sequence[Path]) -> None:
-        self._feeds = ({intake.name: intake.prepare(read_photo(photo))[0]} for photo in photos)
+    def __init__(self, preprocessor: Preprocessor, photos: Sequence[Path]) -> None:
+        self._feeds = ({preprocessor.name: preprocessor.prepare(read_photo(photo))[0]} for photo in photos)
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._feeds, None)
@@ -113,7 +113,7 @@ def ultralytics_recipe(path: Path, photos: Sequence[Path]) -> onnx.ModelProto:
     Those defaults are QDQ, min-max ranges, and int8 with one scale a tensor for weights and activations alike.
     """
     wanted = [node.name for node in onnx.load(path).graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
-    feeder = Feeder(intake_of(nms_onnx.inspect(path).record, path), photos)
+    feeder = Feeder(make_preprocessor(nms_onnx.inspect(path).record, path), photos)
     with TemporaryDirectory() as folder:
         quantize_static(onnx.load(path), Path(folder, "int8.onnx"), feeder, nodes_to_quantize=wanted)
         return nms_onnx.append(Path(folder, "int8.onnx"), verify=False).model  # AP needs NMS

@@ -23,8 +23,8 @@ import nms_onnx
 from nms_onnx.core.timing import interleave
 from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.ir.running import Feeds
-from nms_onnx.runtime.intake import Intake, intake_of
 from nms_onnx.runtime.media.photos import find_photos, read_photo
+from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 
 MODEL, PEER = "models/yolo11n_fp32_640.onnx", "peers/yolo11n_ultralytics_nms.onnx"
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -38,14 +38,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
 class Entrant:
     """One model in an engine of its own, so that its input can be sent ahead."""
 
-    def __init__(self, engine: Callable[[], Any], model: LoadedModel, intake: Intake) -> None:
-        self.engine, self.intake = engine(), intake
+    def __init__(self, engine: Callable[[], Any], model: LoadedModel, preprocessor: Preprocessor) -> None:
+        self.engine, self.preprocessor = engine(), preprocessor
         self.run = self.engine.open(model)
         self.feeds: Feeds = {}
         self.boxes = 0
 
     def prepare(self, frame: np.ndarray) -> None:
-        self.feeds = {self.intake.name: self.intake.prepare(frame)[0]}
+        self.feeds = {self.preprocessor.name: self.preprocessor.prepare(frame)[0]}
         if hasattr(self.engine, "stage"):
             self.engine.stage(self.feeds)
 
@@ -78,7 +78,7 @@ def main() -> None:
     ours = {}
     for name, options in VARIANTS.items():
         result = nms_onnx.append(arguments.zoo / MODEL, layout="packed", verify=False, **options)  # the peer's form
-        ours[name] = result.loaded, intake_of(result.record, MODEL)
+        ours[name] = result.loaded, make_preprocessor(result.record, MODEL)
     models = {"Ultralytics `nms=True`": (load(arguments.zoo / PEER), ours["640x640 tensor"][1]), **ours}
 
     print("| Runtime | Model | Time | Ratio | Boxes |\n|---|---|--:|--:|--:|")

@@ -12,8 +12,8 @@ from pathlib import Path
 import nms_onnx
 from nms_onnx.core.sessions import open_session
 from nms_onnx.core.timing import Timing, interleave
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.media.photos import find_photos, read_photo
+from nms_onnx.runtime.preprocessor import make_preprocessor
 
 MODELS = [
     *("models/yolo11n_fp32_640", "models/yolo11n-pose_fp32_640", "models/yolov8n-seg_fp32_640"),
@@ -23,11 +23,11 @@ MODELS = [
 
 def timed(split: nms_onnx.Split, photos: list[Path]) -> dict[str, Timing]:
     """The halves take turns, so post.onnx meets cold caches, as it does behind an NPU."""
-    intake = intake_of(split.whole.record, split.folder)
+    preprocessor = make_preprocessor(split.whole.record, split.folder)
     network, post = (open_session(path, threads=1) for path in (split.network, split.post))
 
     def both_inputs(path: Path) -> tuple[dict, dict]:
-        feeds = {intake.name: intake.prepare(read_photo(path))[0]}
+        feeds = {preprocessor.name: preprocessor.prepare(read_photo(path))[0]}
         return feeds, dict(zip(split.between, network.run(None, feeds), strict=True))
 
     calls = {"network": lambda feeds: network.run(None, feeds[0]), "post": lambda feeds: post.run(None, feeds[1])}

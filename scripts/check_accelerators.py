@@ -16,8 +16,8 @@ import accelerators
 import nms_onnx
 from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.loading import load
-from nms_onnx.runtime.intake import Intake
 from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.preprocessor import Preprocessor
 
 MODELS = {  # with a photo, and the network's size where it cannot be --size
     "detect": ("models/yolo11n_fp32_640.onnx", "coco/images/000000001000.jpg", None),
@@ -41,8 +41,8 @@ def check(name, zoo, size, tasks):
         options = {"target": accelerators.TARGETS[name], "size": own_size or size, "int8": photos, **INPUTS[kind]}
         result = nms_onnx.append(zoo / file, verify=False, **options)
         record = result.record
-        intake = Intake(record.input, record.head.preprocessing, record.settings)
-        feeds = {intake.name: intake.prepare(read_photo(zoo / photo))[0]}
+        preprocessor = Preprocessor(record.input, record.head.preprocessing, record.settings)
+        feeds = {preprocessor.name: preprocessor.prepare(read_photo(zoo / photo))[0]}
         on_cpu = accelerators.Placed(open_session(result.model.SerializeToString()), 0, [])
         placed = accelerators.place(result.model, name)
         wanted, found = accelerators.found_again(on_cpu.run(feeds), placed.run(feeds), CLEAR_SCORE)

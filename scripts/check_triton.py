@@ -32,7 +32,7 @@ import nms_onnx
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.core.sessions import open_session
 from nms_onnx.ir.builder import FLOAT
-from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.ir.loading import load
 
 DEMO = Path(__file__).parents[1] / "models" / "shapes.onnx"
@@ -75,7 +75,7 @@ def with_masks() -> ModelProto:
     rows = editor.detach(name)
     editor.replace(name, editor.g.concat([rows, rows.slice(0, 3, 1) * 0.01], 1))
     editor.g.named(editor.tensor("images").apply("MaxPool", kernel_shape=[4, 4], strides=[4, 4]) - 0.6, "prototypes")
-    editor.set_outputs([declared(name, FLOAT), declared("prototypes", FLOAT)])
+    editor.set_outputs([declare_value(name, FLOAT), declare_value("prototypes", FLOAT)])
     editor.metadata["task"] = "segment"
     return editor.finish()
 

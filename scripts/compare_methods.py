@@ -16,8 +16,8 @@ import nms_onnx
 from nms_onnx.core.sessions import open_session
 from nms_onnx.core.timing import interleave
 from nms_onnx.reference.decode import decode
-from nms_onnx.runtime.intake import Intake
 from nms_onnx.runtime.media.photos import find_photos, read_photo
+from nms_onnx.runtime.preprocessor import Preprocessor
 
 MODEL = "models/yolo11n_fp32_640.onnx"
 VARIANTS = {
@@ -37,9 +37,9 @@ VARIANTS = {
 def network_outputs(zoo, count):
     """yolo11n's `boxes` and `scores` for the first photos, as a model from `build` takes them."""
     record, session = nms_onnx.inspect(zoo / MODEL).record, open_session(zoo / MODEL, threads=1)
-    intake, frames = Intake(record.input, record.head.preprocessing), []
+    preprocessor, frames = Preprocessor(record.input, record.head.preprocessing), []
     for photo in find_photos(zoo / "coco")[:count]:
-        (raw,) = session.run(None, {intake.name: intake.prepare(read_photo(photo))[0]})
+        (raw,) = session.run(None, {preprocessor.name: preprocessor.prepare(read_photo(photo))[0]})
         boxes, scores, _ = decode(record.head, {session.get_outputs()[0].name: raw}, record.input.size)
         frames.append({"boxes": np.ascontiguousarray(boxes[None]), "scores": np.ascontiguousarray(scores[None])})
     return frames

@@ -14,8 +14,8 @@ import numpy as np
 import nms_onnx
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.core.sessions import open_session
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.preprocessor import make_preprocessor
 
 DEMO = "demo"
 YOLO = "models/yolo11n_fp32_640"
@@ -107,11 +107,11 @@ def _stage(case: Case, zoo: Path, folder: Path) -> list[dict[str, np.ndarray]]:
         photos = [first, *sorted((zoo / "coco" / "images").iterdir())[:40]]
     options = case.options | ({"int8": photos} if "int8" in case.options else {})
     result = nms_onnx.append(original, folder / "model.onnx", verify=False, **options)
-    intake, session = intake_of(result.record, original), open_session(folder / "model.onnx", threads=1)
+    preprocessor, session = make_preprocessor(result.record, original), open_session(folder / "model.onnx", threads=1)
     expected = []
     blank = np.full((97, 97, 3), (230, 230, 250), np.uint8)  # runtimes differ most on empty tensors
     for number, photo in enumerate([read_photo(photos[0]), blank, blank[:1]]):
-        feeds = {intake.name: intake.prepare(photo)[0]}
+        feeds = {preprocessor.name: preprocessor.prepare(photo)[0]}
         np.savez(folder / f"{number}.in.npz", **feeds)
         expected.append(dict(zip(result.outputs, session.run(None, feeds), strict=True)))
     return expected

@@ -16,9 +16,9 @@ import nms_onnx
 from nms_onnx.core.sessions import open_session
 from nms_onnx.core.timing import interleave
 from nms_onnx.ir.builder import FLOAT, Builder, Tensor
-from nms_onnx.ir.editor import declared
-from nms_onnx.runtime.intake import intake_of
+from nms_onnx.ir.editor import declare_value
 from nms_onnx.runtime.media.photos import find_photos, read_photo
+from nms_onnx.runtime.preprocessor import make_preprocessor
 
 SHAPE = (1, 64, 80, 80)  # the largest map of a 640x640 YOLO's box branch
 VALUES = int(np.prod(SHAPE))
@@ -31,7 +31,7 @@ def chain(layer: Layer, length: int) -> Callable[[np.ndarray], object]:
     for _ in range(length):
         x = layer(x)
     graph = helper.make_graph(
-        g.nodes, "chain", [declared("x", FLOAT, SHAPE)], [declared(x.name, FLOAT)], g.initializers
+        g.nodes, "chain", [declare_value("x", FLOAT, SHAPE)], [declare_value(x.name, FLOAT)], g.initializers
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     session = open_session(model.SerializeToString(), threads=1)
@@ -81,10 +81,13 @@ def small_node() -> float:
 
 def passing_cells(zoo: Path, threshold: float) -> float:
     result = nms_onnx.append(zoo / "models/yolo11n_fp32_640.onnx", conf=threshold, verify=False)
-    mask, intake = result.record.taps.candidates["mask"], intake_of(result.record, "yolo11n")
+    mask, preprocessor = result.record.taps.candidates["mask"], make_preprocessor(result.record, "yolo11n")
     result.model.graph.output.add(name=mask)
     session = open_session(result.model.SerializeToString(), threads=1)
-    feeds = ({intake.name: intake.prepare(read_photo(photo))[0]} for photo in find_photos(zoo / "coco/images")[:32])
+    feeds = (
+        {preprocessor.name: preprocessor.prepare(read_photo(photo))[0]}
+        for photo in find_photos(zoo / "coco/images")[:32]
+    )
     return float(np.median([session.run([mask], each)[0].sum() for each in feeds]))
 
 

@@ -29,7 +29,7 @@ def zoo():
 @pytest.fixture
 def always_push():
     """Push down as far as the rules reach. On models as small as the tests', the cost model would decline."""
-    with costs.assuming(costs.ALWAYS_PUSH):
+    with costs.use_costs(costs.ALWAYS_PUSH):
         yield
 
 

@@ -10,13 +10,13 @@ from typing import NoReturn
 import typer
 
 from nms_onnx import __version__
-from nms_onnx.cli import bench, detect, evaluate, models, terminal, triton, tune
+from nms_onnx.cli import bench, detect, evaluate, models, terminal, tune
 from nms_onnx.cli.demo.command import demo
-from nms_onnx.cli.options import Grouped
+from nms_onnx.cli.options import TopicCommand
 from nms_onnx.core.addresses import is_address, redact_address, refuse_address
 from nms_onnx.core.errors import InputError, Message, VerificationError
 from nms_onnx.core.out_of_memory import raise_if_out_of_memory
-from nms_onnx.core.signals import handle_ctrl_c, stopping_cleanly
+from nms_onnx.core.process import handle_ctrl_c, unwind_on_signals
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
@@ -32,10 +32,10 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": models.verify,
     "build": models.build,
     "split": models.split,
-    "triton": triton.triton,
+    "triton": models.triton,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name, cls=Grouped)(_command)
+    app.command(_name, cls=TopicCommand)(_command)
 
 
 @app.callback(invoke_without_command=True)
@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     if arguments is None:  # the process is ours
         handle_ctrl_c()
-    with stopping_cleanly():
+    with unwind_on_signals():
         _run(arguments)
 
 

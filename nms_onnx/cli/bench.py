@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nms_onnx.cli import terminal
-from nms_onnx.cli.running import Providers, allow_large_photos, note_passed_over
+from nms_onnx.cli.shared import Providers, allow_large_photos, note_passed_over
 
 if TYPE_CHECKING:
     from nms_onnx.evaluation.speed import Speed

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nms_onnx.cli import terminal
-from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
+from nms_onnx.cli.shared import Providers, Threads, allow_large_photos, report_skipped
 from nms_onnx.core.addresses import refuse_address
 from nms_onnx.core.errors import InputError
 

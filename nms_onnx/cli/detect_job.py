@@ -13,18 +13,17 @@ import numpy as np
 
 from nms_onnx.cli.detect_report import Report
 from nms_onnx.cli.terminal import visible
+from nms_onnx.core.console import progress_bar
 from nms_onnx.core.errors import InputError, with_flags
 from nms_onnx.core.files import explain_write_errors, make_folder, refuse_overwrite
-from nms_onnx.core.partial_output import salvaging
-from nms_onnx.core.progress import progress_bar
+from nms_onnx.core.partial_output import write_keeping_partial
 from nms_onnx.evaluation.datasets.results import ResultsWriter, choose_ids, holds_our_results
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.draw.pictures import drawn_paths, save_picture, zoom_for
+from nms_onnx.runtime.draw.pictures import choose_drawing_paths, save_picture, zoom_for
 from nms_onnx.runtime.media.frames import Frame, Frames
 from nms_onnx.runtime.media.listing import Listing, is_drawn, list_media
 from nms_onnx.runtime.media.recording import Recording
-from nms_onnx.runtime.media.sources import Source
-from nms_onnx.runtime.media.stills import pages_of
+from nms_onnx.runtime.media.sources import Source, pages_of
 from nms_onnx.runtime.media.video import pyav
 from nms_onnx.runtime.sweep import sweep
 
@@ -60,7 +59,7 @@ class Job:
             if labels:
                 raise InputError(f"{labels} lists photos, and {self.videos[0]} is a video. Leave out --labels.")
         others = [model, labels] if labels else [model]
-        self.drawn = drawn_paths(self.photos, self.videos, given, draw, others) if draw else {}
+        self.drawn = choose_drawing_paths(self.photos, self.videos, given, draw, others) if draw else {}
         if json and json != _STANDARD_OUTPUT:
             _check_results_path(json, [*others, *files], list(self.drawn.values()))
         self.ids = choose_ids(self.photos, detector, labels) if json else None
@@ -93,10 +92,14 @@ class Job:
                 path, sources = self.drawn[video], [video] if isinstance(video, Path) else []
                 make_folder(path.parent)
                 recording = stack.enter_context(
-                    salvaging(path, Recording, self.report.written, lambda: len(self.skipped) == skipped, sources)
+                    write_keeping_partial(
+                        path, Recording, self.report.written, lambda: len(self.skipped) == skipped, sources
+                    )
                 )
             show = stack.enter_context(progress_bar(visible(frames.label)))
-            for frame, pixels, found in stack.enter_context(closing(self.detector.overlapped(self._readable(frames)))):
+            for frame, pixels, found in stack.enter_context(
+                closing(self.detector.detect_in_background(self._readable(frames)))
+            ):
                 if recording:
                     picture = np.asarray(found.draw(pixels, labels=self.captions))
                     with explain_write_errors(path):
@@ -128,7 +131,7 @@ class Job:
             start = partial(ResultsWriter, ids=self.ids)
             with (
                 explain_write_errors(self.json),
-                salvaging(self.json, start, self.report.written, lambda: not self.skipped) as writer,
+                write_keeping_partial(self.json, start, self.report.written, lambda: not self.skipped) as writer,
             ):
                 yield writer
 

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nms_onnx.cli import labelled, terminal
-from nms_onnx.cli.labelled import QUALITY_COLUMNS, format_points, format_quality
+from nms_onnx.cli import shared, terminal
 from nms_onnx.cli.models import Anchors, HeadName, Names
 from nms_onnx.cli.options import as_keywords, with_options
-from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
+from nms_onnx.cli.shared import (
+    QUALITY_COLUMNS,
+    Providers,
+    Threads,
+    allow_large_photos,
+    format_points,
+    format_quality,
+    report_skipped,
+)
 
 if TYPE_CHECKING:
     from nms_onnx.evaluation.accuracy import Accuracy
@@ -23,10 +30,10 @@ _COMPARED = {"rotated": "rotated boxes"}
 @with_options(_OPTIONS)
 def evaluate(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL", help="ONNX detectors, with or without NMS.")],
-    data: labelled.Data = None,
-    split: labelled.Split = None,
-    images: labelled.Images = None,
-    labels: labelled.Labels = None,
+    data: shared.Data = None,
+    split: shared.Split = None,
+    images: shared.Images = None,
+    labels: shared.Labels = None,
     per_class: Annotated[bool, typer.Option("--per-class", help="Also print the figures of each class.")] = False,
     max_scored: Annotated[int | None, typer.Option(metavar="N", help=_MAX_SCORED)] = None,
     head: HeadName = None,
@@ -65,7 +72,7 @@ def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
             f"{_COMPARED.get(kind, kind)} {figure}" for kind in result.classes[0].ap for figure in ("AP", "AP50")
         ]
         terminal.print_table(("class", "labels", *columns, *QUALITY_COLUMNS), _class_rows(result))
-    labelled.print_notes(results[0].folder, {result.name: result.notes for result in results})
+    shared.print_notes(results[0].folder, {result.name: result.notes for result in results})
 
 
 def _ap_rows(result: "Accuracy") -> Iterator[list[object]]:

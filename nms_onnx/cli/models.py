@@ -1,4 +1,4 @@
-"""The commands that make and check models: append, inspect, build and verify."""
+"""The commands that make and check models: append, inspect, build, split, verify and triton."""
 
 import warnings
 from pathlib import Path
@@ -8,8 +8,8 @@ import typer
 
 import nms_onnx
 from nms_onnx.cli import terminal
-from nms_onnx.cli.options import as_keywords, topical, with_options
-from nms_onnx.cli.running import note_passed_over
+from nms_onnx.cli.options import as_keywords, topic_option, with_options
+from nms_onnx.cli.shared import note_passed_over
 from nms_onnx.cli.summary import print_next_step, print_result, print_split, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
 from nms_onnx.core.errors import FallbackWarning
@@ -30,21 +30,25 @@ Force = Annotated[bool, typer.Option("--force", help="Replace a file that nms-on
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Save it without checking or timing it.")]
 Names = Annotated[
     str | None,
-    topical(Topic.OUTPUTS, metavar="FILE", help="Class names: text, JSON, data.yaml or labelmap.pbtxt."),
+    topic_option(Topic.OUTPUTS, metavar="FILE", help="Class names: text, JSON, data.yaml or labelmap.pbtxt."),
 ]
 HeadName = Annotated[
     str | None,
-    topical(
+    topic_option(
         Topic.PIXELS, metavar="NAME|FILE.toml", help="Its family, such as yolox, or a file that describes its outputs."
     ),
 ]
 Anchors = Annotated[
     str | None,
-    topical(Topic.PIXELS, metavar="'10x13 16x30 / ...'", help="The anchor sizes that it was trained with, in pixels."),
+    topic_option(
+        Topic.PIXELS, metavar="'10x13 16x30 / ...'", help="The anchor sizes that it was trained with, in pixels."
+    ),
 ]
 Int8 = Annotated[
     Path | None,
-    topical(Topic.NETWORK, metavar="PHOTOS", help="Quantise it to 8 bits for speed, using these photos or a video."),
+    topic_option(
+        Topic.NETWORK, metavar="PHOTOS", help="Quantise it to 8 bits for speed, using these photos or a video."
+    ),
 ]
 
 
@@ -152,3 +156,24 @@ def verify(
     report = nms_onnx.verify(original, appended, images=images, runtime=runtime, providers=provider or ())
     terminal.print_json(report) if as_json else terminal.print_facts(verification_facts(report))
     note_passed_over(images)
+
+
+def triton(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model written by append or build.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="REPOSITORY", help="The folder to add it to.")],
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The name to serve it under. [default: the file's]")
+    ] = None,
+    max_batch: Annotated[
+        int | None, typer.Option(metavar="N", help="The largest batch; 0 for none. [default: 8 where possible]")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a model repository for Triton Inference Server."""
+    written = nms_onnx.write_triton_repository(model, output, name=name, max_batch=max_batch)
+    if as_json:
+        terminal.print_json(written)
+        return
+    off = "off: " + written.why_unbatched if written.why_unbatched else "off"
+    batching = f"dynamic, up to {written.max_batch}" if written.max_batch else off
+    terminal.print_facts([("Model", written.name), ("Batching", batching), ("Wrote", written.folder)])

@@ -8,13 +8,13 @@ import typer
 from msgspec.inspect import BoolType
 from typer.core import TyperArgument, TyperCommand
 
-from nms_onnx.spec.options import Topic, alternatives, flag, listed_words
+from nms_onnx.spec.options import Topic, alternatives, flag, list_words
 from nms_onnx.spec.settings import OPTIONS, TYPES, Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-class Grouped(TyperCommand):
+class TopicCommand(TyperCommand):
     """Lists options under their topics. Typer does so only with rich markup, which would misread users' text."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -30,7 +30,7 @@ class Grouped(TyperCommand):
                     formatter.write_dl(rows)
 
 
-def topical(topic: Topic, *names: str, metavar: str | None = None, help: str) -> Any:
+def topic_option(topic: Topic, *names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=topic.value, show_default=False)
 
 
@@ -54,10 +54,10 @@ def _flag(key: str) -> Any:
     if isinstance(kind, BoolType):
         switch = f"{flag(key)}/{flag('no_' + key)}"
         text = f"{option.help} [default: on]" if default else option.help
-        return Annotated[bool | None, topical(option.topic, switch, help=text)]
-    metavar = option.metavar or "|".join(listed_words(TYPES[key]))
+        return Annotated[bool | None, topic_option(option.topic, switch, help=text)]
+    metavar = option.metavar or "|".join(list_words(TYPES[key]))
     text = f"{option.help} [default: {default}]" if default else option.help
-    described = topical(option.topic, flag(key), metavar=metavar, help=text)
+    described = topic_option(option.topic, flag(key), metavar=metavar, help=text)
     return Annotated[list[str] | None if option.spelling.repeats else str | None, described]
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from nms_onnx.core.console import escape_controls
 from nms_onnx.core.errors import with_flags
-from nms_onnx.core.text import escape_controls
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 

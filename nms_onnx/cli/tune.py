@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nms_onnx.cli import labelled, terminal
-from nms_onnx.cli.labelled import QUALITY_COLUMNS, format_quality
+from nms_onnx.cli import shared, terminal
 from nms_onnx.cli.models import Anchors, Force, HeadName, Names
 from nms_onnx.cli.options import as_keywords, with_options
-from nms_onnx.cli.running import Providers, Threads, allow_large_photos, report_skipped
+from nms_onnx.cli.shared import QUALITY_COLUMNS, Providers, Threads, allow_large_photos, format_quality, report_skipped
 from nms_onnx.spec.options import flag
 from nms_onnx.spec.settings import OPTIONS, Settings
 
@@ -24,10 +23,10 @@ _SHOWN_CONFIGS = 4
 @with_options(key for key in OPTIONS if key not in ("conf", "class_conf"))
 def tune(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX detector, with or without NMS.")],
-    data: labelled.Data = None,
-    split: labelled.Split = None,
-    images: labelled.Images = None,
-    labels: labelled.Labels = None,
+    data: shared.Data = None,
+    split: shared.Split = None,
+    images: shared.Images = None,
+    labels: shared.Labels = None,
     precision: Annotated[
         float | None, typer.Option(metavar="0..1", help="Aim for this precision, with the best recall.")
     ] = None,
@@ -76,7 +75,7 @@ def _print(tuning: "Tuning", model: Path) -> None:
         )
         rows = [[each.head, each.preprocessing, f"{each.fit:.1f}", str(each.photos)] for each in tuning.readings]
         terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_CONFIGS], text_columns=2)
-    labelled.print_notes(tuning.folder, {"": tuning.notes})
+    shared.print_notes(tuning.folder, {"": tuning.notes})
     command = ["nms-onnx", "append", str(model), *_as_flags(_reset_class_thresholds(tuning))]
     if tuning.path:
         terminal.say(terminal.visible(f"Wrote {tuning.path}, as this command would:"))

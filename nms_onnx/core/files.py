@@ -11,7 +11,7 @@ from typing import BinaryIO
 from nms_onnx.core import limits
 from nms_onnx.core.addresses import refuse_address
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.core.signals import stopping_cleanly
+from nms_onnx.core.process import unwind_on_signals
 
 PathLike = str | os.PathLike[str]
 
@@ -74,7 +74,7 @@ def temporary_file(path: PathLike, sources: Iterable[PathLike]) -> Iterator[Bina
     refuse_address(path)
     target = Path(path).resolve()
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    with stopping_cleanly(), ExitStack() as cleanup:
+    with unwind_on_signals(), ExitStack() as cleanup:
         with explain_write_errors(path):
             if target.exists() and not target.is_file():
                 raise InputError(f"cannot write {path}: it is not a regular file. Give a file name.")

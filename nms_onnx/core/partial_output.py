@@ -9,7 +9,7 @@ from typing import BinaryIO, Protocol, TypeVar
 from nms_onnx.core.files import explain_write_errors, sync_and_close, temporary_file
 
 
-class Growing(Protocol):
+class GrowingFile(Protocol):
     added: int
 
     def finish(self) -> None:
@@ -19,11 +19,11 @@ class Growing(Protocol):
         """Make the closed file valid without needing more room, if a write failed. Return whether anything is left."""
 
 
-Writer = TypeVar("Writer", bound=Growing)
+Writer = TypeVar("Writer", bound=GrowingFile)
 
 
 @contextmanager
-def salvaging(
+def write_keeping_partial(
     path: Path,
     start: Callable[[BinaryIO], Writer],
     written: list[Path],
@@ -47,7 +47,7 @@ def salvaging(
                     _save(writer, stream, path, written, complete)
 
 
-def _save(writer: Growing, stream: BinaryIO, path: Path, written: list[Path], complete: bool) -> None:
+def _save(writer: GrowingFile, stream: BinaryIO, path: Path, written: list[Path], complete: bool) -> None:
     try:
         writer.finish()
         sync_and_close(stream)

@@ -1,4 +1,4 @@
-"""The model that `append` writes: a host, and every stage joined to it."""
+"""The model that `append` writes: a network, and every stage joined to it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,21 +11,21 @@ from nms_onnx.emit.filter import emit_thresholds
 from nms_onnx.emit.image import (
     Placement,
     boxes_to_source,
-    declared_frames,
+    declare_frames,
     drop_outside,
     emit_image_input,
     points_to_source,
 )
-from nms_onnx.emit.joining import finish_model
-from nms_onnx.emit.layouts import Emitted, Shape, emit_outputs
-from nms_onnx.emit.masks import declared_masks, emit_masks
+from nms_onnx.emit.masks import declare_masks, emit_masks
+from nms_onnx.emit.outputs import OutputTensor, Shape, emit_outputs, finish_model
 from nms_onnx.emit.priors import level_shapes
 from nms_onnx.emit.reading import Extent, Reader, Rows
 from nms_onnx.emit.stages import Source, emit_selection
-from nms_onnx.emit.tiled import in_tiles
+from nms_onnx.emit.tiled import emit_tile_loop
 from nms_onnx.importers.raw.shapes import level_boxes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.quantisation import has_integer_layers
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.sizing import write_constants
 from nms_onnx.spec import record as metadata
@@ -48,7 +48,7 @@ def append_nms(
     tiled = settings if settings.tile else None
     settings = tile_settings(tiled) if tiled else settings
     editor, network = _editor_for(traced, settings), traced.input
-    g, batch = editor.g, _declared_batch(editor, network)
+    g, batch = editor.g, _batch_dimension(editor, network)
     placement = None
     if settings.input == "image":
         placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
@@ -60,10 +60,20 @@ def append_nms(
         outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, traced), head, settings, batch)
     if settings.masks:
         _finish_masks(reader, settings, placement)
-        outputs.append(declared_masks(settings, batch))
-    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps, head, network, int8)
+        outputs.append(declare_masks(settings, batch))
+    record = metadata.Record(
+        metadata.FORMAT,
+        __version__,
+        settings,
+        names,
+        taps,
+        head,
+        network,
+        int8,
+        may_saturate=not int8 and has_integer_layers(traced),
+    )
     model = finish_model(editor, outputs, record)
-    return in_tiles(model, record, tiled) if tiled else (model, record)
+    return emit_tile_loop(model, record, tiled) if tiled else (model, record)
 
 
 def _editor_for(traced: TracedModel, settings: Settings) -> Editor:
@@ -73,7 +83,7 @@ def _editor_for(traced: TracedModel, settings: Settings) -> Editor:
     return editor
 
 
-def _declared_batch(editor: Editor, network: NetworkInput) -> int | str:
+def _batch_dimension(editor: Editor, network: NetworkInput) -> int | str:
     value = next(value for value in editor.inputs if value.name == network.name)
     return network.batch or value.type.tensor_type.shape.dim[0].dim_param
 
@@ -81,11 +91,11 @@ def _declared_batch(editor: Editor, network: NetworkInput) -> int | str:
 def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, is_tile: bool) -> Placement:
     """Put `image` in the place of the network's own input."""
     assert head.preprocessing
-    position, batch = [value.name for value in editor.inputs].index(network.name), _declared_batch(editor, network)
+    position, batch = [value.name for value in editor.inputs].index(network.name), _batch_dimension(editor, network)
     with editor.g.stage("image"):
         tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network, is_tile)
     editor.replace(network.name, tensor)
-    editor.inputs.insert(position, declared_frames(settings, batch))
+    editor.inputs.insert(position, declare_frames(settings, batch))
     return placement
 
 
@@ -135,9 +145,9 @@ def measure_extent(g: Builder, traced: TracedModel, head: Head) -> Extent:
         return Extent(batch, boxes if head.has_grid else -1, width, height)
 
 
-def _prototypes(reader: Reader, traced: TracedModel) -> Emitted | None:
+def _prototypes(reader: Reader, traced: TracedModel) -> OutputTensor | None:
     name = reader.head.masks.prototypes
     if not reader.head.task.has_masks or name is None:
         return None
     sides: Shape = ["mask_height", "mask_width"] if traced.input.free_size else list(traced.shape(name)[2:])
-    return Emitted(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])
+    return OutputTensor(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])

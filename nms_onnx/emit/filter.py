@@ -54,7 +54,7 @@ def filter_candidates(decoded: Decoded, thresholds: Thresholds, settings: Settin
     if not settings.multi_label and not is_one(class_count):
         scores, classes = _best_class(_without_nan(scores), 1)
     broken = (boxes - boxes).sum(1)  # NaN for a box that is not finite, else 0
-    return Candidates(boxes, thresholded(scores + broken, classes, thresholds, class_count), classes, extras)
+    return Candidates(boxes, apply_thresholds(scores + broken, classes, thresholds, class_count), classes, extras)
 
 
 def filters_late(settings: Settings) -> bool:
@@ -74,7 +74,7 @@ def best_classes(decoded: Decoded, class_count: Dim, box_width: int) -> Candidat
     return Candidates(boxes, *_best_class(scores, 0), extras)
 
 
-def thresholded(scores: Tensor, classes: Tensor | None, thresholds: Thresholds, class_count: Dim) -> Tensor:
+def apply_thresholds(scores: Tensor, classes: Tensor | None, thresholds: Thresholds, class_count: Dim) -> Tensor:
     """`scores` where they are above the threshold of their class, which is their column if `classes` is None."""
     g = scores.g
     floors = class_floors(g.arange(class_count) if classes is None else classes, thresholds, class_count)

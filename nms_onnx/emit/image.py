@@ -8,7 +8,7 @@ from onnx import TensorProto, ValueInfoProto
 from nms_onnx.emit.decode import Decoded, move_points
 from nms_onnx.emit.resampling import plan_side, resample_by_rows, resample_if_needed, resample_planes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
-from nms_onnx.ir.editor import declared
+from nms_onnx.ir.editor import declare_value
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput
 from nms_onnx.spec.settings import Settings
@@ -24,9 +24,9 @@ class Placement(NamedTuple):
     padded: tuple[Dim, Dim]  # the size of that input
 
 
-def declared_frames(settings: Settings, batch: int | str) -> ValueInfoProto:
+def declare_frames(settings: Settings, batch: int | str) -> ValueInfoProto:
     width, height = settings.frame or ("frame_width", "frame_height")
-    return declared(IMAGE_INPUT, TensorProto.UINT8, [batch, height, width, len(settings.frame_format)])
+    return declare_value(IMAGE_INPUT, TensorProto.UINT8, [batch, height, width, len(settings.frame_format)])
 
 
 def emit_image_input(
@@ -41,7 +41,7 @@ def emit_image_input(
     planes = (resample_if_needed if is_tile else resample)(image, batch, len(colours), across, down)
     planes = _in_order(planes, colours, steps.channels if network.channels == 3 else "rgb", settings.device)
     if steps.fit != "stretch":
-        planes = _padded(planes, batch, placement, steps.pad, settings.device)
+        planes = _pad(planes, batch, placement, steps.pad, settings.device)
     width, height = placement.padded
     planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network)
     if network.axes.endswith("hwc"):
@@ -58,7 +58,7 @@ def _in_order(planes: Tensor, given: str, wanted: str, device: Target) -> Tensor
     return planes.take(order, 1)
 
 
-def _padded(planes: Tensor, batch: Dim, placement: Placement, value: int, device: Target) -> Tensor:
+def _pad(planes: Tensor, batch: Dim, placement: Placement, value: int, device: Target) -> Tensor:
     _, (new_width, new_height), (left, top), (width, height) = placement
     right, bottom = width - new_width - left, height - new_height - top
     if not device.arithmetic_only:
@@ -132,12 +132,12 @@ def _rotated_gaps(boxes: Tensor, centre: Tensor, half: Tensor) -> Tensor:
     cos, sin = (boxes.slice(4, 5, 1).apply(name) for name in ("Cos", "Sin"))
     offset, core = boxes.slice(0, 2, 1) - centre, boxes.slice(2, 4, 1).apply("Abs") * (CORE / 2)
     turned = offset * cos + offset @ np.array([[0, -1], [1, 0]], np.float32) * sin
-    along_frame = offset.apply("Abs") - half - turned_extent(core, cos, sin)
-    along_box = turned.apply("Abs") - core - turned_extent(half.reshape(1, 2), cos, sin)
+    along_frame = offset.apply("Abs") - half - rotate_extent(core, cos, sin)
+    along_box = turned.apply("Abs") - core - rotate_extent(half.reshape(1, 2), cos, sin)
     return boxes.g.concat([along_frame, along_box], 1)
 
 
-def turned_extent(sides: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate_extent(sides: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """[n,2]: the width and height that rectangles with `sides` [n,2] take up once they are rotated."""
     return sides * cos.apply("Abs") + sides.take([1, 0], 1) * sin.apply("Abs")
 

@@ -5,12 +5,12 @@ from onnx import TensorProto, ValueInfoProto
 
 from nms_onnx.emit.image import Placement
 from nms_onnx.ir.builder import END, FLOAT, INT64, Builder, Dim, Tensor
-from nms_onnx.ir.editor import declared
+from nms_onnx.ir.editor import declare_value
 from nms_onnx.spec.settings import Settings
 
 
-def declared_masks(settings: Settings, batch: int | str) -> ValueInfoProto:
-    return declared("det_masks", TensorProto.UINT8, [batch, settings.max_det, settings.masks, settings.masks])
+def declare_masks(settings: Settings, batch: int | str) -> ValueInfoProto:
+    return declare_value("det_masks", TensorProto.UINT8, [batch, settings.max_det, settings.masks, settings.masks])
 
 
 def emit_masks(g: Builder, settings: Settings, placement: Placement, cells: tuple[Dim, Dim]) -> Tensor:

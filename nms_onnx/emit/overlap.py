@@ -38,7 +38,7 @@ class Overlap:
         iou = intersection / ((a[4] + b[4]) - intersection)
         return iou - self._distance(a, b) if self.name == "diou" else iou
 
-    def cleaned(self, overlaps: Tensor) -> Tensor:
+    def clean(self, overlaps: Tensor) -> Tensor:
         """With 0 for NaN and for negative values."""
         return overlaps.g.where(above(overlaps, 0.0), overlaps, 0.0)
 

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper
 
 from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor, is_one
-from nms_onnx.ir.editor import declared
+from nms_onnx.ir.editor import declare_value
 
 # The frame becomes float a band of rows at a time, which keeps 1080p in the cache and 8K out of a gigabyte.
 _BANDS = 8
@@ -51,7 +51,9 @@ def resample_if_needed(image: Tensor, batch: Dim, channels: int, across: Side, d
         as_it_is.tensor(image.name).transpose(0, 3, 1, 2).cast(FLOAT),
         resample_by_rows(resized.tensor(image.name), batch, channels, *inner),
     )
-    yes, no = (helper.make_graph(x.g.nodes, g.fresh_name("branch"), [], [declared(x.name, FLOAT)]) for x in results)
+    yes, no = (
+        helper.make_graph(x.g.nodes, g.fresh_name("branch"), [], [declare_value(x.name, FLOAT)]) for x in results
+    )
     fits = g.vector(across.before).equals(g.vector(across.after)) & g.vector(down.before).equals(g.vector(down.after))
     return g.op("If", fits, then_branch=yes, else_branch=no)
 

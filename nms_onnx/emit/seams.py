@@ -7,7 +7,7 @@ import numpy as np
 
 from nms_onnx.emit.decode import move_points
 from nms_onnx.emit.filter import Candidates
-from nms_onnx.emit.image import turned_extent
+from nms_onnx.emit.image import rotate_extent
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT
@@ -49,7 +49,7 @@ def emit_windows(g: Builder, settings: Settings) -> Tensor:
     return g.concat([start, g.smaller(start + frame - spare * is_tile, frame)], 1)
 
 
-def moved(found: Candidates, window: Tensor, head: Head) -> Candidates:
+def move_to_frame(found: Candidates, window: Tensor, head: Head) -> Candidates:
     """A tile's detections in the frame's pixels."""
     g, corner = window.g, window.slice(0, 2, 0).cast(FLOAT)
     boxes = found.boxes + g.concat([corner, np.zeros(3, np.float32) if head.task.rotated else corner], 0)
@@ -69,8 +69,8 @@ def seam_scores(found: Candidates, view: Tensor, windows: Tensor, reach: float, 
     numbers = g.arange(windows.dim(0))
     is_other_tile = ((numbers > 0) & ~numbers.equals(view)).cast(FLOAT)
     sides = [bounds.take([i], 1) for i in range(4)]
-    shown = (_shared(sides, [edges.take(i, 1) for i in range(4)]) * is_other_tile).max(1)
-    factor = (1.0 - shown / _shared(sides, sides).apply("Max", 1.0)) * CUT_BONUS + CUT_PENALTY
+    shown = (_intersection(sides, [edges.take(i, 1) for i in range(4)]) * is_other_tile).max(1)
+    factor = (1.0 - shown / _intersection(sides, sides).apply("Max", 1.0)) * CUT_BONUS + CUT_PENALTY
     factor = g.where((clearance * is_other_tile).max(1) > 2 * reach, 0.0, factor)
     origins = g.concat([found.scores * 0.0 + view.cast(FLOAT), cut.cast(FLOAT)], 1)
     return g.where(cut, found.scores * factor, found.scores), origins
@@ -109,16 +109,16 @@ def _columns(values: Sequence[Tensor]) -> _Columns:
 
 def _best_rival(ours: _Columns, theirs: _Columns) -> Tensor:
     """[n,1]: the best score that overrules each of `ours`, whose tensors are [n,1], among `theirs`, which are [m]."""
-    both = _shared(ours.bounds, theirs.bounds)
-    our_area, their_area = _shared(ours.bounds, theirs.window), _shared(theirs.bounds, ours.window)
+    both = _intersection(ours.bounds, theirs.bounds)
+    our_area, their_area = _intersection(ours.bounds, theirs.window), _intersection(theirs.bounds, ours.window)
     is_better = (theirs.score > ours.score) | (theirs.score.equals(ours.score) & (theirs.row < ours.row))
     rivals = is_better & (both > (our_area + their_area - both) * SAME_OBJECT)
     if ours.box:
         a, b = ours.bounds, theirs.bounds
         x, y = ((a[i].apply("Max", b[i]) + a[i + 2].apply("Min", b[i + 2])) * 0.5 for i in (0, 1))
         rivals = rivals & _holds(ours.box, x, y) & _holds(theirs.box, x, y)
-    they_see_piece = our_area < _shared(ours.bounds, ours.bounds) * MOSTLY_SHOWN
-    is_piece = (ours.cut > 0.0) | (their_area < _shared(theirs.bounds, theirs.bounds) * MOSTLY_SHOWN)
+    they_see_piece = our_area < _intersection(ours.bounds, ours.bounds) * MOSTLY_SHOWN
+    is_piece = (ours.cut > 0.0) | (their_area < _intersection(theirs.bounds, theirs.bounds) * MOSTLY_SHOWN)
     same_view, same_class = ours.view.equals(theirs.view), ours.label.equals(theirs.label)
 
     def best(flags: Tensor) -> Tensor:
@@ -136,11 +136,11 @@ def _bounds(boxes: Tensor, rotated: bool) -> Tensor:
     if not rotated:
         return boxes
     centres, angles = boxes.slice(0, 2, 1), boxes.slice(4, 5, 1)
-    half = turned_extent(boxes.slice(2, 4, 1), angles.apply("Cos"), angles.apply("Sin")) * 0.5
+    half = rotate_extent(boxes.slice(2, 4, 1), angles.apply("Cos"), angles.apply("Sin")) * 0.5
     return boxes.g.concat([centres - half, centres + half], 1)
 
 
-def _shared(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+def _intersection(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
     """The area that upright boxes have in common, given each one's left, top, right and bottom."""
     width, height = ((a[i + 2].apply("Min", b[i + 2]) - a[i].apply("Max", b[i])).apply("Relu") for i in (0, 1))
     return width * height

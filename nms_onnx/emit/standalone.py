@@ -5,8 +5,7 @@ from onnx import ModelProto, helper
 from nms_onnx import __version__
 from nms_onnx.emit.decode import Decoded
 from nms_onnx.emit.filter import emit_thresholds
-from nms_onnx.emit.joining import finish_model
-from nms_onnx.emit.layouts import emit_outputs
+from nms_onnx.emit.outputs import emit_outputs, finish_model
 from nms_onnx.emit.reading import Rows, largest, select_rows
 from nms_onnx.emit.stages import Source, emit_selection
 from nms_onnx.ir.builder import FLOAT

@@ -18,7 +18,7 @@ from nms_onnx.evaluation.coco_matching import IGNORED, RIGHT
 from nms_onnx.evaluation.counting import Counts, Quality, check_scored, count_objects
 from nms_onnx.evaluation.datasets.dataset import DataSet, Objects
 from nms_onnx.evaluation.datasets.labels import Images, open_data_set
-from nms_onnx.evaluation.models import Device, EvalModel, Models, by_name, given_options, open_models
+from nms_onnx.evaluation.models import Device, EvalModel, Models, by_name, drop_unset, open_models
 from nms_onnx.evaluation.overlaps import choose_iou_types, import_mask_api, overlaps_of, pair_up
 from nms_onnx.importers.families import HeadSource
 from nms_onnx.reference.selection import class_thresholds
@@ -91,7 +91,7 @@ def evaluate(
     # `append` would give a model back the classes that it was written without, so these only choose what is scored.
     chosen = parse_settings({"classes": options.pop("classes", None)}).classes
     named, data_set = by_name(models), open_data_set(images, labels, data, split)
-    opened = open_models(named, given_options(head=head, anchors=anchors, names=names, **options))
+    opened = open_models(named, drop_unset(head=head, anchors=anchors, names=names, **options))
     maps, device = map_classes(opened, data_set, None if chosen == ("all",) else chosen), Device(providers, threads)
     return [_Evaluation(*pair, data_set, device, max_scored).run() for pair in zip(opened, maps, strict=True)]
 

@@ -15,10 +15,10 @@ from nms_onnx.ir.inputs import describe_input, other_feeds
 from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.pipeline.results import Result
-from nms_onnx.runtime.intake import Intake
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import find_sources
 from nms_onnx.runtime.media.synthetic import generate_pictures
+from nms_onnx.runtime.preprocessor import Preprocessor
 from nms_onnx.spec.head import COMMON_PREPROCESSING
 from nms_onnx.spec.record import KEY
 
@@ -46,7 +46,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
     if (network.batch or 1) * network.size[0] * network.size[1] > _MOST_PIXELS or result.model.ByteSize() > _MOST_BYTES:
         return None
     steps = result.head.preprocessing or COMMON_PREPROCESSING
-    ours = Intake(network, steps, settings)
+    ours = Preprocessor(network, steps, settings)
     try:
         photo = (
             read_photo(find_sources(images, 1)[0])
@@ -56,7 +56,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
         found = load(original)
         if KEY in metadata_of(found.proto):
             return None
-        theirs = _intake(found, ours)
+        theirs = _preprocessor(found, ours)
         calls = {"original": _call(found, theirs, photo), "ours": _call(result.loaded, ours, photo)}
         before, after = interleave(calls, _rounds(), warmup=1, clock=cpu_time).values()
     except InputError:
@@ -68,20 +68,20 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
     )
 
 
-def _intake(found: LoadedModel, ours: Intake) -> Intake:
+def _preprocessor(found: LoadedModel, ours: Preprocessor) -> Preprocessor:
     network = describe_input(found.proto)
     if network.free_size:  # its user can choose the same shape
         network = replace(network, size=ours.network.size, stride=ours.network.stride)
     elif min(network.size) <= 32 < min(ours.network.size):
         raise InputError("its declared size is only a placeholder.")
-    return Intake(network, ours.steps)
+    return Preprocessor(network, ours.steps)
 
 
-def _call(loaded: LoadedModel, intake: Intake, photo: np.ndarray) -> Callable[[int], object]:
+def _call(loaded: LoadedModel, preprocessor: Preprocessor, photo: np.ndarray) -> Callable[[int], object]:
     session = open_session(loaded.proto.SerializeToString(), threads=1)
-    feeds = {intake.name: intake.stack([intake.prepare(photo)[0]])}
+    feeds = {preprocessor.name: preprocessor.stack([preprocessor.prepare(photo)[0]])}
     if len(session.get_inputs()) > 1:
-        feeds |= other_feeds(loaded.proto, intake.network.batch or 1)
+        feeds |= other_feeds(loaded.proto, preprocessor.network.batch or 1)
     run = partial(run_session, session, feeds, loaded.label)
     return lambda _: run()
 

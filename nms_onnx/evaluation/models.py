@@ -16,7 +16,7 @@ from nms_onnx.ir.loading import LoadedModel, Model, load, stored_record
 from nms_onnx.passes.repair import recover_scores
 from nms_onnx.pipeline.api import append
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.intake import intake_of
+from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.record import Record
@@ -77,7 +77,7 @@ def by_name(models: Models) -> dict[str, Model]:
     return named
 
 
-def given_options(**options: Any) -> dict[str, Any]:
+def drop_unset(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
@@ -86,7 +86,7 @@ def open_models(models: Mapping[str, Model], options: Mapping[str, Any]) -> list
     loaded_models = {name: load(model) for name, model in models.items()}
     records = {name: record for name, loaded in loaded_models.items() if (record := stored_record(loaded))}
     for name, record in records.items():
-        intake_of(record, name)
+        make_preprocessor(record, name)
     selection = {key: value for key, value in options.items() if key in SELECTION_OPTIONS}
     if len(records) == len(models):
         selection = dict(options)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from nms_onnx.core.addresses import refuse_address
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.files import PathLike, read_text
-from nms_onnx.spec.formats import Migration, Table, migrated
+from nms_onnx.spec.formats import Migration, Table, migrate_table
 from nms_onnx.spec.head import SQUASHED, Grid, Head, Preprocessing
 
 PRESETS = Path(__file__).with_name("presets")
@@ -124,7 +124,7 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
         return read_forms(msgspec.to_builtins(source), anchors)
     label = "the head" if isinstance(source, Mapping) else str(source)
     table = dict(source) if isinstance(source, Mapping) else _read_table(source)
-    table = migrated({"format": 1} | table, _MIGRATIONS, label)
+    table = migrate_table({"format": 1} | table, _MIGRATIONS, label)
     if anchors is not None:
         table = _merge(table, {"grid": {"anchors": _parse_anchors(anchors)}})
     given = not is_preset(source) and "preprocessing" in table and "other_preprocessing" not in table

@@ -19,7 +19,7 @@ def builder_for(model: ModelProto, prefix: str = "nms") -> Builder:
     return Builder(topology.opset_of(model), topology.unused_name(prefix, taken))
 
 
-def declared(name: str, elem_type: int, shape: DeclaredShape | None = None) -> ValueInfoProto:
+def declare_value(name: str, elem_type: int, shape: DeclaredShape | None = None) -> ValueInfoProto:
     """An input's or output's declaration. Without `shape` even its rank is left open."""
     return helper.make_tensor_value_info(name, elem_type, shape)
 
@@ -90,7 +90,7 @@ class Editor:
         """Make `name` an input: a new one, a tensor that was computed, or an input that is declared anew in place."""
         names = [value.name for value in self.inputs]
         self._release(name)
-        self.inputs.insert(names.index(name) if name in names else len(names), declared(name, elem_type, shape))
+        self.inputs.insert(names.index(name) if name in names else len(names), declare_value(name, elem_type, shape))
         return self.tensor(name)
 
     def expose(self, names: Iterable[str]) -> None:
@@ -162,7 +162,7 @@ def _fields(message: Any, *left_out: str) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields() if field.name not in left_out}
 
 
-def joined(first: ModelProto, second: ModelProto) -> ModelProto:
+def join_models(first: ModelProto, second: ModelProto) -> ModelProto:
     """`second`, reading the outputs of `first` by name. A tensor that both compute is the same in both."""
     editor = Editor(second)
     between = {output.name for output in first.graph.output}

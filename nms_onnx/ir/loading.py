@@ -20,10 +20,9 @@ from nms_onnx.core.files import PathLike
 from nms_onnx.core.out_of_memory import raise_if_out_of_memory
 from nms_onnx.core.sessions import check_model_file, open_session
 from nms_onnx.ir import topology
-from nms_onnx.ir.editor import joined
+from nms_onnx.ir.editor import join_models
 from nms_onnx.ir.operators import RESHAPERS
-from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE, check_pair
-from nms_onnx.spec.record import KEY, Record, read_record
+from nms_onnx.spec.record import KEY, NETWORK_FILE, PAIR_KEY, POST_FILE, Record, check_pair, read_record
 
 InputValue = Callable[[int, tuple[int, int]], np.ndarray]  # for a batch, and a size as (width, height)
 
@@ -170,7 +169,7 @@ def load(model: Model) -> LoadedModel:
     if isinstance(model, ModelProto):
         if external_tensors(model):
             raise InputError("the ModelProto's external data is not loaded. Pass the model's path instead.")
-        return _checked(LoadedModel(topology.copy_of(model), "the model"))
+        return _check_complete(LoadedModel(topology.copy_of(model), "the model"))
     if not isinstance(model, str) and not hasattr(model, "__fspath__"):
         raise InputError(f"a model is a path, a ModelProto or a result of `append`, not {type(model).__name__}.")
     refuse_address(model)
@@ -183,7 +182,7 @@ def _load_pair(folder: Path) -> LoadedModel:
     """The two models that `split` wrote, as one."""
     network, post = _load_file(folder / NETWORK_FILE), _load_file(folder / POST_FILE)
     check_pair(network.metadata, post.metadata, folder)
-    whole = joined(network.proto, post.proto)
+    whole = join_models(network.proto, post.proto)
     helper.set_model_props(whole, {key: value for key, value in post.metadata.items() if key != PAIR_KEY})
     return LoadedModel(whole, str(folder), network.files + post.files)
 
@@ -207,7 +206,7 @@ def _load_file(path: Path) -> LoadedModel:
             tensor.ClearField("data_location")
             del tensor.external_data[:]
     files = (path, *{stored.file for _, stored in outside})
-    return _checked(LoadedModel(proto, str(path), files, None if fits else path.absolute().parent))
+    return _check_complete(LoadedModel(proto, str(path), files, None if fits else path.absolute().parent))
 
 
 def load_written(model: Model) -> tuple[LoadedModel, Record]:
@@ -249,7 +248,7 @@ def byte_range_of(tensor: TensorProto, model_path: Path) -> ByteRange:
     return ByteRange(file, offset, length)
 
 
-def _checked(loaded: LoadedModel) -> LoadedModel:
+def _check_complete(loaded: LoadedModel) -> LoadedModel:
     graph = loaded.proto.graph
     if not (graph.node and graph.input and graph.output and topology.opset_of(loaded.proto)):
         raise InputError(f"{loaded.label} is not a complete ONNX model; it may be truncated. Export it again.")

@@ -31,6 +31,12 @@ def holds_int8_weights(model: ModelProto) -> bool:
     return any(tensor.data_type in bytes_wide and len(tensor.dims) > 1 for tensor in topology.all_tensors(model))
 
 
+def has_integer_layers(model: LoadedModel) -> bool:
+    """Return whether a runtime may compute some layers in integers, as opposed to only storing weights so."""
+    integer_operators = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv")
+    return holds_int8_weights(model.proto) and any(x.op_type in integer_operators for x in model.made_by.values())
+
+
 def operands(node: NodeProto) -> list[Operand]:
     names = node.input[2:] if node.op_type == "QLinearConcat" else node.input[: 3 * _OPERAND_COUNTS[node.op_type]]
     return list(zip(names[::3], names[1::3], names[2::3], strict=False))
@@ -63,7 +69,7 @@ def real_values(integers: np.ndarray, scale: np.ndarray, zero: np.ndarray | None
     return np.asarray(steps * along_axis(scale), scale.dtype)
 
 
-def _stored_values(model: LoadedModel, operand: Operand, axis: int) -> np.ndarray | None:
+def _read_weights(model: LoadedModel, operand: Operand, axis: int) -> np.ndarray | None:
     """The float values of integer weights. None if they are not constants, or are quantised in blocks."""
     integers, scale, zero = map(model.constant, operand)
     if integers is None or scale is None or scale.ndim > 1 or (operand[2] and zero is None):
@@ -76,7 +82,7 @@ def real_constant(traced: TracedModel, name: str) -> np.ndarray | None:
     node = dequantiser_of(traced, name)
     if node is None:
         return traced.constant(name)
-    return _stored_values(traced, operand_of(node), attributes(node).get("axis", 1))
+    return _read_weights(traced, operand_of(node), attributes(node).get("axis", 1))
 
 
 def dequantiser_of(traced: TracedModel, name: str) -> NodeProto | None:
@@ -130,7 +136,7 @@ class FloatTwins:
 
     def _known(self, operand: Operand, axis: int) -> Tensor | np.ndarray | None:
         """None for integers from outside `nodes`, and for weights in a form that is not read here."""
-        return self.floats[operand[0]] if operand[0] in self.floats else _stored_values(self._model, operand, axis)
+        return self.floats[operand[0]] if operand[0] in self.floats else _read_weights(self._model, operand, axis)
 
     def _follow(self, node: NodeProto) -> None:
         editor, floats, first = self._editor, self.floats, node.input[0] if node.input else ""

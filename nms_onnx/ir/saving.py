@@ -15,7 +15,7 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.loading import LoadedModel, byte_range_of, external_tensors
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec import record
-from nms_onnx.spec.pairs import PAIR_KEY
+from nms_onnx.spec.record import PAIR_KEY
 
 _ALIGNMENT = 2**16  # lets runtimes map each tensor straight from the file
 

@@ -28,8 +28,7 @@ from nms_onnx.passes.dynamic_shapes.factors import CannotResize
 from nms_onnx.passes.repair import recover_scores
 from nms_onnx.passes.runner import PassResult, run_pass
 from nms_onnx.passes.sizing import is_placeholder, resize_network, round_size_up, stride_of
-from nms_onnx.spec.pairs import PAIR_KEY
-from nms_onnx.spec.record import CONF_INPUT, IMAGE_INPUT, IOU_INPUT, OUTPUT_NAMES
+from nms_onnx.spec.record import CONF_INPUT, IMAGE_INPUT, IOU_INPUT, OUTPUT_NAMES, PAIR_KEY
 from nms_onnx.spec.settings import Settings
 
 MIN_OPSET = 11

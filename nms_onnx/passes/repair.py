@@ -34,7 +34,7 @@ def recover_scores(loaded: LoadedModel) -> LoadedModel:
     @cache
     def holds_probability(name: str) -> bool:
         node = loaded.made_by.get(name)
-        return node is not None and (node.op_type in _PROBABILITIES or any(map(holds_probability, _carried(node))))
+        return node is not None and (node.op_type in _PROBABILITIES or any(map(holds_probability, _list_carried(node))))
 
     rounders = {name: _step(loaded, node) for name, node in loaded.made_by.items() if node.op_type in _ROUNDERS}
     coarse = {x: step for x, step in rounders.items() if step > COARSE_STEP and x not in body and holds_probability(x)}
@@ -44,7 +44,7 @@ def recover_scores(loaded: LoadedModel) -> LoadedModel:
     names = topology.downstream(read_by, [*coarse, *integers])
     sources = list(coarse)
     for name in sources:  # which grows, back to where the values were computed
-        sources += _carried(loaded.made_by[name]) if name in loaded.made_by else []
+        sources += _list_carried(loaded.made_by[name]) if name in loaded.made_by else []
     nodes = [node for node in loaded.proto.graph.node if node.output[0] in names or node.output[0] in sources]
     editor = Editor(loaded.proto, "unrounded")
     floats = FloatTwins(editor, loaded, nodes).floats
@@ -86,7 +86,7 @@ def _step(loaded: LoadedModel, node: NodeProto) -> float:
     return 0.0 if scale is None else float(scale.max())
 
 
-def _carried(node: NodeProto) -> list[str]:
+def _list_carried(node: NodeProto) -> list[str]:
     """The inputs whose values the node only moves, joins or rounds."""
     if node.op_type == "QLinearConcat":
         return [name for name, _, _ in operands(node)]

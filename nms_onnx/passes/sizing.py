@@ -15,8 +15,7 @@ from nms_onnx.ir.operators import SHAPE_READERS
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel, noise_feeds
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
-from nms_onnx.passes.dynamic_shapes.proof import free_shapes
-from nms_onnx.passes.dynamic_shapes.walk import stride_needed, walk
+from nms_onnx.passes.dynamic_shapes.proof import free_shapes, stride_needed, walk
 from nms_onnx.passes.runner import PassResult, run_pass
 from nms_onnx.spec.record import NetworkInput
 

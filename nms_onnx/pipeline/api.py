@@ -37,8 +37,7 @@ from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings, parse_shape
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
-from nms_onnx.verification.standalone import verify_standalone
-from nms_onnx.verification.verify import verify_appended
+from nms_onnx.verification.verify import verify_appended, verify_standalone
 
 _DESCRIBING_OPTIONS = ("size", "batch", "dequantise")  # the only ones that change what a head file holds
 

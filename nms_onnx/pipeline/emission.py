@@ -22,6 +22,11 @@ from nms_onnx.spec.ultralytics import ultralytics_notes
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.verify import verify_appended
 
+_SATURATION = (
+    "kept its int8 layers. As for the original, an x86 CPU without VNNI needs ONNX Runtime's option "
+    "session.x64quantprecision = 1 for them, which `detect` and Detector set"
+)
+
 
 def emit_model(detector: ImportedDetector) -> Result:
     network, head, settings = detector.network, detector.head, detector.settings
@@ -36,7 +41,7 @@ def emit_model(detector: ImportedDetector) -> Result:
 
 
 def as_result(detector: ImportedDetector, written: LoadedModel, record: Record, plan: Plan) -> Result:
-    notes = (*detector.network.notes, *ultralytics_notes(record))
+    notes = (*detector.network.notes, *ultralytics_notes(record), *[_SATURATION] * record.may_saturate)
     return Result(written, record, None, detector.finding.reasons, detector.choice, plan.report, notes=notes)
 
 

@@ -1,17 +1,27 @@
-"""The steps between importing a detector and adding nodes to it."""
+"""The steps between importing a detector and adding nodes to it: checking its options, and settling its shape."""
 
 import dataclasses
 from collections.abc import Mapping
+from math import gcd, lcm
 from typing import Any
+
+from msgspec.structs import replace
 
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option, join_messages
-from nms_onnx.emit.layouts import check_layout
+from nms_onnx.emit.outputs import check_layout
 from nms_onnx.importers.detector import ImportedDetector
+from nms_onnx.importers.raw.recognition import recognise
 from nms_onnx.importers.request import Request
-from nms_onnx.passes.sizing import resize_network
+from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.passes.dynamic_shapes.factors import CannotResize
+from nms_onnx.passes.sizing import resize_network, round_size_up, stride_of
 from nms_onnx.passes.speed import optimise
-from nms_onnx.pipeline.input_fitting import fit_input
+from nms_onnx.reference.preprocess import place
+from nms_onnx.reference.tiles import windows
+from nms_onnx.spec.head import Head
+from nms_onnx.spec.methods import METHODS
+from nms_onnx.spec.settings import Settings
 
 
 def prepare_detector(detector: ImportedDetector) -> ImportedDetector:
@@ -66,3 +76,110 @@ def _idle_reasons(detector: ImportedDetector, request: Request) -> Mapping[str, 
         and settings.input == "image"
         and Message("with {--input image}, frames have any size"),
     }
+
+
+def fit_input(detector: ImportedDetector) -> ImportedDetector:
+    """The detector at the shape that it will run at, with its head fitted again and the choices in its settings."""
+    network, head, settings = detector.network, detector.head, detector.settings
+    if settings.tile:
+        network, settings = _prepare_for_tiles(network, head, settings)
+    is_trimmed = False
+    if _wants_trimming(network, head, settings):
+        try:
+            trimmed = _trim(network, head, settings) if _may_trim(head, settings) else None
+        except CannotResize as error:
+            if settings.trim_padding:
+                raise InputError(
+                    Message("{--trim-padding True} needs a network that runs at other sizes, but {}.", error.reason)
+                ) from error
+            network = network.with_note(f"kept the padding, since the network runs at one size only: {error.reason}")
+        else:
+            is_trimmed = trimmed is not None
+            network = trimmed or network.with_note(
+                Message(
+                    "kept the padding, since such models lose up to 1 AP without it; {--trim-padding True} is quicker"
+                )
+            )
+    if settings.input == "image" and not is_trimmed:
+        network = resize_network(network, network.input.size)
+    if network.proto is not detector.network.proto:
+        head = recognise(network, head).head
+    return dataclasses.replace(
+        detector, network=network, head=head, settings=replace(settings, trim_padding=is_trimmed)
+    )
+
+
+def _may_trim(head: Head, settings: Settings) -> bool:
+    return bool(settings.trim_padding or (head.preprocessing and head.preprocessing.may_trim))
+
+
+def _wants_trimming(network: TracedModel, head: Head, settings: Settings) -> bool:
+    asked = settings.trim_padding
+    if head.preprocessing is None or head.preprocessing.fit == "stretch":
+        if asked:
+            raise InputError(
+                Message("{--trim-padding True} needs photos that are padded. Give {--fit letterbox}, or leave it out.")
+            )
+        return False
+    if asked and settings.device.needs_constant_shapes and not settings.frame:
+        raise InputError(
+            Message(
+                "{--trim-padding True} on {--target npu} needs the camera's size. Add {--input image} and {--frame}."
+            )
+        )
+    if asked is not None:
+        return asked
+    if settings.device.caps_candidates:  # an accelerator plans again, or fails, whenever the network's shape changes
+        return settings.frame is not None
+    is_alone = (settings.fixed_batch or network.input.batch) in (None, 1)  # photos of mixed shapes cannot fill a batch
+    return settings.input == "image" or (network.input.free_size and is_alone)
+
+
+def _trim(network: TracedModel, head: Head, settings: Settings) -> TracedModel:
+    """The network at each frame's own shape. Raises CannotResize."""
+    assert head.preprocessing
+    free = resize_network(network, "free", quietly=True)
+    stride = lcm(stride_of(free), *head.grid.strides)
+    free = round_size_up(free.with_usual_size(network.input.size), stride)
+    bound = free.input.size
+    if gcd(*bound) % head.preprocessing.trim_multiple == 0:
+        stride = lcm(stride, head.preprocessing.trim_multiple)
+    if settings.frame and not settings.tile:
+        size = place(settings.frame, bound, head.preprocessing.fit, stride).padded
+        trimmed = resize_network(network if network.input.size == size else free, size, quietly=True)
+        note = f"trimmed the padding: the network runs at {size[0]}x{size[1]}"
+    else:
+        trimmed = dataclasses.replace(free, input=replace(free.input, stride=stride))
+        note = f"trimmed the padding: each side is a multiple of {stride}, up to {bound[0]}x{bound[1]}"
+    try:
+        recognise(trimmed, head)
+    except InputError as error:
+        raise CannotResize("its outputs do not follow its head's grid at other sizes") from error
+    return trimmed.with_note(note)
+
+
+def _prepare_for_tiles(network: TracedModel, head: Head, settings: Settings) -> tuple[TracedModel, Settings]:
+    """A network with a batch of one, and a method that merges what several tiles find."""
+    assert settings.tile
+    limits.enforce(Message("the longer side of {--tile}"), max(settings.tile), limits.MAX_TILE_SIDE)
+    if settings.frame:
+        windows(settings.frame, settings)  # refuses too many
+    if settings.batch not in (None, 1):
+        raise InputError(Message("{--tile} takes one frame at a time, so that memory stays flat. Leave out {--batch}."))
+    if head.task.has_masks and not settings.masks:
+        raise InputError(
+            Message("with {--tile} each tile has its own prototypes, so masks must come finished. Add {--masks 64}.")
+        )
+    if settings.masks and METHODS[settings.method].blends_boxes:
+        raise InputError(
+            Message("{--method blend} would move boxes off the masks that their tiles made. Choose another.")
+        )
+    if not METHODS[settings.method].compares_boxes:
+        network = network.with_note("tiles see the same object more than once, so greedy NMS merges them")
+        settings = replace(settings, method="greedy")
+    try:
+        return resize_network(network, batch=1), settings
+    except CannotResize as error:
+        raise InputError(
+            Message("{--tile} needs a batch of one, but {}. Export the model with one.", error.reason)
+        ) from error

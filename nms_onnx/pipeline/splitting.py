@@ -21,7 +21,7 @@ from nms_onnx.importers.raw.recognition import recognise
 from nms_onnx.importers.request import Photos, Request, read_request
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
-from nms_onnx.ir.editor import Editor, declared, joined
+from nms_onnx.ir.editor import Editor, declare_value, join_models
 from nms_onnx.ir.layers import has_attention, last_convolutions
 from nms_onnx.ir.loading import LoadedModel, Model, load
 from nms_onnx.ir.operators import NMS
@@ -34,8 +34,7 @@ from nms_onnx.pipeline.preparation import refuse_unusable_options
 from nms_onnx.pipeline.results import Result
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.names import NamesSource
-from nms_onnx.spec.pairs import NETWORK_FILE, PAIR_KEY, POST_FILE
-from nms_onnx.spec.record import KEY
+from nms_onnx.spec.record import KEY, NETWORK_FILE, PAIR_KEY, POST_FILE
 from nms_onnx.spec.settings import SPLIT_OPTIONS
 
 
@@ -116,12 +115,12 @@ def _cut_in_two(detector: ImportedDetector) -> tuple[ModelProto, ModelProto, Res
     for name in read:
         post.cut(name, traced.types.get(name) or FLOAT, traced.shape(name))
     network = Editor(traced.proto)
-    network.set_outputs(declared(name, traced.types.get(name) or FLOAT, traced.shape(name)) for name in read)
+    network.set_outputs(declare_value(name, traced.types.get(name) or FLOAT, traced.shape(name)) for name in read)
     network.metadata = {}
     first, second = network.finish(drop_unused_inputs=True), post.finish(drop_unused_inputs=True)
     if detector.origin.small_weights:
         first = store_as_bytes(first)
-    whole = as_result(detector, traced.with_proto(joined(first, second)), record, plan)
+    whole = as_result(detector, traced.with_proto(join_models(first, second)), record, plan)
     digest = hashlib.sha256(first.SerializeToString()).hexdigest()[:16]
     for half in (first, second):
         half.metadata_props.add(key=PAIR_KEY, value=digest)

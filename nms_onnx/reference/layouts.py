@@ -18,7 +18,7 @@ class Final(NamedTuple):
 
 
 def lay_out(images: Sequence[Final], settings: Settings) -> dict[str, np.ndarray]:
-    def padded(arrays: Sequence[np.ndarray], dtype: type = np.float32) -> np.ndarray:
+    def pad_rows(arrays: Sequence[np.ndarray], dtype: type = np.float32) -> np.ndarray:
         result: np.ndarray = np.zeros((len(arrays), settings.max_det, *arrays[0].shape[1:]), dtype)
         for image, values in enumerate(arrays):
             result[image, : len(values)] = values
@@ -30,12 +30,12 @@ def lay_out(images: Sequence[Final], settings: Settings) -> dict[str, np.ndarray
     boxes, scores, classes, extras = zip(*images, strict=True)
     outputs = {
         "num_dets": np.array([[len(each)] for each in scores], np.int32),
-        "det_boxes": padded(boxes),
-        "det_scores": padded(scores),
-        "det_classes": padded(classes, np.int32),
+        "det_boxes": pad_rows(boxes),
+        "det_scores": pad_rows(scores),
+        "det_classes": pad_rows(classes, np.int32),
     }
     if extras[0] is not None:
-        outputs["det_keypoints" if extras[0].ndim == 3 else "det_mask_coefs"] = padded(extras)
+        outputs["det_keypoints" if extras[0].ndim == 3 else "det_mask_coefs"] = pad_rows(extras)
     if settings.layout == "tensors":
         return outputs
     _, all_boxes, *others = outputs.values()

@@ -5,7 +5,7 @@ import numpy as np
 from nms_onnx.reference.preprocess import Placement
 
 
-def finished_mask(
+def finish_mask(
     box: np.ndarray, coefficients: np.ndarray, prototypes: np.ndarray, placement: Placement, side: int
 ) -> np.ndarray:
     """uint8 [side,side]: the probability x 255 at the centres of a grid laid over `box`, in the photo's pixels.

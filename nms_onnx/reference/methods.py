@@ -55,7 +55,7 @@ def resolve(
     while True:
         best = order[:count]
         if method.decays_scores:
-            rows, final = _decayed(rivals, best, scores[best], floors(classes, scores, settings), settings, choose)
+            rows, final = _decay(rivals, best, scores[best], floors(classes, scores, settings), settings, choose)
         else:
             rows = _greedy(rivals, best, settings.iou, settings.max_det) if method.uses_iou else best
             rows = rows[: settings.max_det]
@@ -123,7 +123,7 @@ def floors(classes: np.ndarray, scores: np.ndarray, settings: Settings) -> np.nd
     return result
 
 
-def _decayed(
+def _decay(
     rivals: _Rivals, waiting: np.ndarray, scores: np.ndarray, lowest: np.ndarray, settings: Settings, choose: Choose
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows kept and their scores. Matrix NMS decays all scores first, and soft NMS after each box that it keeps."""

@@ -59,7 +59,7 @@ def measure_for(overlap: str, boxes: np.ndarray) -> Measure:
     return probiou if boxes.shape[-1] == 5 else {"iou": iou, "ios": ios, "diou": diou}[overlap]
 
 
-def turned_extent(sides: np.ndarray, angles: np.ndarray) -> np.ndarray:
+def rotate_extent(sides: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """[N,2]: the width and height that rectangles with `sides` [N,2] take up once rotated by `angles` [N,1]."""
     return sides * np.abs(np.cos(angles)) + sides[..., ::-1] * np.abs(np.sin(angles))
 

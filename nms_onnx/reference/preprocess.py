@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.reference.overlap import in_own_axes, turned_extent
+from nms_onnx.reference.overlap import in_own_axes, rotate_extent
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import NetworkInput
 
@@ -49,8 +49,8 @@ class Placement(NamedTuple):
             return (np.abs(offset - (half + self.margin)) - half - core).max(axis=1)
         # Two rectangles are apart if a gap shows along a side of either.
         offset, core = boxes[:, :2] - (half + self.margin), np.abs(boxes[:, 2:4]) * (CORE / 2)
-        along_photo = np.abs(offset) - half - turned_extent(core, boxes[:, 4:])
-        along_box = np.abs(in_own_axes(offset, boxes[:, 4:])) - core - turned_extent(half, boxes[:, 4:])
+        along_photo = np.abs(offset) - half - rotate_extent(core, boxes[:, 4:])
+        along_box = np.abs(in_own_axes(offset, boxes[:, 4:])) - core - rotate_extent(half, boxes[:, 4:])
         return np.hstack([along_photo, along_box]).max(axis=1)
 
 

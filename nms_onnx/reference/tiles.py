@@ -12,7 +12,7 @@ import numpy as np
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.limits import MAX_TILES
 from nms_onnx.reference.layouts import Final
-from nms_onnx.reference.overlap import in_own_axes, turned_extent
+from nms_onnx.reference.overlap import in_own_axes, rotate_extent
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.tiles import CUT_BONUS, CUT_PENALTY, INSET, MOSTLY_SHOWN, SAME_OBJECT, SURER, tile_steps
 
@@ -54,7 +54,7 @@ def _spans(length: int, tile: int, step: int) -> list[tuple[int, int]]:
     return [(start, start + tile) for start in starts]
 
 
-def pooled(found: Sequence[Final], parts: Sequence[Window]) -> tuple[Final, np.ndarray]:
+def pool_views(found: Sequence[Final], parts: Sequence[Window]) -> tuple[Final, np.ndarray]:
     """The detections `found` in each of `parts`, one after another and in the frame's pixels, and the part of each."""
     views = np.repeat(np.arange(len(parts)), [len(each.scores) for each in found])
     boxes, scores, classes = (np.concatenate([each[field] for each in found]) for field in range(3))
@@ -79,7 +79,7 @@ def seam_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], reach: 
         gaps = np.hstack([box[:2] - edges[:, :2], edges[:, 2:] - box[2:]])
         clearance = np.where(edges == edges[0], np.inf, gaps).min(axis=1)
         if clearance[view] < np.float32(reach):
-            shown = _shared(box, np.delete(edges, [0, view], axis=0)).max() / max(_shared(box, box), 1)
+            shown = _intersection(box, np.delete(edges, [0, view], axis=0)).max() / max(_intersection(box, box), 1)
             is_inside_another = clearance[1:].max() > np.float32(2 * reach)
             scores[row] *= 0 if is_inside_another else CUT_PENALTY + CUT_BONUS * (1 - shown)
             cut[row] = True
@@ -93,9 +93,9 @@ def view_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], cut: np
     of one class are left to NMS. Only better boxes matter, so raising the threshold just cuts off the result's tail.
     """
     bounds, shown, scores = _bounds(pool.boxes), np.array(parts, np.float32)[views], pool.scores
-    areas, result = _shared(bounds, bounds), scores.copy()
+    areas, result = _intersection(bounds, bounds), scores.copy()
     for row, (box, score) in enumerate(zip(bounds, scores, strict=True)):
-        both, ours, theirs = _shared(box, bounds), _shared(box, shown), _shared(bounds, shown[row])
+        both, ours, theirs = _intersection(box, bounds), _intersection(box, shown), _intersection(bounds, shown[row])
         is_better = (scores > score) | ((scores == score) & (np.arange(len(scores)) < row))
         rivals = is_better & (both > (ours + theirs - both) * SAME_OBJECT)
         if pool.boxes.shape[1] == 5:  # the bounds of slanting neighbours overlap, though the boxes do not
@@ -119,11 +119,11 @@ def _bounds(boxes: np.ndarray) -> np.ndarray:
     """Corners [N,4] of the upright boxes around `boxes`."""
     if boxes.shape[1] == 4:
         return boxes
-    half = turned_extent(boxes[:, 2:4], boxes[:, 4:]) / 2
+    half = rotate_extent(boxes[:, 2:4], boxes[:, 4:]) / 2
     return np.hstack([boxes[:, :2] - half, boxes[:, :2] + half])
 
 
-def _shared(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The area that upright boxes have in common. The arguments broadcast."""
     return np.maximum(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0).prod(axis=-1)
 

@@ -7,12 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from nms_onnx.core.errors import InputError, expect
+from nms_onnx.core.errors import InputError, Message, expect
 from nms_onnx.runtime.arrays.inputs import numbers
 from nms_onnx.runtime.arrays.suppression import suppress
 from nms_onnx.runtime.draw.drawing import Marks, draw
-from nms_onnx.runtime.joining import JoinedMasks, common_classes
-from nms_onnx.runtime.masks import MaskList
+from nms_onnx.runtime.masks import JoinedMasks, MaskList
 from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr
 
 
@@ -101,7 +100,7 @@ class Detections:
                 f"cannot join {' and '.join(sorted(kinds))}. Make them alike first, such as with "
                 "dataclasses.replace(found, boxes=found.xyxy, keypoints=None, masks=None)."
             )
-        names, classes = common_classes([part.names for part in parts], [part.classes for part in parts])
+        names, classes = _renumber_classes([part.names for part in parts], [part.classes for part in parts])
         points = [part.keypoints for part in parts if part.keypoints is not None]
         masks = [part.masks for part in parts if part.masks is not None]
         joined = cls(
@@ -174,3 +173,27 @@ class Detections:
             class_id=self.classes.astype(int),
             data=data,
         )
+
+
+def _renumber_classes(
+    names: Sequence[Sequence[str] | None], classes: Sequence[np.ndarray]
+) -> tuple[Sequence[str] | None, np.ndarray]:
+    """One list of names, and all the `classes` numbered by it. The first list's numbers stay, and new names follow."""
+    lists = [None if own is None else list(own) for own in names]
+    if all(own == lists[0] for own in lists):
+        return names[0], np.concatenate(classes)
+    merged, renumbered = list(lists[0] or ()), []
+    for own, labels in zip(lists, classes, strict=True):
+        if own is None or ((labels < 0) | (labels >= len(own))).any():
+            raise InputError(
+                Message(
+                    "some of these detections have no class names, so their classes cannot be matched with the "
+                    "others'. Append that model with {--names}, or use dataclasses.replace(found, names=[...])."
+                )
+            )
+        if own != lists[0]:
+            merged += sorted(set(own) - set(merged), key=own.index)
+            known = {name: number for number, name in enumerate(merged)}
+            labels = np.array([known[name] for name in own], np.int32)[labels]
+        renumbered.append(labels)
+    return tuple(merged), np.concatenate(renumbered)

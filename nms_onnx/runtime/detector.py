@@ -15,13 +15,12 @@ from nms_onnx.core.files import PathLike
 from nms_onnx.core.sessions import CPU, run_session
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import Route, batch_size, intake_of
+from nms_onnx.runtime.loading import open_model, record_of, source_of
 from nms_onnx.runtime.media.frames import Frame, Frames
 from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr, is_photo
 from nms_onnx.runtime.media.video import Video
-from nms_onnx.runtime.opening import record_of, source_of
 from nms_onnx.runtime.outputs import read_detections
-from nms_onnx.runtime.pair import open_model
+from nms_onnx.runtime.preprocessor import Route, batch_size, make_preprocessor
 from nms_onnx.runtime.thresholds import Overrides, plan_thresholds
 from nms_onnx.spec.record import IMAGE_INPUT
 
@@ -57,8 +56,12 @@ class Detector:
         self._source, self._stamp, self.label = source, source.stamp, source.label
         self._bgr, self._threads, self._conf, self._iou = is_bgr(channels), threads, conf, iou
         self._open = partial(open_model, providers=providers, data_folder=source.data_folder)
-        self.session = self._open(source.model if isinstance(source.model, bytes) else model, threads=threads)
+        given = source.model if isinstance(source.model, bytes) else model
+        self.session = self._open(given, threads=threads)
         self.record = record_of(self.session, self.label)
+        if self.record.may_saturate:  # which only the open model can tell
+            self._open = partial(self._open, exact_int8=True)
+            self.session = self._open(given, threads=threads)
         self.batch = batch_size(self.record.input.batch if self.record.input else None, batch, self.label)
         self._thresholds = plan_thresholds(self.record, conf, iou, self.label)
         self._feeds = {name: _copy_if_array(value) for name, value in (feeds or {}).items()}
@@ -100,7 +103,7 @@ class Detector:
 
         A photo is a path, a PIL image or a uint8 array [H,W,3]. `conf` and `iou` hold for this call only.
         """
-        intake_of(self.record, self.label)
+        make_preprocessor(self.record, self.label)
         thresholds, read = self._for_call(conf, iou), partial(as_pixels, bgr=self._bgr)
         if is_photo(photos):
             return self._detect([read(photos)], thresholds, self.session)[0]
@@ -109,7 +112,7 @@ class Detector:
         if (reads_ahead or self.batch > 1) and not isinstance(photos, list | tuple | np.ndarray):
             photos = map(_copy_if_array, photos)  # taking the next photo may refill the array of this one
         if reads_ahead:
-            results = self.overlapped(enumerate(map(read, photos)), count, thresholds)
+            results = self.detect_in_background(enumerate(map(read, photos)), count, thresholds)
             return [found for _, _, found in results]
         batches = in_batches(map(read, photos), self.batch)
         return [found for batch in batches for found in self._detect(batch, thresholds, self.session)]
@@ -122,9 +125,11 @@ class Detector:
         `source` is a video file, an address such as rtsp://camera/1, an open binary file, or a photo file of many
         pages. If it is damaged, the frames that can be read come first, and then an InputError.
         """
-        intake_of(self.record, self.label)
+        make_preprocessor(self.record, self.label)
         frames = ((frame, frame.pixels) for frame in Frames(source))
-        return ((frame, found) for frame, _, found in self.overlapped(frames, None, self._for_call(conf, iou)))
+        return (
+            (frame, found) for frame, _, found in self.detect_in_background(frames, None, self._for_call(conf, iou))
+        )
 
     def run(
         self, feeds: Mapping[str, np.ndarray], *, conf: float | None = None, iou: float | None = None
@@ -138,14 +143,14 @@ class Detector:
             count = len(feeds["boxes"])
         elif self.record.settings.input == "image":
             count = len(feeds[IMAGE_INPUT])
-            route = Route(graphs=intake_of(self.record, self.label).placement_in_graph(feeds[IMAGE_INPUT]))
+            route = Route(graphs=make_preprocessor(self.record, self.label).placement_in_graph(feeds[IMAGE_INPUT]))
         else:
             sides = dict(zip(network.axes, np.shape(feeds[network.name]), strict=True))
             count, size = sides.get("n", 1), (sides["w"], sides["h"])
             route = Route(graphs=place(size, network.size, "stretch"))
         return [thresholds.apply(read_detections(outputs, image, self.record, route)) for image in range(count)]
 
-    def overlapped(
+    def detect_in_background(
         self, photos: Iterable[tuple[Tag, np.ndarray]], count: int | None = None, thresholds: Overrides | None = None
     ) -> Generator[tuple[Tag, np.ndarray, Detections], None, None]:
         """Adds its detections to each of `count` tagged RGB arrays.
@@ -181,17 +186,17 @@ class Detector:
         return plan_thresholds(self.record, conf, iou, self.label)
 
     def _detect(self, photos: Sequence[np.ndarray], thresholds: Overrides, session: Any) -> list[Detections]:
-        intake = intake_of(self.record, self.label)
+        preprocessor = make_preprocessor(self.record, self.label)
         for photo in photos:
-            intake.check_shape(photo, self.label)
-        inputs, routes = zip(*map(intake.prepare, photos), strict=True)
+            preprocessor.check_shape(photo, self.label)
+        inputs, routes = zip(*map(preprocessor.prepare, photos), strict=True)
         alike = defaultdict(list)  # frames of different sizes cannot share a run
         for index, array in enumerate(inputs):
             alike[array.shape].append(index)
         found: dict[int, Detections] = {}
         for indices in alike.values():
-            stacked = intake.stack([inputs[index] for index in indices])
-            outputs = self._run({**thresholds.feeds, intake.name: stacked}, session)
+            stacked = preprocessor.stack([inputs[index] for index in indices])
+            outputs = self._run({**thresholds.feeds, preprocessor.name: stacked}, session)
             for image, index in enumerate(indices):
                 found[index] = thresholds.apply(read_detections(outputs, image, self.record, routes[index]))
         return [found[index] for index in range(len(photos))]

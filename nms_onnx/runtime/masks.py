@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nms_onnx.core.errors import InputError
 from nms_onnx.reference.preprocess import Placement
 
 _STRIP = 64  # rows built at a time, so that their values stay in the cache
@@ -144,3 +145,32 @@ def _above_zero(values: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _span(positions: np.ndarray) -> slice:
     """The cells that interpolation at these rising positions reads."""
     return slice(int(positions[0]), int(positions[-1]) + 2)
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedMasks(MaskList):
+    """Masks from several lists, each still built only when it is asked for."""
+
+    lists: Sequence[MaskList]
+    places: np.ndarray  # [N,2]: which list, and where in it
+
+    @classmethod
+    def of(cls, lists: Sequence[MaskList]) -> "JoinedMasks":
+        if len(sizes := {masks.size for masks in lists}) > 1:
+            raise InputError(f"these masks are from photos of different sizes: {sorted(sizes)}. Join one photo's.")
+        places = [(number, index) for number, masks in enumerate(lists) for index in range(len(masks))]
+        return cls(lists, np.array(places, int).reshape(-1, 2))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.lists[0].size
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Crop:
+        number, place = self.places[index].tolist()
+        return self.lists[number][place]
+
+    def take(self, which: Any) -> "JoinedMasks":
+        return JoinedMasks(self.lists, self.places[which])

@@ -7,14 +7,14 @@ import numpy as np
 
 from nms_onnx.core.errors import InputError
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import Route
 from nms_onnx.runtime.masks import FinishedMasks, MaskList, Masks
+from nms_onnx.runtime.preprocessor import Route
 from nms_onnx.spec.record import Record
 
 Arrays = Mapping[str, np.ndarray]
 
 
-class _Found(NamedTuple):
+class _Rows(NamedTuple):
     boxes: np.ndarray
     scores: np.ndarray
     classes: np.ndarray
@@ -41,9 +41,9 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
     return found
 
 
-def read_rows(outputs: Arrays, image: int, record: Record) -> _Found:
+def read_rows(outputs: Arrays, image: int, record: Record) -> _Rows:
     """The real rows of batch entry `image`, as the model returns them."""
-    read = {"tensors": _tensors, "packed": _packed, "flat": _flat}[record.settings.layout]
+    read = {"tensors": _read_tensors, "packed": _read_packed, "flat": _read_flat}[record.settings.layout]
     return read(outputs, image, record)
 
 
@@ -63,20 +63,20 @@ def _masks(
     return Masks(boxes, coefficients, outputs["mask_prototypes"][image], network, placements)
 
 
-def _tensors(outputs: Arrays, image: int, record: Record) -> _Found:
+def _read_tensors(outputs: Arrays, image: int, record: Record) -> _Rows:
     real = np.arange(outputs["num_dets"][image, 0])  # indexing with an array copies, which frees the padding
     extras = outputs.get("det_keypoints", outputs.get("det_mask_coefs"))
     boxes, scores, classes = (outputs[name][image, real] for name in ("det_boxes", "det_scores", "det_classes"))
-    return _Found(boxes, scores, classes, None if extras is None else extras[image, real])
+    return _Rows(boxes, scores, classes, None if extras is None else extras[image, real])
 
 
-def _packed(outputs: Arrays, image: int, record: Record) -> _Found:
+def _read_packed(outputs: Arrays, image: int, record: Record) -> _Rows:
     padded = outputs["detections"][image]
     rows = padded[padded[:, 4] > 0]
     box_columns = [0, 1, 2, 3, 6] if record.head and record.head.task.rotated else [0, 1, 2, 3]
-    return _Found(rows.take(box_columns, axis=1), rows[:, 4], rows[:, 5], rows[:, 6:])
+    return _Rows(rows.take(box_columns, axis=1), rows[:, 4], rows[:, 5], rows[:, 6:])
 
 
-def _flat(outputs: Arrays, image: int, record: Record) -> _Found:
+def _read_flat(outputs: Arrays, image: int, record: Record) -> _Rows:
     rows = outputs["detections"][outputs["detections"][:, 0] == image]
-    return _Found(rows[:, 1:5], rows[:, 5], rows[:, 6], None)
+    return _Rows(rows[:, 1:5], rows[:, 5], rows[:, 6], None)

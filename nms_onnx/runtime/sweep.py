@@ -6,13 +6,13 @@ from typing import TypeVar
 import numpy as np
 
 from nms_onnx.core.background import map_ahead
+from nms_onnx.core.console import progress_bar
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.core.progress import progress_bar
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.intake import Intake, intake_of
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 
 Named = TypeVar("Named", bound=Source)
 
@@ -22,9 +22,9 @@ def sweep(
 ) -> Generator[tuple[Named, np.ndarray, Detections], None, None]:
     """Each photo with its pixels and detections, in order. `unreadable` gets the reason for each that is left out."""
     with progress_bar("Detecting") as show:
-        intake = intake_of(detector.record, detector.label)
-        usable = fitting(intake, detector.label, _readable(photos, unreadable), unreadable)
-        results = detector.overlapped(usable, len(photos))
+        preprocessor = make_preprocessor(detector.record, detector.label)
+        usable = keep_usable(preprocessor, detector.label, _readable(photos, unreadable), unreadable)
+        results = detector.detect_in_background(usable, len(photos))
         for done, result in enumerate(results):
             show(done, len(photos))
             yield result
@@ -43,18 +43,18 @@ def read_ahead(
 def _readable(photos: Sequence[Named], unreadable: Callable[[str], object]) -> Iterator[tuple[Named, np.ndarray]]:
     for photo, pixels in zip(photos, map_ahead(_read, photos), strict=True):
         if isinstance(pixels, InputError):
-            unreadable(str(pixels))
+            unreadable(Message("{}", pixels))
         else:
             yield photo, pixels
 
 
-def fitting(
-    intake: Intake, label: str, photos: Iterator[tuple[Named, np.ndarray]], unfit: Callable[[str], object]
+def keep_usable(
+    preprocessor: Preprocessor, label: str, photos: Iterator[tuple[Named, np.ndarray]], unfit: Callable[[str], object]
 ) -> Iterator[tuple[Named, np.ndarray]]:
     """Those of `photos` whose shape the model can take."""
     for photo, pixels in photos:
         try:
-            intake.check_shape(pixels, label)
+            preprocessor.check_shape(pixels, label)
         except InputError as error:
             unfit(Message("{} was left out: {}", photo, error))
         else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
@@ -54,39 +54,24 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     if saved.runtime_thresholds:
         return Overrides({f"{name}_threshold": np.array([value]) for name, value in given.items()})
     changed = {name: value for name, value in given.items() if value != np.float32(getattr(saved, name))}
-    if "iou" in changed:
-        raise InputError(
-            Message("{--iou} cannot be {:g}: {} has {:g} built in. {}", parsed.iou, label, saved.iou, _REMEDY)
+
+    def refusal(key: str, why: str) -> InputError:
+        return InputError(
+            Message("{} cannot be {:g}: {} {}. {}", Option(key), getattr(parsed, key), label, why, _REMEDY)
         )
+
+    if "iou" in changed:
+        raise refusal("iou", f"has {saved.iou:g} built in")
     if "conf" not in changed:
         return Overrides({})
     if changed["conf"] < np.float32(saved.conf):
-        raise InputError(
-            Message(
-                "{--conf} cannot be {:g}: {} has {:g} built in, which can only be raised. {}",
-                parsed.conf,
-                label,
-                saved.conf,
-                _REMEDY,
-            )
-        )
+        raise refusal("conf", f"has {saved.conf:g} built in, which can only be raised")
     if method.blends_boxes:
-        raise InputError(
-            Message(
-                "{--conf} cannot be {:g}: {} has blended in boxes down to {:g}. {}",
-                parsed.conf,
-                label,
-                saved.conf,
-                _REMEDY,
-            )
-        )
+        raise refusal("conf", f"has blended in boxes down to {saved.conf:g}")
     # A box affects only those with lower scores, so cutting off the tail is exact. A class that keeps a lower
     # threshold would have lost boxes to the ones that are cut, by suppression or by the cap.
     if any(np.float32(own) < changed["conf"] for own in saved.class_conf.values()):
-        lowest = min(saved.class_conf.values())
-        raise InputError(
-            Message("{--conf} cannot be {:g}: {} keeps a class down to {:g}. {}", parsed.conf, label, lowest, _REMEDY)
-        )
+        raise refusal("conf", f"keeps a class down to {min(saved.class_conf.values()):g}")
     return Overrides({}, changed["conf"])
 
 

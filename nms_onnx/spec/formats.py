@@ -12,7 +12,7 @@ Table = dict[str, Any]
 Migration = Callable[[Table], Table]  # from one format to the next
 
 
-def migrated(stored: Table, migrations: Sequence[Migration], label: object) -> Table:
+def migrate_table(stored: Table, migrations: Sequence[Migration], label: object) -> Table:
     """`stored` in the newest format, without its `format` key. The first of `migrations` starts from format 1."""
     number, newest = stored.get("format"), len(migrations) + 1
     if type(number) is not int or number < 1:

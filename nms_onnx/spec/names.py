@@ -69,7 +69,7 @@ class NumberedNames(NamedTuple):
 def stored_names(metadata: Mapping[str, str]) -> Names | None:
     """The `names` that YOLO exporters store as a literal. It is parsed, never run."""
     try:
-        numbered = _numbered(parse_literal(metadata.get("names", ""))).by_number
+        numbered = _number_names(parse_literal(metadata.get("names", ""))).by_number
     except (ValueError, RecursionError):
         return None
     return tuple(numbered.values()) if max(numbered) == len(numbered) - 1 else None
@@ -80,8 +80,8 @@ def read_numbered_names(source: NamesSource) -> NumberedNames:
     label = str(source) if isinstance(source, str | os.PathLike) else "names"
     try:
         if isinstance(source, str | os.PathLike):
-            return _numbered(parse_file(read_text(source, "names file"), Path(source).suffix.lower()))
-        return _numbered(source if isinstance(source, Mapping | Sequence | set) else plain(source))
+            return _number_names(parse_file(read_text(source, "names file"), Path(source).suffix.lower()))
+        return _number_names(source if isinstance(source, Mapping | Sequence | set) else plain(source))
     except InputError:
         raise
     except (ValueError, csv.Error, yaml.YAMLError, RecursionError) as error:
@@ -99,7 +99,7 @@ def read_names(source: NamesSource) -> Names:
     return tuple(numbered.by_number.values())
 
 
-def _numbered(value: Any) -> NumberedNames:
+def _number_names(value: Any) -> NumberedNames:
     pairs = sorted(as_pairs(value))
     limits.enforce("the number of class names", len(pairs), limits.MAX_CLASSES)
     number, times = Counter(number for number, _ in pairs).most_common(1)[0]

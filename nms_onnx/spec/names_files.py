@@ -121,7 +121,7 @@ def _lines(lines: list[str]) -> list[Any]:
                 odd = next(line for line in lines if not pattern.fullmatch(line[:_LONGEST_NUMBERED_LINE]))
                 raise ValueError(f"most lines are numbered, but {odd[:40]!r} is not")
             return [{"id": match["number"], "name": name} for match, name in zip(matches, _names(matches), strict=True)]
-    return _unquoted(lines)
+    return _unquote(lines)
 
 
 def _is_numbering(matches: list[re.Match[str]], at_start: bool) -> bool:
@@ -143,10 +143,10 @@ def _is_numbering(matches: list[re.Match[str]], at_start: bool) -> bool:
 
 
 def _names(matches: list[re.Match[str]]) -> list[str]:
-    return _unquoted([match["name"] for match in matches])
+    return _unquote([match["name"] for match in matches])
 
 
-def _unquoted(names: list[str]) -> list[str]:
+def _unquote(names: list[str]) -> list[str]:
     """Without the quotes and commas of a list that was copied from code or a spreadsheet."""
     if len(names) > 1 and all(name.endswith((",", ";")) for name in names[:-1]):
         names = [name.rstrip(",;").strip() for name in names]

@@ -128,16 +128,16 @@ def alternatives(annotation: Any) -> list[inspect.Type]:
     return [each for each in kinds if not isinstance(each, inspect.NoneType)]
 
 
-def listed_words(annotation: Any) -> list[str]:
+def list_words(annotation: Any) -> list[str]:
     """The words that a setting's type lists, in their order."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [word for inner in get_args(annotation) for word in listed_words(inner)]
+    return [word for inner in get_args(annotation) for word in list_words(inner)]
 
 
 def expectation(annotation: Any) -> str:
     """What a setting takes, for an error."""
-    words = ", ".join(map(repr, listed_words(annotation)))
+    words = ", ".join(map(repr, list_words(annotation)))
     match alternatives(annotation)[0]:
         case inspect.IntType(ge=least, le=most):
             return f"one whole number from {least} to the limit of {most:,}" + (f", or {words}" if words else "")

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from nms_onnx.core.errors import InputError
-from nms_onnx.spec.formats import Table, migrated
+from nms_onnx.spec.formats import Table, migrate_table
 from nms_onnx.spec.head import Head, Section
 from nms_onnx.spec.kept import KeptSelection
-from nms_onnx.spec.pairs import refuse_half
 from nms_onnx.spec.settings import Batch, NetworkSide, Settings
 
 KEY = "nms_onnx"
@@ -22,6 +21,8 @@ OUTPUT_NAMES = (
 )
 
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
+NETWORK_FILE, POST_FILE = "network.onnx", "post.onnx"
+PAIR_KEY = "nms_onnx_pair"  # in both files' metadata, with the same value
 
 
 class NetworkInput(Section, frozen=True, omit_defaults=False):
@@ -57,6 +58,7 @@ class Record(Section, frozen=True, omit_defaults=False):
     input: NetworkInput | None = None
     int8: bool = False
     kept: KeptSelection | None = None  # the original's own selection, where it is still inside
+    may_saturate: bool = False  # it holds int8 weights from another tool, whose sums can overflow without VNNI
     revision: int = 2  # of the graph. Revision 1 keeps boxes that lie in the padding, and merges tiles by another rule.
 
     def __post_init__(self) -> None:
@@ -95,8 +97,21 @@ def read_record(metadata: Mapping[str, str], label: object) -> Record:
         raise InputError(f"{label} was not written by nms-onnx. Run `nms-onnx append` on it first.")
     try:
         stored = msgspec.json.decode(metadata[KEY], type=dict[str, Any])
-        return msgspec.convert(migrated(stored, _MIGRATIONS, label) | {"format": FORMAT}, Record)
+        return msgspec.convert(migrate_table(stored, _MIGRATIONS, label) | {"format": FORMAT}, Record)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(
             f"the {KEY} metadata of {label} is damaged: {error}. Run `nms-onnx append` on the original again."
         ) from error
+
+
+def check_pair(network: Mapping[str, str], post: Mapping[str, str], folder: object) -> None:
+    """Given each file's metadata."""
+    if PAIR_KEY not in post or network.get(PAIR_KEY) != post[PAIR_KEY]:
+        raise InputError(
+            f"{NETWORK_FILE} and {POST_FILE} in {folder} do not belong together. Run `nms-onnx split` again."
+        )
+
+
+def refuse_half(metadata: Mapping[str, str], label: object) -> None:
+    if PAIR_KEY in metadata:
+        raise InputError(f"{label} is one half of what `nms-onnx split` wrote. Give the folder that holds both.")

@@ -40,18 +40,20 @@ class BoxDiffers(VerificationError):
         self.box = box
 
 
-class Tapped(NamedTuple):
+class TappedCandidates(NamedTuple):
     """One image's candidates in the graph. `boxes` and `extras` have a row for each."""
 
     pairs: Candidates
     boxes: np.ndarray
     extras: np.ndarray | None
 
-    def take(self, which: np.ndarray) -> "Tapped":
-        return Tapped(self.pairs.take(which), self.boxes[which], None if self.extras is None else self.extras[which])
+    def take(self, which: np.ndarray) -> "TappedCandidates":
+        return TappedCandidates(
+            self.pairs.take(which), self.boxes[which], None if self.extras is None else self.extras[which]
+        )
 
 
-def tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings) -> list[Tapped]:
+def read_tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings) -> list[TappedCandidates]:
     tensors = {role: outputs[name] for role, name in taps.candidates.items()}
     mask, count = tensors.pop("mask", None), len(tensors["boxes"])
     index = np.arange(count) if mask is None else np.flatnonzero(mask)
@@ -69,7 +71,9 @@ def tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings
         if settings.device.caps_candidates:  # these may apply the threshold later, which stage two then checks
             late = ~(pairs.scores <= floors(classes, pairs.scores, settings))
             pairs, rows = pairs.take(late), rows[late]
-        images.append(Tapped(pairs, tensors["boxes"][rows], tensors["extras"][rows] if "extras" in tensors else None))
+        images.append(
+            TappedCandidates(pairs, tensors["boxes"][rows], tensors["extras"][rows] if "extras" in tensors else None)
+        )
     return images
 
 
@@ -83,7 +87,7 @@ def without_padding(truth: Decoded, placement: Placement, tolerance: Tolerance) 
 
 
 def compare_candidates(
-    got: Tapped,
+    got: TappedCandidates,
     truth: Decoded,
     settings: Settings,
     tolerance: Tolerance,
@@ -109,16 +113,20 @@ def compare_candidates(
         report.notes += [] if _OUTLIER_NOTE in report.notes else [_OUTLIER_NOTE]
 
 
-def _subset(got: Tapped, truth: Decoded, boxes: list[int], invert: bool = False) -> tuple[Tapped, Decoded]:
+def _subset(
+    got: TappedCandidates, truth: Decoded, boxes: list[int], invert: bool = False
+) -> tuple[TappedCandidates, Decoded]:
     """Both sides with only `boxes` or, with `invert`, without them."""
     if invert and not boxes:
         return got, truth
     rows, wanted = (np.isin(each, boxes, invert=invert) for each in (got.pairs.box_index, np.arange(len(truth.boxes))))
-    got = Tapped(got.pairs.take(rows), got.boxes[rows], None if got.extras is None else got.extras[rows])
+    got = TappedCandidates(got.pairs.take(rows), got.boxes[rows], None if got.extras is None else got.extras[rows])
     return got, truth._replace(scores=np.where(wanted[:, None], truth.scores, np.nan))
 
 
-def _compare(got: Tapped, truth: Decoded, settings: Settings, tolerance: Tolerance, report: Verification) -> None:
+def _compare(
+    got: TappedCandidates, truth: Decoded, settings: Settings, tolerance: Tolerance, report: Verification
+) -> None:
     boxes, classes, scores = got.pairs
     count, class_count = truth.scores.shape
     if len(boxes) and (boxes.max() >= count or not 0 <= classes.min() <= classes.max() < class_count):

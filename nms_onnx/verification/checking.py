@@ -15,27 +15,33 @@ from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.candidates import Tolerance, compare_candidates, tapped_candidates, without_padding
-from nms_onnx.verification.cases import Case
+from nms_onnx.verification.candidates import Tolerance, compare_candidates, read_tapped_candidates, without_padding
+from nms_onnx.verification.cases import Case, generate_candidates
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
-from nms_onnx.verification.samples import generated_candidates
 from nms_onnx.verification.selection import SelectionCheck, compare_output
-from nms_onnx.verification.tapping import from_candidates, with_taps
-from nms_onnx.verification.thresholds import StoredThresholds, lowered, passing_everything
+from nms_onnx.verification.tapping import (
+    StoredThresholds,
+    from_candidates,
+    lower_thresholds,
+    pass_everything,
+    with_taps,
+)
 
 
-class _Located(VerificationError):
+class _LocatedError(VerificationError):
     pass
 
 
 @contextmanager
-def located(where: str) -> Iterator[None]:
+def locate_errors(where: str) -> Iterator[None]:
     """Say where a difference was found. A written model that cannot run is a difference too."""
     try:
         yield
     except (VerificationError, InputError) as error:
-        raise _Located(Message("{}{}{}", where, ", " if isinstance(error, _Located) else ": ", error)) from error
+        raise _LocatedError(
+            Message("{}{}{}", where, ", " if isinstance(error, _LocatedError) else ": ", error)
+        ) from error
 
 
 class Checker:
@@ -50,7 +56,7 @@ class Checker:
         inner = list(taps.candidates.values())
         if record.input and record.settings.input == "image":
             inner.append(record.input.name)
-        with located("verification failed on the file itself"):
+        with locate_errors("verification failed on the file itself"):
             if not {"boxes", "scores"} <= taps.candidates.keys():
                 raise VerificationError("its metadata does not name the candidate tensors.")
             self._thresholds = StoredThresholds(loaded.proto, record)
@@ -74,9 +80,9 @@ class Checker:
         # Where nothing is detected and suppressed, the run above proves nothing.
         if case.blank or (found and self.is_exercised and report.lowest_conf is not None):
             return
-        for lenient in lowered(settings, self.scores(case, truth, placement)):
+        for lenient in lower_thresholds(settings, self.scores(case, truth, placement)):
             before = self._evidence
-            with located(f"with the thresholds lowered to conf {lenient.conf:.3g}, iou {lenient.iou:.3g}"):
+            with locate_errors(f"with the thresholds lowered to conf {lenient.conf:.3g}, iou {lenient.iou:.3g}"):
                 self.compare(case, self.run(case, lenient), truth, lenient, placement)
             report.lowest_conf = min(lenient.conf, 1 if report.lowest_conf is None else report.lowest_conf)
             if self._evidence > before:
@@ -111,12 +117,12 @@ class Checker:
         count = min(3 * settings.max_det, 3000) if not settings.device.caps_candidates else settings.candidates // 2
         classes = (self.record.head and self.record.head.scores.classes) or 1
         like = {role: outputs[name] for role, name in roles.items()}
-        made = generated_candidates(like, case.batch, class_thresholds(settings, classes), max(count, 1))
+        made = generate_candidates(like, case.batch, class_thresholds(settings, classes), max(count, 1))
         feeds = {roles[role]: values for role, values in made.items()}
         run = self.runtime.open(self.written.with_proto(from_candidates(self.written.proto, feeds)))
-        with located("with generated candidates"):
+        with locate_errors("with generated candidates"):
             outputs, apart = outputs | run(case.feeds | feeds) | feeds, copy(self.report)
-            images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
+            images = read_tapped_candidates(outputs, self.record.taps, case.batch, settings)
             self._selection(settings, placement).compare(outputs, images, apart)
         self.report.generated_candidates = apart.candidates - self.report.candidates
 
@@ -129,12 +135,12 @@ class Checker:
         placement: Placement | None,
     ) -> int:
         """Check both stages for `outputs`, which the model gave under `settings`. Returns the number of detections."""
-        images = tapped_candidates(outputs, self.record.taps, case.batch, settings)
+        images = read_tapped_candidates(outputs, self.record.taps, case.batch, settings)
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
             if placement and self._drops_padding:
                 decoded, borderline = without_padding(decoded, placement, self.tolerance)
                 image = image.take(~np.isin(image.pairs.box_index, borderline))
-            with located(f"in image {number}"):
+            with locate_errors(f"in image {number}"):
                 compare_candidates(image, decoded, settings, self.tolerance, self.report, self.step_tolerance)
         self.report.images += case.batch
         return self._selection(settings, placement).compare(outputs, images, self.report)
@@ -144,9 +150,9 @@ class Checker:
 
     def scores(self, case: Case, truth: Sequence[Decoded] | None, placement: Placement | None) -> list[np.ndarray]:
         """Those that would compete in each image, were there no threshold."""
-        settings = passing_everything(self.record.settings)
+        settings = pass_everything(self.record.settings)
         if truth is None:
-            images = tapped_candidates(self.run(case, settings), self.record.taps, case.batch, settings)
+            images = read_tapped_candidates(self.run(case, settings), self.record.taps, case.batch, settings)
             return [image.pairs.scores for image in images]
         if placement and self._drops_padding:
             truth = [without_padding(each, placement, self.tolerance)[0] for each in truth]

@@ -15,20 +15,22 @@ from nms_onnx.ir.quantisation import dequantiser_of
 from nms_onnx.ir.running import Feeds, SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.decode import Decoded, decode
+from nms_onnx.reference.masks import finish_mask
 from nms_onnx.reference.preprocess import Placement, place, preprocess
+from nms_onnx.runtime.outputs import read_rows
 from nms_onnx.spec.record import NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, steps_of
 from nms_onnx.verification.checking import Checker
-from nms_onnx.verification.masks import compare_masks
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.selection import compare_output
-from nms_onnx.verification.thresholds import passing_everything
+from nms_onnx.verification.tapping import pass_everything
 
 _GREY_LEVELS = 2.0  # accelerators resize in float16, and files of format 1 in uint8
 _MASK_LEVELS = {FLOAT32.name: 2, FLOAT16.name: 32}  # of 255. In float16 a sample's position is coarse.
 _STEP_TRIALS = 8
+_COMPARED = 8  # masks of each image, spread over its rows
 
 
 class Observation(NamedTuple):
@@ -77,7 +79,7 @@ class DetectorChecker(Checker):
         record, levels, size = self.record, _MASK_LEVELS[self.tolerance.name], size_of(seen.image, self.input)
         placement = seen.placement or place(size, size, "stretch")
         if not compare_masks(seen.outputs, record, placement, case.batch, levels) and not case.blank:
-            compare_masks(self.run(case, passing_everything(record.settings)), record, placement, case.batch, levels)
+            compare_masks(self.run(case, pass_everything(record.settings)), record, placement, case.batch, levels)
 
     def _effect_of_one_step(self, feeds: Feeds, batch: int, boxes: np.ndarray) -> Tolerance:
         """The most that any of `boxes` changes when each value of the last convolutions moves by one int8 step.
@@ -130,3 +132,25 @@ def _compare_network_input(got: np.ndarray, case: Case, record: Record, report: 
             raise VerificationError(f"the network's input is {gap:.3g} grey levels from the reference's preprocessing.")
         report.pixel_difference = max(report.pixel_difference or 0.0, gap)
     return placement
+
+
+def compare_masks(outputs: Feeds, record: Record, placement: Placement, batch: int, levels: int) -> int:
+    """Returns the number of masks compared. A value may be `levels` of 255 off."""
+    side, got = record.settings.masks, outputs.get("det_masks")
+    assert side
+    shape = (batch, record.settings.max_det, side, side)
+    if got is None or got.shape != shape or got.dtype != np.uint8:
+        raise VerificationError(f"the output det_masks is missing, or is not uint8 {list(shape)}.")
+    compared = 0
+    for image in range(batch):
+        boxes, _, _, coefficients = read_rows(outputs, image, record)
+        assert coefficients is not None
+        if got[image, len(boxes) :].any():
+            raise VerificationError(f"det_masks[{image}] is not zero after its {len(boxes)} detections.")
+        for row in np.linspace(0, len(boxes) - 1, min(len(boxes), _COMPARED), dtype=int):
+            expected = finish_mask(boxes[row], coefficients[row], outputs["mask_prototypes"][image], placement, side)
+            gap = np.abs(got[image, row].astype(int) - expected).max()
+            if gap > levels:
+                raise VerificationError(f"det_masks[{image}, {row}] is up to {gap} of 255 from the reference's mask.")
+            compared += 1
+    return compared

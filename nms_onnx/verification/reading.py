@@ -23,12 +23,12 @@ from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.candidates import tapped_candidates
-from nms_onnx.verification.cases import make_case, steps_of, stretched
-from nms_onnx.verification.checking import located
+from nms_onnx.verification.candidates import read_tapped_candidates
+from nms_onnx.verification.cases import make_case, steps_of, stretch
+from nms_onnx.verification.checking import locate_errors
 from nms_onnx.verification.detector import DetectorChecker, Observation, size_of
 from nms_onnx.verification.original import Original, compare_rows, relax_selection
-from nms_onnx.verification.thresholds import passing_everything, threshold_passing
+from nms_onnx.verification.tapping import pass_everything, threshold_passing
 from nms_onnx.verification.translation import follow_boxes, picture_pairs, step_for
 
 _MOST_PHOTOS = 4
@@ -54,7 +54,7 @@ def check_reading(checker: DetectorChecker, original: Original, photos: Sequence
     size = place(frame, size, steps_of(record).fit).resized if frame else size  # so that no picture is scaled
     pairs = picture_pairs(size)
     picture, moved = next(pairs)
-    with located("verification failed on a generated picture"):
+    with locate_errors("verification failed on a generated picture"):
         crowd = _run_crowd(checker, picture, original)
         first = crowd.candidates, _find(checker, moved, crowd.conf)[1]
         others = ([_find(checker, each, crowd.conf)[1] for each in pair] for pair in pairs)
@@ -81,15 +81,15 @@ def _with_relaxed_selection(checker: DetectorChecker, conf: float, original: Ori
     return DetectorChecker(network, relaxed[1], checker.record, checker.runtime, checker.tolerance, checker.report)
 
 
-def _relaxed(checker: DetectorChecker, conf: float) -> Settings:
-    return replace(passing_everything(checker.record.settings), conf=conf, iou=1.0)
+def _relax(checker: DetectorChecker, conf: float) -> Settings:
+    return replace(pass_everything(checker.record.settings), conf=conf, iou=1.0)
 
 
 def _find(checker: DetectorChecker, picture: np.ndarray, conf: float) -> tuple[Feeds, Detections]:
     """The finished model's outputs for a picture, and its candidates."""
-    case, settings = make_case("", [picture], checker.written, checker.record), _relaxed(checker, conf)
+    case, settings = make_case("", [picture], checker.written, checker.record), _relax(checker, conf)
     outputs = checker.run(case, settings)
-    image = tapped_candidates(outputs, checker.record.taps, case.batch, settings)[0]
+    image = read_tapped_candidates(outputs, checker.record.taps, case.batch, settings)[0]
     found = Detections(image.boxes, image.pairs.scores, image.pairs.classes)
     return outputs, found[np.argsort(-found.scores, kind="stable")]
 
@@ -102,7 +102,7 @@ def _run_crowd(checker: DetectorChecker, picture: np.ndarray, original: Original
     wanted = max(_LEAST_CROWD, 3 * record.settings.max_det * original.gives_max_det)
     conf = threshold_passing(checker.scores(case, seen.truth, seen.placement)[0], min(wanted, _MOST_CROWD))
     outputs, candidates = _find(checker, picture, conf)
-    checker.compare(case, outputs, seen.truth, _relaxed(checker, conf), seen.placement)
+    checker.compare(case, outputs, seen.truth, _relax(checker, conf), seen.placement)
     return _Crowd(picture, seen, conf, candidates)
 
 
@@ -127,14 +127,14 @@ def _compare_with_original(
 
     def compare(each: _Crowd, rows: Detections, where: str) -> int:
         assert each.seen.truth
-        with located(f"verification failed on {where}"):
+        with locate_errors(f"verification failed on {where}"):
             return compare_rows(rows, each.seen.truth[0], original.score_step)
 
     rows = detect(crowd) if original.gives_max_det or not obstacle else crowd.candidates
     if not obstacle:
         count = compare(crowd, rows, "a generated picture")
         for photo in photos[:_MOST_PHOTOS]:
-            each = _run_crowd(checker, stretched(read_photo(photo), crowd.picture.shape[1::-1]), original)
+            each = _run_crowd(checker, stretch(read_photo(photo), crowd.picture.shape[1::-1]), original)
             count += compare(each, detect(each), photo.name)
         obstacle = None if count else "that finds nothing in a generated picture. Give photos"
     if obstacle:

@@ -12,16 +12,16 @@ from msgspec.structs import replace
 from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.layouts import Final, lay_out
+from nms_onnx.reference.matching import match_detections, nearness
 from nms_onnx.reference.methods import Choose, Kept, highest, resolve
 from nms_onnx.reference.preprocess import Placement
-from nms_onnx.runtime.intake import Route
 from nms_onnx.runtime.outputs import read_detections
+from nms_onnx.runtime.preprocessor import Route
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.candidates import Tapped, Tolerance
+from nms_onnx.verification.candidates import TappedCandidates, Tolerance
 from nms_onnx.verification.report import Verification
-from nms_onnx.verification.ties import following, in_order_found
 
 # Exp, Cos and Sin differ in their last bits between libraries, so a value this near a threshold may go either way.
 _SLACK = (2e-6, -2e-6, 2e-5, -2e-5)
@@ -35,11 +35,11 @@ class SelectionCheck(NamedTuple):
     orders_ties: bool  # whether the runtime gives equal scores to the lower index
     placement: Placement | None
 
-    def compare(self, outputs: Feeds, images: Sequence[Tapped], report: Verification) -> int:
+    def compare(self, outputs: Feeds, images: Sequence[TappedCandidates], report: Verification) -> int:
         """Returns the number of detections. Images that the model flags as inexact are passed over."""
         settings, placement = self.settings, self.placement
         flagged = outputs["inexact"][:, 0] != 0 if "inexact" in outputs else np.zeros(len(images), bool)
-        found = [self._returned(outputs, number) for number in range(len(images))]
+        found = [self._read_returned(outputs, number) for number in range(len(images))]
         if not self.orders_ties and not METHODS[settings.method].decays_scores:
             images = [in_order_found(*each, placement) for each in zip(images, found, strict=True)]
         failures = []
@@ -57,18 +57,18 @@ class SelectionCheck(NamedTuple):
             return sum(len(each.rows) for each in kept)
         raise failures[0]
 
-    def _returned(self, outputs: Feeds, image: int) -> Final:
+    def _read_returned(self, outputs: Feeds, image: int) -> Final:
         found = read_detections(outputs, image, self.record, Route())
         return Final(found.boxes, found.scores, found.classes, found.keypoints)
 
-    def _kept(self, image: Tapped, found: Final, settings: Settings) -> Kept:
+    def _kept(self, image: TappedCandidates, found: Final, settings: Settings) -> Kept:
         choose: Choose = highest
         if METHODS[settings.method].decays_scores:
-            choose = following(image, found, self.placement, self._score_tolerance())
+            choose = follow_choices(image, found, self.placement, self._score_tolerance())
         keypoints = image.extras if image.extras is not None and image.extras.ndim == 3 else None
         return resolve(image.boxes, image.pairs.scores, image.pairs.classes, settings, keypoints, choose)
 
-    def _final(self, image: Tapped, kept: Kept, found: Final) -> Final:
+    def _final(self, image: TappedCandidates, kept: Kept, found: Final) -> Final:
         method, (rows, scores, boxes, keypoints) = METHODS[self.settings.method], kept
         if self.placement:
             boxes = self.placement.boxes_to_source(boxes)
@@ -110,7 +110,7 @@ def _if_close(got: np.ndarray, expected: np.ndarray, absolute: float, relative: 
     return np.where(close, got, expected)
 
 
-def _count(image: Tapped, kept: Kept, settings: Settings, report: Verification) -> None:
+def _count(image: TappedCandidates, kept: Kept, settings: Settings, report: Verification) -> None:
     scores = image.pairs.scores
     reached = len(scores)  # the candidates that came up before the result was full
     if len(kept.rows) == settings.max_det:
@@ -137,3 +137,30 @@ def compare_output(
     if not right.all():
         place = tuple(np.argwhere(~right)[0].tolist())
         raise VerificationError(f"{name}{list(place)} is {got[place]:.7g}, but should be {expected[place]:.7g}.")
+
+
+def in_order_found(image: TappedCandidates, found: Final, placement: Placement | None) -> TappedCandidates:
+    """The same candidates, with those behind `found` first and in its order.
+
+    Selection sorts by score, so this moves only ties. If some order of the ties gives `found`, this one does.
+    """
+    boxes = placement.boxes_to_source(image.boxes) if placement else image.boxes
+    partners = match_detections(found, Final(boxes, image.pairs.scores, image.pairs.classes, None), nearness(), 0)
+    order = np.concatenate([partners[partners >= 0], np.setdiff1d(np.arange(len(boxes)), partners)])
+    return image.take(order)
+
+
+def follow_choices(image: TappedCandidates, found: Final, placement: Placement | None, tolerance: float) -> Choose:
+    """Chooses as `found` did, among those whose score is within the relative `tolerance` of the best."""
+    boxes = placement.boxes_to_source(image.boxes) if placement else image.boxes
+
+    def choose(count: int, waiting: np.ndarray, scores: np.ndarray) -> int:
+        if count < len(found.scores):
+            near = scores >= scores.max() * (1 - tolerance)
+            tied = np.flatnonzero(near & (image.pairs.classes[waiting] == found.classes[count]))
+            if len(tied):
+                distances = np.abs(boxes[waiting[tied]] - found.boxes[count]).sum(axis=1)
+                return int(tied[np.lexsort((np.abs(scores[tied] - found.scores[count]), distances))[0]])
+        return int(scores.argmax())
+
+    return choose

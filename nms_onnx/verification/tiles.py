@@ -8,24 +8,24 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
-from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.selection import Candidates, class_thresholds
-from nms_onnx.reference.tiles import Window, pooled, seam_scores, view_scores, windows
-from nms_onnx.runtime.intake import intake_of
+from nms_onnx.reference.tiles import Window, pool_views, seam_scores, view_scores, windows
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.outputs import read_rows
+from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_SCORES, edge_reach, tile_settings, tile_steps
-from nms_onnx.verification.candidates import Tapped, Tolerance
-from nms_onnx.verification.cases import stretched
-from nms_onnx.verification.checking import located
+from nms_onnx.verification.candidates import TappedCandidates, Tolerance
+from nms_onnx.verification.cases import stretch
+from nms_onnx.verification.checking import locate_errors
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
 from nms_onnx.verification.selection import SelectionCheck, compare_output
@@ -72,10 +72,10 @@ def check_merging(
     record = replace(record, settings=replace(settings.at_confidence(conf), frame=None))
     (width, height), (across, down) = settings.tile, tile_steps(settings)
     size = width + across + across // 5 + 1, height + down // 3 + 1
-    photo = stretched(read_photo(photos[0]), size) if photos else generate_pictures(1, size)[0]
-    frame, others = intake_of(record, tiled.label).prepare(photo)[0], other_feeds(original.proto, 1)
+    photo = stretch(read_photo(photos[0]), size) if photos else generate_pictures(1, size)[0]
+    frame, others = make_preprocessor(record, tiled.label).prepare(photo)[0], other_feeds(original.proto, 1)
     parts = windows(size, settings)
-    with located(f"verification failed on a frame of {len(parts) - 1} tiles"):
+    with locate_errors(f"verification failed on a frame of {len(parts) - 1} tiles"):
         outputs = runtime.open(tiled.with_proto(_with_each_tile(tiled.proto)))({IMAGE_INPUT: frame, **others})
         each = {name: outputs[f"each {name}"][:, 0] for name in IN_LOOP if f"each {name}" in outputs}
         if len(each["num_dets"]) != len(parts):
@@ -106,10 +106,10 @@ def look_in_tiles(
     """Raise the report's best score with the model as saved. Shrunk whole, a photo of small objects shows none."""
     if not photos or report.best_score > record.settings.conf:
         return
-    run, intake = runtime.open(tiled), intake_of(record, tiled.label)
+    run, preprocessor = runtime.open(tiled), make_preprocessor(record, tiled.label)
     for photo in map(read_photo, photos):
-        intake.check_shape(photo, tiled.label)
-        outputs = run({IMAGE_INPUT: intake.prepare(photo)[0], **other_feeds(original.proto, 1)})
+        preprocessor.check_shape(photo, tiled.label)
+        outputs = run({IMAGE_INPUT: preprocessor.prepare(photo)[0], **other_feeds(original.proto, 1)})
         scores = read_rows(outputs, 0, record).scores
         if len(scores):
             report.best_score = float(scores.max())
@@ -139,7 +139,7 @@ def _with_each_tile(model: ModelProto) -> ModelProto:
     body = _body(loop)
     for name in _tile_outputs(body):
         if name != "mask_prototypes":  # whose shape may differ between runs
-            body.output.append(declared(IN_LOOP[name], _INTEGERS.get(name, TensorProto.FLOAT)))
+            body.output.append(declare_value(IN_LOOP[name], _INTEGERS.get(name, TensorProto.FLOAT)))
             loop.output.append(f"each {name}")
             editor.expose([f"each {name}"])
     frames = next(value for value in editor.inputs if value.name == IMAGE_INPUT)
@@ -151,7 +151,7 @@ def _with_each_tile(model: ModelProto) -> ModelProto:
 def _compare_scores(outputs: Feeds, found: Sequence[Final], parts: Sequence[Window], record: Record) -> Final:
     """The pool with the graph's scores. Each step starts from the graph's own, since a last bit can turn a choice."""
     assert record.input
-    (pool, views), settings = pooled(found, parts), record.settings
+    (pool, views), settings = pool_views(found, parts), record.settings
     # The graph's tables start with a blank row, and have one for each view that found nothing.
     is_real = np.concatenate([[False], *(np.arange(max(len(each.scores), 1)) < len(each.scores) for each in found)])
 
@@ -170,13 +170,13 @@ def _final(each: Feeds, number: int, record: Record) -> Final:
     return Final(boxes, scores, classes, extras if "det_keypoints" in each else None)
 
 
-def _candidates(pool: Final, record: Record) -> Tapped:
+def _candidates(pool: Final, record: Record) -> TappedCandidates:
     assert record.head
     rows = np.flatnonzero(
         pool.scores > class_thresholds(record.settings, record.head.scores.classes or 1)[pool.classes]
     )
     extras = None if pool.extras is None else pool.extras[rows]
-    return Tapped(Candidates(rows, pool.classes[rows], pool.scores[rows]), pool.boxes[rows], extras)
+    return TappedCandidates(Candidates(rows, pool.classes[rows], pool.scores[rows]), pool.boxes[rows], extras)
 
 
 def _compare_masks(outputs: Feeds, record: Record, pool: Final, masks: np.ndarray) -> None:

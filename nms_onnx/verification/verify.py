@@ -1,26 +1,29 @@
-"""Verifying a model from `append` against its original."""
+"""Verifying a model from `append` against its original, and one from `build` against its own inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from onnx import TensorProto
 
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.reference.decode import Decoded
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
+from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32
-from nms_onnx.verification.cases import detector_cases, swept_sizes
-from nms_onnx.verification.checking import located
+from nms_onnx.verification.cases import Case, detector_cases, generate_boxes, list_frame_sizes
+from nms_onnx.verification.checking import Checker, locate_errors
 from nms_onnx.verification.detector import DetectorChecker
 from nms_onnx.verification.original import Original
 from nms_onnx.verification.reading import check_reading
 from nms_onnx.verification.report import Verification
-from nms_onnx.verification.runtimes import Runtime
+from nms_onnx.verification.runtimes import OnnxRuntime, Runtime
 from nms_onnx.verification.tiles import check_merging, look_in_tiles, one_tile
 
 _ROOT_OF_SIGMOID_ERROR = 5e-4  # Sigmoid is only good to 2e-7, however small its result
+_MOST_CASES = 40  # with room for only a few boxes, it takes some tries until two of them overlap
 
 
 def verify_appended(
@@ -51,11 +54,11 @@ def verify_appended(
     report = Verification(runtime.name, inputs, tolerance.name, same_network)
     checker = DetectorChecker(network, written, record, runtime, tolerance, report)
     is_free = record.settings.input == "image" and not record.settings.frame
-    sizes = swept_sizes(checker.input) if is_free and runtime.sweeps_frames else []
+    sizes = list_frame_sizes(checker.input) if is_free and runtime.sweeps_frames else []
     if sizes:
         report.inputs += f", and frames of {len(sizes)} sizes"
     for number, case in enumerate(detector_cases(network, written, record, photos, sizes)):
-        with located(f"verification failed on {case.label}"):
+        with locate_errors(f"verification failed on {case.label}"):
             seen = checker.observe(case)
             if record.settings.masks:
                 checker.check_masks(case, seen)
@@ -64,7 +67,7 @@ def verify_appended(
                 report.best_score = max(report.best_score, *map(float, best))
             checker.check(case, seen.outputs, seen.truth, seen.placement)
     checker.conclude()
-    with located("verification failed"):
+    with locate_errors("verification failed"):
         checker.check_crowd(case, seen.outputs, seen.placement)
     if original:
         check_reading(checker, original, photos)
@@ -75,3 +78,38 @@ def _takes_roots(original: TracedModel, head: Head) -> bool:
     """Whether a score may be a root of a product of sigmoids, as in FCOS."""
     in_graph = any(node.op_type == "Sqrt" for node in original.made_by.values())
     return in_graph or min(head.scores.objectness_power, head.scores.class_power) < 1
+
+
+def verify_standalone(model: LoadedModel, record: Record, shape: tuple[int, int, int] | None) -> Verification:
+    runtime = OnnxRuntime()
+    report = Verification(runtime.name, "generated boxes", FLOAT32.name)
+    checker = Checker(model, record, runtime, FLOAT32, report)
+    for case in _cases(record, shape, checker):
+        truth = [Decoded(boxes, scores, None) for boxes, scores in zip(*case.feeds.values(), strict=True)]
+        with locate_errors(f"verification failed on {case.label}"):
+            checker.check(case, checker.run(case, record.settings), truth, None)
+    return checker.conclude()
+
+
+def _cases(record: Record, shape: tuple[int, int, int] | None, checker: Checker) -> Iterator[Case]:
+    settings = record.settings
+    classes = max([len(record.names or ()), *(number + 2 for number in settings.mentioned_classes), 3])
+    shapes = [shape] if shape else [(3, 200, classes), (1, 1000, 1), (2, 0, 2)]
+
+    def case(sizes: tuple[int, int, int], seed: int, scored: int | None = None) -> Case:
+        label = f"generated boxes of shape {list(sizes)}"
+        return Case(label, generate_boxes(*sizes, seed, scored, 3 * settings.max_det), sizes[0], blank=not sizes[1])
+
+    for seed, sizes in enumerate(shapes):
+        yield case(sizes, seed)
+    # A model with a cap flags what overflows it, and that is not compared. So give it fewer boxes too.
+    for seed in range(len(shapes), _MOST_CASES):
+        fewer = max(settings.candidates >> seed % 3, 1) if settings.device.caps_candidates else None
+        if checker.is_exercised or (checker.report.detections and not _could_suppress(settings, shapes[0])):
+            return
+        yield case(shapes[0], seed, fewer)
+
+
+def _could_suppress(settings: Settings, shape: tuple[int, int, int]) -> bool:
+    """Whether there is room for a second box, which would show it."""
+    return min(settings.max_det, settings.candidates, shape[1]) > 1

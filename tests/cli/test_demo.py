@@ -106,12 +106,12 @@ def test_finds_the_model_in_a_wheel_or_a_checkout_and_never_replaces_it(models, 
     assert "is missing" in demo("-o", tmp_path)[2]
     (tmp_path / models).mkdir(parents=True)
     (tmp_path / models / "shapes.onnx").touch()
-    assert run.bundled_model() == tmp_path / models / "shapes.onnx"
+    assert run.find_demo_model() == tmp_path / models / "shapes.onnx"
     assert "would replace the input" in demo("-o", tmp_path / models)[2]
 
 
 def test_the_model_is_under_a_megabyte():
-    assert run.bundled_model().stat().st_size < 1_000_000
+    assert run.find_demo_model().stat().st_size < 1_000_000
 
 
 def test_a_scene_depends_only_on_its_seed():

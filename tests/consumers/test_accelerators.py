@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 import nms_onnx
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.media.synthetic import generate_pictures
-from nms_onnx.verification.samples import generated_boxes
+from nms_onnx.runtime.preprocessor import make_preprocessor
+from nms_onnx.verification.cases import generate_boxes
 from scripts.accelerators import found_again, mobile_partitions, place
 from tests.emit.accelerated import CASES, FRAME, TASKS, accelerated
 from tests.support import runner
@@ -16,9 +16,9 @@ from tests.support import runner
 
 
 def assert_runs_whole_on_qnn(result):
-    placed, intake = place(result.model, "qnn"), intake_of(result.record, "the model")
+    placed, preprocessor = place(result.model, "qnn"), make_preprocessor(result.record, "the model")
     assert (placed.partitions, placed.on_cpu) == (1, [])
-    feeds = {intake.name: intake.prepare(PHOTO)[0]}
+    feeds = {preprocessor.name: preprocessor.prepare(PHOTO)[0]}
     wanted, found = found_again(runner(result.model)(**feeds), placed.run(feeds), 0.3)
     assert found >= 0.8 * wanted > 0  # these random networks have near ties, which float16 decides otherwise
 
@@ -51,7 +51,7 @@ def test_webgpu_selects_what_the_cpu_does(require):
     """Without a network, whose shaders take a software driver many seconds to compile."""
     require("webgpu")
     model = nms_onnx.build(target="gpu", shape=(2, 40, 3), max_det=40, verify=False).model
-    feeds = {name: np.nan_to_num(values) for name, values in generated_boxes(2, 40, 3).items()}
+    feeds = {name: np.nan_to_num(values) for name, values in generate_boxes(2, 40, 3).items()}
     expected, got = runner(model)(**feeds), place(model, "webgpu").run(feeds)
     assert expected["num_dets"].all()
     for name, values in expected.items():

@@ -8,10 +8,10 @@ import pytest
 import nms_onnx
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.ir.loading import load
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.media.photos import find_photos, read_photo
 from nms_onnx.runtime.media.synthetic import generate_pictures
-from nms_onnx.verification.samples import generated_boxes
+from nms_onnx.runtime.preprocessor import make_preprocessor
+from nms_onnx.verification.cases import generate_boxes
 from tests.builders import ultraface, yolov5, yolov8, yolox
 from tests.support import DEMO, runner
 
@@ -67,8 +67,8 @@ def assert_same(engine, result, inputs, tolerance=1e-3):
 
 
 def feeds_for(result, photos):
-    intake = intake_of(result.record, "the model")
-    return {intake.name: intake.stack([intake.prepare(photo)[0] for photo in photos])}
+    preprocessor = make_preprocessor(result.record, "the model")
+    return {preprocessor.name: preprocessor.stack([preprocessor.prepare(photo)[0] for photo in photos])}
 
 
 @cache
@@ -95,7 +95,7 @@ def test_some_detections_then_none_then_some(engine, always_push, case):
 
 
 def test_nms_alone(engine):
-    feeds = {name: np.nan_to_num(values) for name, values in generated_boxes(2, 200, 3).items()}
+    feeds = {name: np.nan_to_num(values) for name, values in generate_boxes(2, 200, 3).items()}
     random = np.random.default_rng(0)
     feeds["boxes"][..., 2:] = feeds["boxes"][..., :2] + random.uniform(40, 90, (2, 200, 2))
     feeds["scores"] *= random.uniform(0.9, 1, (2, 200, 3))  # no ties, which OpenVINO orders its own way

@@ -25,8 +25,8 @@ def read_config(require):
     return lambda folder: text_format.Parse((folder / "config.pbtxt").read_text("ascii"), ModelConfig())
 
 
-def appended(host=None, **options):
-    return nms_onnx.append(builders.yolov8(**{"batch": None} | (host or {})), verify=False, **options).model
+def appended(network=None, **options):
+    return nms_onnx.append(builders.yolov8(**{"batch": None} | (network or {})), verify=False, **options).model
 
 
 def assert_describes_model(config, folder):
@@ -52,7 +52,7 @@ def assert_describes_model(config, folder):
 
 
 @pytest.mark.parametrize(
-    ("host", "options"),
+    ("network", "options"),
     [
         ({}, {}),
         ({"task": "pose"}, {"input": "image"}),
@@ -61,8 +61,8 @@ def assert_describes_model(config, folder):
         ({"input_type": TensorProto.FLOAT16}, {"target": "gpu"}),
     ],
 )
-def test_a_free_batch_gets_dynamic_batching(tmp_path, read_config, host, options):
-    folder = write_triton_repository(appended(host, **options), tmp_path / "new" / "repository").folder
+def test_a_free_batch_gets_dynamic_batching(tmp_path, read_config, network, options):
+    folder = write_triton_repository(appended(network, **options), tmp_path / "new" / "repository").folder
     config = read_config(folder)
     assert (config.name, config.backend, config.max_batch_size) == (folder.name, "onnxruntime", 8)
     assert config.HasField("dynamic_batching")
@@ -88,7 +88,7 @@ def test_a_further_input_with_no_axes_of_its_own(tmp_path, read_config, shape, m
 
 
 @pytest.mark.parametrize(
-    ("host", "options", "reason"),
+    ("network", "options", "reason"),
     [
         ({"batch": 1}, {}, "--batch free"),
         ({"batch": 1}, {"target": "npu"}, "--target gpu --batch free"),
@@ -97,8 +97,8 @@ def test_a_further_input_with_no_axes_of_its_own(tmp_path, read_config, shape, m
         ({}, {"runtime_thresholds": True}, "--runtime-thresholds"),
     ],
 )
-def test_what_cannot_be_batched_is_served_unbatched_or_refused(tmp_path, read_config, host, options, reason):
-    model = appended(host, **options)
+def test_what_cannot_be_batched_is_served_unbatched_or_refused(tmp_path, read_config, network, options, reason):
+    model = appended(network, **options)
     with pytest.raises(InputError, match="cannot batch"):
         write_triton_repository(model, tmp_path, max_batch=4)
     assert not list(tmp_path.iterdir())

@@ -20,12 +20,12 @@ IMAGES = np.random.default_rng(0).random((3, 3, 64, 96), np.float32)
 
 @pytest.mark.parametrize("opset", range(11, newest_opset() + 1))
 def test_every_opset(opset):
-    host = builders.yolov8(task="obb" if opset % 2 else "pose", opset=opset, batch=None)
-    result = nms_onnx.append(host, input="image", class_conf={1: 0.1})
+    network = builders.yolov8(task="obb" if opset % 2 else "pose", opset=opset, batch=None)
+    result = nms_onnx.append(network, input="image", class_conf={1: 0.1})
     assert_proven(result)
-    assert (topology.opset_of(result.model), result.model.ir_version) == (opset, host.ir_version)
+    assert (topology.opset_of(result.model), result.model.ir_version) == (opset, network.ir_version)
     onnx.checker.check_model(result.model, full_check=True)
-    onnx.checker.check_model(nms_onnx.append(host, target="gpu", candidates=64).model, full_check=True)
+    onnx.checker.check_model(nms_onnx.append(network, target="gpu", candidates=64).model, full_check=True)
 
 
 @pytest.mark.parametrize("task", ["detect", "pose", "segment", "obb"])
@@ -89,32 +89,32 @@ def test_packed_carries_what_ultralytics_reads():
 
 
 def test_the_host_is_left_alone_and_its_metadata_stays():
-    host = builders.yolov8(names=["a", "b", "c"])
-    before = host.SerializeToString()
-    result = nms_onnx.append(host)
-    assert host.SerializeToString() == before
-    assert topology.metadata_of(host).items() < topology.metadata_of(result.model).items()
+    network = builders.yolov8(names=["a", "b", "c"])
+    before = network.SerializeToString()
+    result = nms_onnx.append(network)
+    assert network.SerializeToString() == before
+    assert topology.metadata_of(network).items() < topology.metadata_of(result.model).items()
     assert result.record.names == ("a", "b", "c")
 
 
 def test_no_pushdown_keeps_every_node():
-    host = builders.yolov8()
-    kept = topology.producers(nms_onnx.append(host, pushdown=False).model.graph.node)
-    topology.prune(host.graph)
-    assert all(kept[node.output[0]] == node for node in host.graph.node)
+    network = builders.yolov8()
+    kept = topology.producers(nms_onnx.append(network, pushdown=False).model.graph.node)
+    topology.prune(network.graph)
+    assert all(kept[node.output[0]] == node for node in network.graph.node)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (97, 31), (31, 500), (96, 64), (4000, 1)])
 @pytest.mark.parametrize("fit", ["letterbox", "top-left", "stretch"])
 def test_image_input_gives_boxes_in_source_pixels(fit, size):
-    host, steps = (
+    network, steps = (
         builders.yolov8(class_bias=0),
         {"fit": fit, "channels": "bgr", "mean": "10,20,30", "std": "200,220,240"},
     )
-    result = nms_onnx.append(host, input="image", trim_padding=False, verify=False, **steps)
+    result = nms_onnx.append(network, input="image", trim_padding=False, verify=False, **steps)
     photo = np.full((size[1], size[0], 3), (200, 90, 30), np.uint8)  # one colour, so that resizing is exact
     tensor, placement = preprocess(photo, result.head.preprocessing, result.record.input)
-    plain = runner(nms_onnx.append(host, iou=1.0, max_det=1000, verify=False, **steps).model)(images=tensor)
+    plain = runner(nms_onnx.append(network, iou=1.0, max_det=1000, verify=False, **steps).model)(images=tensor)
     expected = placement.boxes_to_source(plain["det_boxes"][0, : plain["num_dets"].item()])
     outputs = runner(result.model)(image=photo[None])
     boxes = outputs["det_boxes"][0, : outputs["num_dets"].item()]
@@ -139,9 +139,9 @@ def test_frame_formats_agree():
 @pytest.mark.parametrize("axes", ["nchw", "nhwc", "chw", "hwc"])
 @pytest.mark.parametrize("kind", [TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8])
 def test_each_form_of_network_input(axes, kind):
-    host = builders.yolov8(input_axes=axes, input_type=kind)
-    assert nms_onnx.append(host).record.input.axes == axes
-    result = nms_onnx.append(host, input="image")
+    network = builders.yolov8(input_axes=axes, input_type=kind)
+    assert nms_onnx.append(network).record.input.axes == axes
+    result = nms_onnx.append(network, input="image")
     assert_proven(result)
     assert result.head.preprocessing.std == ((1,) if kind == TensorProto.UINT8 else (255,))
 

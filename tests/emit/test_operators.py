@@ -46,8 +46,8 @@ def test_appended_nodes_are_allowed(case, target):
 
 @pytest.mark.parametrize("options", [{}, {"input": "image"}], ids=str)
 def test_free_sizes_are_allowed(options):
-    host = builders.yolov8_raw(batch=None, size=None)
-    assert_allowed(nms_onnx.append(host, target="gpu", verify=False, **options).model, "gpu")
+    network = builders.yolov8_raw(batch=None, size=None)
+    assert_allowed(nms_onnx.append(network, target="gpu", verify=False, **options).model, "gpu")
 
 
 @pytest.mark.parametrize(("target", "shape"), [("gpu", None), ("gpu", (2, 50, 3)), ("npu", (2, 50, 3))])

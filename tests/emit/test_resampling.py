@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 import nms_onnx
 from nms_onnx.reference.preprocess import place, preprocess, resample
-from nms_onnx.runtime.intake import Intake, intake_of
+from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
@@ -64,10 +64,13 @@ def test_accelerators_only_cast_the_frame():
     ],
 )
 def test_detectors_preprocessing_follows_the_reference(steps, network, antialias):
-    intake = Intake(network, steps, Settings(antialias=antialias))
+    preprocessor = Preprocessor(network, steps, Settings(antialias=antialias))
     for photo in map(noise, sizes(4)):
         for view in (photo, photo[..., ::-1], photo[::-1]):
-            (tensor, route), (expected, placement) = intake.prepare(view), preprocess(view, steps, network, antialias)
+            (tensor, route), (expected, placement) = (
+                preprocessor.prepare(view),
+                preprocess(view, steps, network, antialias),
+            )
             assert (route.ours, tensor.dtype) == (placement, expected.dtype)
             np.testing.assert_allclose(tensor, expected.astype(float), atol=1 if network.dtype == "uint8" else 0.01)
 
@@ -79,7 +82,7 @@ def test_padding_stops_at_the_next_multiple_of_the_stride():
 
 def test_a_photo_is_not_padded_into_a_frame_and_then_padded_again():
     result = nms_onnx.append(builders.yolov8(), input="image", frame="400x100", trim_padding=False, verify=False)
-    intake = intake_of(result.record, "the model")
-    intake.check_shape(noise((190, 50)), "the model")
+    preprocessor = make_preprocessor(result.record, "the model")
+    preprocessor.check_shape(noise((190, 50)), "the model")
     with pytest.raises(nms_onnx.InputError, match=r"60x80 would reach the network at 38% of the size"):
-        intake.check_shape(noise((60, 80)), "the model")
+        preprocessor.check_shape(noise((60, 80)), "the model")

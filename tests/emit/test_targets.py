@@ -85,19 +85,19 @@ def test_rotated_overlap_survives_float16():
     boxes = [[2000, 2000, 3000, 900, 0.5], [2040, 2000, 3000, 900, 0.52], [9, 9, 6, 3, 1], [9, 9, 6, 3.5, 1]]
     rows = np.float32([[*box[:4], 0.9 - i / 10, box[4]] for i, box in enumerate(boxes)])
     net = builders.Net()
-    host = net.model([net.image.reshape(1, -1).slice(0, 24, 1).reshape(1, 4, 6) * 0.0 + rows])
+    network = net.model([net.image.reshape(1, -1).slice(0, 24, 1).reshape(1, 4, 6) * 0.0 + rows])
     head = {"outputs": [{"fields": ["box", "classes", "angle"]}], "boxes": {"coding": "centre"}}
-    model = nms_onnx.append(host, head=head, target="npu", max_det=3).model
+    model = nms_onnx.append(network, head=head, target="npu", max_det=3).model
     scores = in_float16(model).run(["det_scores"], {"images": np.zeros((1, 3, 64, 96), np.float16)})[0]
     assert scores[0].tolist() == pytest.approx([0.9, 0.7, 0], abs=1e-3)
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_gpu_gives_what_cpu_gives(task):
-    host = builders.yolov8(task=task, batch=None, size=None)
+    network = builders.yolov8(task=task, batch=None, size=None)
     images = np.random.default_rng(0).random((3, 3, 96, 128), np.float32)
     gpu, cpu = (
-        runner(nms_onnx.append(host, target=each, pushdown=False).model)(images=images) for each in ("gpu", "cpu")
+        runner(nms_onnx.append(network, target=each, pushdown=False).model)(images=images) for each in ("gpu", "cpu")
     )
     assert not gpu.pop("inexact").any()
     assert cpu["num_dets"].all()
@@ -106,7 +106,7 @@ def test_gpu_gives_what_cpu_gives(task):
 
 
 @pytest.mark.parametrize(
-    ("host", "options", "message"),
+    ("network", "options", "message"),
     [
         ({}, {"target": "gpu", "layout": "flat"}, "inexact"),
         ({}, {"target": "npu", "input": "image"}, "frame="),
@@ -117,6 +117,6 @@ def test_gpu_gives_what_cpu_gives(task):
         ({"task": "obb"}, {"fit": "stretch"}, "rotated box"),
     ],
 )
-def test_refusals(host, options, message):
+def test_refusals(network, options, message):
     with pytest.raises(nms_onnx.InputError, match=message):
-        nms_onnx.append(builders.yolov8(**host), **options)
+        nms_onnx.append(builders.yolov8(**network), **options)

@@ -14,7 +14,7 @@ from nms_onnx.emit import seams
 from nms_onnx.emit.filter import Candidates
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
-from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.reference import iou, tiles
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.tiles import Window, windows
@@ -119,7 +119,7 @@ def merged_by_graph(pool, views):
     ]
     scores, origins = (g.concat(parts, 0) for parts in zip(*steps, strict=True))
     scores = seams.view_scores(found._replace(scores=scores), origins, windows, rotated, agnostic=False)
-    editor.set_outputs([declared(scores.name, FLOAT)])
+    editor.set_outputs([declare_value(scores.name, FLOAT)])
     return runner(editor.finish())()[scores.name][:, 0]
 
 
@@ -133,7 +133,7 @@ def test_worked_merges(case, merge):
 
 
 @pytest.mark.parametrize(
-    ("host", "options"),
+    ("network", "options"),
     [
         ({"opset": 11, "batch": 2}, {"layout": "flat", "frame": "300x200", "frame_format": "bgra"}),
         (
@@ -152,8 +152,8 @@ def test_worked_merges(case, merge):
     ],
     ids=str,
 )
-def test_each_task(host, options):
-    result = nms_onnx.append(builders.yolov8(**host), **TILED, **options)
+def test_each_task(network, options):
+    result = nms_onnx.append(builders.yolov8(**network), **TILED, **options)
     assert result.verification.detections
     onnx.checker.check_model(result.model, full_check=True)
     found = nms_onnx.Detector(result.model, threads=1)(make_scene(0).image.resize((300, 200)))
@@ -207,11 +207,11 @@ def test_a_frame_no_larger_than_a_tile_gives_the_plain_result():
     [("seams/Less", "Greater"), ("windows/Div_3", "Mul"), ("views/Or", "And"), ("views/ReduceMin", "ReduceMax")],
 )
 def test_verification_sees_wrong_seams_and_wrong_tiles(name, op_type):
-    host = builders.yolov8()
-    model = nms_onnx.append(host, **TILED, verify=False).model
+    network = builders.yolov8()
+    model = nms_onnx.append(network, **TILED, verify=False).model
     next(node for node in topology.all_nodes(model) if node.name == f"tiles/{name}").op_type = op_type
     with pytest.raises(nms_onnx.VerificationError, match="tiles"):
-        nms_onnx.verify(host, model)
+        nms_onnx.verify(network, model)
 
 
 @pytest.mark.parametrize(

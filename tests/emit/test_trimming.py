@@ -14,7 +14,7 @@ IMAGE = {"input": "image"}
 
 
 @pytest.mark.parametrize(
-    ("host", "options", "trimmed", "size"),
+    ("network", "options", "trimmed", "size"),
     [
         (SQUARE, IMAGE, True, (128, 128)),
         (SQUARE, IMAGE | {"size": 100}, True, (128, 128)),
@@ -29,8 +29,8 @@ IMAGE = {"input": "image"}
     ],
     ids=str,
 )
-def test_what_is_chosen(host, options, trimmed, size):
-    record = nms_onnx.append(builders.yolov8(**host), verify=False, **options).record
+def test_what_is_chosen(network, options, trimmed, size):
+    record = nms_onnx.append(builders.yolov8(**network), verify=False, **options).record
     assert (record.settings.trim_padding, record.input.size) == (trimmed, size)
     assert record.input.stride == (32 if trimmed and "frame" not in options else None)
 
@@ -48,10 +48,10 @@ def test_the_network_runs_at_each_frames_shape():
 
 @pytest.mark.parametrize("task", ["pose", "segment", "obb"])
 def test_every_way_of_trimming_gives_what_a_network_of_that_size_does(task):
-    host, (photo,) = builders.yolov8(task=task, **SQUARE), generate_pictures(1, (300, 131))
+    network, (photo,) = builders.yolov8(task=task, **SQUARE), generate_pictures(1, (300, 131))
     ways = [{"size": "128x64"}, {"trim_padding": True}, IMAGE, IMAGE | {"frame": "300x131"}]
     expected, *others = (
-        nms_onnx.Detector(nms_onnx.append(host, max_det=5, verify=False, **options), threads=1)(photo)
+        nms_onnx.Detector(nms_onnx.append(network, max_det=5, verify=False, **options), threads=1)(photo)
         for options in ways
     )
     assert len(expected)

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import nms_onnx
 from nms_onnx import Detector, InputError
-from nms_onnx.cli.demo.run import bundled_model
+from nms_onnx.cli.demo.run import find_demo_model
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.ir.topology import metadata_of
 from tests import builders
@@ -40,9 +40,9 @@ def assert_same(changed, fresh, photo=PHOTO):
     ],
 )
 def test_a_change_equals_a_fresh_append(first, then, always_push):
-    written = nms_onnx.append(bundled_model(), verify=False, **first)
+    written = nms_onnx.append(find_demo_model(), verify=False, **first)
     fresh = first | then | ({"classes": "3,4"} if "classes" in first else {})
-    assert_same(nms_onnx.append(written, **then), nms_onnx.append(bundled_model(), verify=False, **fresh))
+    assert_same(nms_onnx.append(written, **then), nms_onnx.append(find_demo_model(), verify=False, **fresh))
 
 
 def test_changes_chain_without_growing_the_file(always_push):

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from nms_onnx.ir.builder import FLOAT, INT64, Builder, is_one
-from nms_onnx.ir.editor import declared
+from nms_onnx.ir.editor import declare_value
 from tests.support import newest_opset, runner
 
 X = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
@@ -30,8 +30,8 @@ def test_expressions(opset):
     g = Builder(newest_opset() if opset == "newest" else opset)
     for name, (expression, _) in EXPRESSIONS.items():
         g.named(expression(g.tensor("x")).cast(FLOAT), name)
-    outputs = [declared(name, FLOAT, expected.shape) for name, (_, expected) in EXPRESSIONS.items()]
-    graph = helper.make_graph(g.nodes, "test", [declared("x", FLOAT, X.shape)], outputs, g.initializers)
+    outputs = [declare_value(name, FLOAT, expected.shape) for name, (_, expected) in EXPRESSIONS.items()]
+    graph = helper.make_graph(g.nodes, "test", [declare_value("x", FLOAT, X.shape)], outputs, g.initializers)
     opsets = [helper.make_opsetid("", g.opset)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
     onnx.checker.check_model(model, full_check=True)

@@ -84,8 +84,8 @@ def test_verification_catches_what_a_check_misses(sabotaged_rewrite, monkeypatch
 
 
 def test_the_regular_form_is_checked_against_the_file(monkeypatch):
-    def sabotaged(host, wanted):
-        editor = Editor(host.proto)
+    def sabotaged(network, wanted):
+        editor = Editor(network.proto)
         edit_scores(editor, lambda x: x + 0.5)
         return PassResult(editor.finish())
 

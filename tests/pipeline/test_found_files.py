@@ -28,18 +28,20 @@ def assert_like_clean(result, clean=None, tolerance=1e-3, **feeds):
         np.testing.assert_allclose(outputs[name], values, atol=tolerance, err_msg=name)
 
 
-def after_output(host, make_nodes):
+def after_output(network, make_nodes):
     """Put nodes from `inner` to the output's name after the model's first output."""
-    name = host.graph.output[0].name
-    topology.producers(host.graph.node)[name].output[0] = "inner"
-    host.graph.node.extend(make_nodes(name))
-    return host
+    name = network.graph.output[0].name
+    topology.producers(network.graph.node)[name].output[0] = "inner"
+    network.graph.node.extend(make_nodes(name))
+    return network
 
 
 def test_weights_listed_as_inputs():
-    host = builders.yolov8()
-    host.graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in host.graph.initializer)
-    result = nms_onnx.append(host)
+    network = builders.yolov8()
+    network.graph.input.extend(
+        helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in network.graph.initializer
+    )
+    result = nms_onnx.append(network)
     assert list(result.inputs) == ["images"]
     assert_like_clean(result)
 
@@ -49,25 +51,25 @@ def test_weights_listed_as_inputs():
 def test_old_opsets_are_raised(opset, mode):
     net = builders.Net(opset=opset, strides=(16,))
     features = net.levels[0].apply("Upsample" if opset == 9 else "Resize", np.float32([1, 1, 2, 2]), mode=mode)
-    host = net.model([net.branch(features, 64 + 3, bias=-1.0)])
-    host.ir_version = 4
-    result = nms_onnx.append(host, head={"base": "yolov8-raw"})
+    network = net.model([net.branch(features, 64 + 3, bias=-1.0)])
+    network.ir_version = 4
+    result = nms_onnx.append(network, head={"base": "yolov8-raw"})
     assert_proven(result)
     assert (topology.opset_of(result.model), result.model.ir_version) == (11, 6)
     assert f"raised the opset from {opset} to 11" in str(result.notes)
 
 
 def test_unsorted_nodes():
-    host = builders.yolov8()
-    nodes = list(host.graph.node)[::-1]
-    host.graph.ClearField("node")
-    host.graph.node.extend(nodes)
-    assert_like_clean(nms_onnx.append(host))
+    network = builders.yolov8()
+    nodes = list(network.graph.node)[::-1]
+    network.graph.ClearField("node")
+    network.graph.node.extend(nodes)
+    assert_like_clean(nms_onnx.append(network))
 
 
 def test_names_that_collide_with_ours():
-    host = builders.yolov8()
-    made = list(topology.producers(host.graph.node))
+    network = builders.yolov8()
+    made = list(topology.producers(network.graph.node))
     taken = [
         "det_boxes",
         "conf_threshold",
@@ -77,9 +79,11 @@ def test_names_that_collide_with_ours():
         "det_boxes_1",
         "image",
     ]
-    topology.rename(host.graph, dict(zip(made, taken, strict=False)) | {"output0": "num_dets", "images": "det_scores"})
-    assert_like_clean(nms_onnx.append(host, runtime_thresholds=True))
-    onnx.checker.check_model(nms_onnx.append(host, input="image").model, full_check=True)
+    topology.rename(
+        network.graph, dict(zip(made, taken, strict=False)) | {"output0": "num_dets", "images": "det_scores"}
+    )
+    assert_like_clean(nms_onnx.append(network, runtime_thresholds=True))
+    onnx.checker.check_model(nms_onnx.append(network, input="image").model, full_check=True)
 
 
 def test_a_subgraph_that_reads_the_head():
@@ -87,72 +91,72 @@ def test_a_subgraph_that_reads_the_head():
         outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)]
         return helper.make_graph([helper.make_node("Identity", ["inner"], [name])], name, [], outputs)
 
-    host = after_output(
+    network = after_output(
         builders.yolov8(),
         lambda name: [
             helper.make_node("If", ["yes"], [name], then_branch=branch("det_boxes"), else_branch=branch("b"))
         ],
     )
-    host.graph.initializer.append(numpy_helper.from_array(np.array(True), "yes"))
-    result = nms_onnx.append(host)
+    network.graph.initializer.append(numpy_helper.from_array(np.array(True), "yes"))
+    result = nms_onnx.append(network)
     assert "no rule for If" in str(result.pushdown.stops)
     assert_like_clean(result)
 
 
 def test_local_functions():
-    host = builders.yolov8()
+    network = builders.yolov8()
     body = [helper.make_node("Sigmoid", ["x"], ["y"])]
-    host.functions.append(helper.make_function("mine", "Squash", ["x"], ["y"], body, host.opset_import))
-    host.opset_import.add(domain="mine", version=1)
-    for node in host.graph.node:
+    network.functions.append(helper.make_function("mine", "Squash", ["x"], ["y"], body, network.opset_import))
+    network.opset_import.add(domain="mine", version=1)
+    for node in network.graph.node:
         if node.op_type == "Sigmoid":
             node.op_type, node.domain = "Squash", "mine"
-    result = nms_onnx.append(host)
+    result = nms_onnx.append(network)
     assert result.pushdown.convolutions
     assert_like_clean(result)
 
 
 def test_extra_inputs_stay_inputs():
-    host = after_output(builders.yolov8(), lambda name: [helper.make_node("Mul", ["inner", "gain"], [name])])
-    host.graph.input.insert(0, helper.make_tensor_value_info("gain", TensorProto.FLOAT, [1, 1]))
-    assert_like_clean(nms_onnx.append(host), gain=np.ones((1, 1), np.float32))
+    network = after_output(builders.yolov8(), lambda name: [helper.make_node("Mul", ["inner", "gain"], [name])])
+    network.graph.input.insert(0, helper.make_tensor_value_info("gain", TensorProto.FLOAT, [1, 1]))
+    assert_like_clean(nms_onnx.append(network), gain=np.ones((1, 1), np.float32))
 
 
 def test_wrong_declared_shapes():
-    host = builders.yolov8()
-    host.graph.output[0].CopyFrom(helper.make_tensor_value_info("output0", TensorProto.FLOAT, [1, 84, 8400]))
-    host.graph.value_info.append(helper.make_tensor_value_info("host/Tanh", TensorProto.FLOAT, [1, 2, 3, 4]))
-    assert_like_clean(nms_onnx.append(host))
+    network = builders.yolov8()
+    network.graph.output[0].CopyFrom(helper.make_tensor_value_info("output0", TensorProto.FLOAT, [1, 84, 8400]))
+    network.graph.value_info.append(helper.make_tensor_value_info("host/Tanh", TensorProto.FLOAT, [1, 2, 3, 4]))
+    assert_like_clean(nms_onnx.append(network))
 
 
 def test_a_batch_that_is_only_declared_free_is_freed():
-    host = builders.yolov5()
-    host.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    result = nms_onnx.append(host)
+    network = builders.yolov5()
+    network.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    result = nms_onnx.append(network)
     assert result.inputs == {"images": "float32 [batch,3,64,96]"}
     assert_like_clean(result, builders.yolov5())
 
 
 def test_an_uncommon_size_that_is_only_declared_free_needs_stating():
-    host = builders.ultraface()
-    for dim in host.graph.input[0].type.tensor_type.shape.dim[2:]:
+    network = builders.ultraface()
+    for dim in network.graph.input[0].type.tensor_type.shape.dim[2:]:
         dim.dim_param = "side"
     with pytest.raises(InputError, match="give the size that it was exported at"):
-        nms_onnx.append(host)
-    assert_like_clean(nms_onnx.append(host, size="96x64"), builders.ultraface())
+        nms_onnx.append(network)
+    assert_like_clean(nms_onnx.append(network, size="96x64"), builders.ultraface())
 
 
 def test_float16():
-    host = builders.in_float16(builders.yolov5())
-    result = nms_onnx.append(host)
+    network = builders.in_float16(builders.yolov5())
+    result = nms_onnx.append(network)
     assert_proven(result)
     assert result.pushdown.convolutions
     assert result.outputs["det_boxes"].startswith("float32")
     assert result.verification.tolerance == "float16"
 
 
-def quantised_output(host, scale, dequantise=True):
-    host.graph.initializer.extend(
+def quantised_output(network, scale, dequantise=True):
+    network.graph.initializer.extend(
         [numpy_helper.from_array(np.float32(scale), "scale"), numpy_helper.from_array(np.uint8(0), "zero")]
     )
 
@@ -160,8 +164,8 @@ def quantised_output(host, scale, dequantise=True):
         yield helper.make_node("QuantizeLinear", ["inner", "scale", "zero"], ["rounded" if dequantise else name])
         yield from [helper.make_node("DequantizeLinear", ["rounded", "scale", "zero"], [name])] * dequantise
 
-    host.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT if dequantise else TensorProto.UINT8
-    return after_output(host, nodes)
+    network.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT if dequantise else TensorProto.UINT8
+    return after_output(network, nodes)
 
 
 @pytest.mark.parametrize("dequantise", [True, False])
@@ -178,9 +182,9 @@ def test_scores_that_cannot_be_recovered_are_refused():
     logits = net.branch(net.levels[0], 3, bias=-9.0).reshape(1, 3, -1)
     grid = net.cells(net.levels[0]).reshape(1, 2, -1) * 8.0 + logits.slice(0, 2, 1) * 0.0
     joined = net.g.concat([grid, grid * 0.0 + 30.0, logits.apply("Sigmoid") * 0.9], 1)
-    host = net.model([joined.apply("QuantizeLinear", *scale).apply("DequantizeLinear", *scale)])
+    network = net.model([joined.apply("QuantizeLinear", *scale).apply("DequantizeLinear", *scale)])
     with pytest.raises(InputError, match="cannot be recovered"):
-        nms_onnx.append(host, head="yolov8")
+        nms_onnx.append(network, head="yolov8")
 
 
 @pytest.mark.parametrize(("form", "operators"), [("QOperator", ["Conv"]), ("QOperator", None), ("QDQ", None)], ids=str)
@@ -203,9 +207,9 @@ def test_models_that_onnxruntime_quantised(family, form, operators, tmp_path):
 
 
 def test_one_free_side_is_fixed_and_said_so():
-    host = builders.yolov8(size=None)
-    host.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 64
-    assert "fixed the network's size at 640x64" in str(nms_onnx.inspect(host).notes)
+    network = builders.yolov8(size=None)
+    network.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 64
+    assert "fixed the network's size at 640x64" in str(nms_onnx.inspect(network).notes)
 
 
 @pytest.fixture
@@ -234,8 +238,8 @@ def test_a_model_too_large_for_one_file_keeps_external_data(external, tmp_path, 
 
 
 def test_one_channel_input(tmp_path):
-    host = builders.yolov8()
-    topology.rename(host.graph, {"images": "three"})
-    host.graph.node.insert(0, helper.make_node("Concat", ["images"] * 3, ["three"], axis=1))
-    host.graph.input[0].CopyFrom(helper.make_tensor_value_info("images", TensorProto.FLOAT, [1, 1, 64, 96]))
-    assert_proven(nms_onnx.append(saved(host, tmp_path / "grey.onnx"), input="image", frame_format="bgr"))
+    network = builders.yolov8()
+    topology.rename(network.graph, {"images": "three"})
+    network.graph.node.insert(0, helper.make_node("Concat", ["images"] * 3, ["three"], axis=1))
+    network.graph.input[0].CopyFrom(helper.make_tensor_value_info("images", TensorProto.FLOAT, [1, 1, 64, 96]))
+    assert_proven(nms_onnx.append(saved(network, tmp_path / "grey.onnx"), input="image", frame_format="bgr"))

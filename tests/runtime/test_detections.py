@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
-from nms_onnx.evaluation.datasets.rle import compressed_rle, run_lengths
+from nms_onnx.evaluation.datasets.results import encode_rle, run_lengths
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.masks import Crop, Masks
 
@@ -54,7 +54,7 @@ def test_compressed_masks_equal_the_coco_librarys():
             left, top = width // 2, height // 3
             part = whole[top : top + 25, left : left + 25]
             part[:] = random.random(part.shape) < share
-            ours = compressed_rle(Crop(left, top, part > 0), (width, height))
+            ours = encode_rle(Crop(left, top, part > 0), (width, height))
             assert (ours["size"], ours["counts"].encode()) == ([height, width], mask.encode(whole)["counts"])
 
 

@@ -89,20 +89,20 @@ SABOTAGE = {
 
 @cache
 def sound(class_bias):
-    host = builders.yolov8(task="pose", batch=None, class_bias=class_bias)
-    result = nms_onnx.append(host, verify=False)
-    assert nms_onnx.verify(host, result.model).suppressed
-    return host, result
+    network = builders.yolov8(task="pose", batch=None, class_bias=class_bias)
+    result = nms_onnx.append(network, verify=False)
+    assert nms_onnx.verify(network, result.model).suppressed
+    return network, result
 
 
 @pytest.mark.parametrize("class_bias", [-2.5, -9], ids=["detects on noise", "silent on noise"])
 @pytest.mark.parametrize("name", SABOTAGE)
 def test_sabotage_is_caught(name, class_bias):
-    (host, result), (sabotage, message) = sound(class_bias), SABOTAGE[name]
+    (network, result), (sabotage, message) = sound(class_bias), SABOTAGE[name]
     model = deepcopy(result.model)
     sabotage(model, result.record.taps)
     with pytest.raises(VerificationError, match=message):
-        nms_onnx.verify(host, model)
+        nms_onnx.verify(network, model)
 
 
 def scaled(tensor, factor):
@@ -145,11 +145,11 @@ def claiming(key, old, new):
     ],
 )
 def test_each_method_is_held_to_its_own_rule(options, sabotage, message):
-    host = builders.yolov8(task="pose")
-    model = nms_onnx.append(host, verify=False, **options).model
+    network = builders.yolov8(task="pose")
+    model = nms_onnx.append(network, verify=False, **options).model
     sabotage(model)
     with pytest.raises(VerificationError, match=message):
-        nms_onnx.verify(host, model)
+        nms_onnx.verify(network, model)
 
 
 @pytest.mark.parametrize(
@@ -166,11 +166,11 @@ def test_each_method_is_held_to_its_own_rule(options, sabotage, message):
     ],
 )
 def test_each_task_and_stage_is_covered(task, options, tensor, op_type, value, message):
-    host = builders.yolov8(task=task)
-    model = nms_onnx.append(host, **options).model
+    network = builders.yolov8(task=task)
+    model = nms_onnx.append(network, **options).model
     spoil(model, tensor, op_type, value)
     with pytest.raises(VerificationError, match=message):
-        nms_onnx.verify(host, model)
+        nms_onnx.verify(network, model)
 
 
 def test_other_weights_are_a_difference_and_another_shape_is_bad_input(tmp_path, capsys):

@@ -1,5 +1,5 @@
 """Computing a head only at the cells that pass the gate (docs/how-it-works.md).
 
-`walk` restates the host's nodes as steps on columns of per-cell values, by the `rules`. `lowering` emits those steps
+`walk` restates the network's nodes as steps on columns of per-cell values, by the `rules`. `lowering` emits those steps
 again: for every cell where the gate needs them, and for the passing cells alone elsewhere. `plan` says where to stop.
 """

@@ -61,7 +61,7 @@ class CostModel:
         return 2 * values * self.value - levels * _NODES_FOR_LEVEL * self.node
 
     def node_time(self, traced: TracedModel, node: NodeProto, kernel: Kernel | None) -> float:
-        """Of one of the host's nodes, in the first probe run."""
+        """Of one of the network's nodes, in the first probe run."""
         values = 0 if node.op_type in _FREE else prod(traced.shape(node.output[0]))
         if kernel is None:
             return values * self.value + multiply_adds(traced, node) * self.multiply_add
@@ -83,12 +83,12 @@ ALWAYS_PUSH = CostModel(node=0, value=1e-15, channel_block=1, passing_cells=0, p
 _assumed = ContextVar("cost model", default=CostModel())  # noqa: B039  (it is frozen)
 
 
-def assumed() -> CostModel:
+def get_costs() -> CostModel:
     return _assumed.get()
 
 
 @contextmanager
-def assuming(costs: CostModel) -> Iterator[None]:
+def use_costs(costs: CostModel) -> Iterator[None]:
     """Plan with `costs` inside this block, in calls such as `append` that do not take a cost model themselves."""
     token = _assumed.set(costs)
     try:
@@ -97,7 +97,7 @@ def assuming(costs: CostModel) -> Iterator[None]:
         _assumed.reset(token)
 
 
-def widened(share: float, kernel: Kernel) -> float:
+def widen_share(share: float, kernel: Kernel) -> float:
     """The share of cells that a kernel reads. Passing cells cluster, so their neighbours overlap."""
     return min(1.0, share * kernel.taps**0.5)
 

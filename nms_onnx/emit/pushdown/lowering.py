@@ -13,7 +13,7 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor, is_one
 from nms_onnx.ir.quantisation import dequantiser_of, operand_of, rounding_of
 
-# Whether to read a step's columns from the host: given the step, those columns, and whether every cell is wanted.
+# Whether to read a step's columns from the network: given the step, those columns, and whether every cell is wanted.
 Stop = Callable[[Step, np.ndarray, bool], bool]
 
 
@@ -78,7 +78,7 @@ class Lowering:
         return self._tables[key]
 
     def _read(self, step: Step, wanted: np.ndarray, cells: Cells | None) -> Tensor:
-        """The step's columns, from the tensor that the host computes."""
+        """The step's columns, from the tensor that the network computes."""
         assert step.tensor is not None
         if self._is_planar(step):
             return self._planes(step, wanted, cells).transpose(1, 0)

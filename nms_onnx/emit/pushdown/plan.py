@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from nms_onnx.core.errors import Message
 from nms_onnx.emit.appended import MakeReader, measure_extent
 from nms_onnx.emit.decode import decode, score_bound
-from nms_onnx.emit.pushdown.costs import CostModel, assumed, multiply_adds
+from nms_onnx.emit.pushdown.costs import CostModel, get_costs, multiply_adds
 from nms_onnx.emit.pushdown.reader import PushedReader, output_views
 from nms_onnx.emit.pushdown.stopping import NO_GAIN, Stopper
 from nms_onnx.emit.pushdown.walk import walk
@@ -35,7 +35,7 @@ class Pushdown:
 class Plan:
     report: Pushdown
     make_reader: MakeReader = Reader
-    dense: frozenset[str] | None = None  # the host's tensors that are still computed; None for all
+    dense: frozenset[str] | None = None  # the network's tensors that are still computed; None for all
 
 
 def plan_pushdown(
@@ -56,7 +56,7 @@ def plan_pushdown(
         return Plan(Pushdown(False, "nothing moved: the outputs cannot be traced back to cells", stops=refusals))
     power = head.scores.objectness_power if "objectness" in head.fields else head.scores.class_power
     threshold = min([settings.conf, *settings.class_conf.values()]) ** (1 / power)
-    stop = Stopper(steps, next(iter(views.values())).grid, threshold, costs or assumed())
+    stop = Stopper(steps, next(iter(views.values())).grid, threshold, costs or get_costs())
     stop.dense |= set(untouched)
     steps.fed = frozenset(untouched)
 
@@ -97,7 +97,7 @@ def _rehearse(traced: TracedModel, head: Head, make_reader: MakeReader) -> Reade
 
 
 def _time_saved(reader: PushedReader, stop: Stopper) -> float:
-    """Microseconds, estimated: the host's nodes that go, less the part of them that stays dense and the nodes added."""
+    """Estimate the microseconds saved: the nodes that go, less their part that stays dense and the nodes added."""
     traced, lowering, costs = reader.traced, reader.lowering, stop.costs
     kernels = {step.tensor: step.kernel for step in lowering.moved}
     dropped = [node for node in traced.proto.graph.node if traced.live.intersection(node.output) - stop.dense]

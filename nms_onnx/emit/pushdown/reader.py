@@ -1,4 +1,4 @@
-"""A Reader that computes the head from its steps, so that the host's own copy of that work can be dropped."""
+"""A Reader that computes the head from its steps, so that the network's own copy of that work can be dropped."""
 
 from nms_onnx.emit.pushdown.cells import StackCells, level_starts
 from nms_onnx.emit.pushdown.lowering import Lowering, Stop

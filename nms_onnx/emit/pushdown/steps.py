@@ -1,4 +1,4 @@
-"""A host restated as steps, each of which computes some columns of a cell from other columns."""
+"""A network restated as steps, each of which computes some columns of a cell from other columns."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
@@ -28,16 +28,16 @@ class Kernel(NamedTuple):
     inputs: int
     outputs: int
     groups: int
-    int8: bool  # the host computes it in integers
+    int8: bool  # the network computes it in integers
 
 
 @dataclass(eq=False)
 class Step:
-    tensor: str | None  # the host's tensor that holds the same columns
+    tensor: str | None  # the network's tensor that holds the same columns
     view: View
     first: int  # its columns are numbered from here
     inputs: Sequence[np.ndarray] = ()  # the columns that it reads
-    emit: Emit | None = None  # None: it can only be read from the host
+    emit: Emit | None = None  # None: it can only be read from the network
     kernel: Kernel | None = None  # of a convolution
     levels: int = 0  # that it joins
     rounding: Rounding | None = None  # of a step that rounds to int8
@@ -90,7 +90,7 @@ class Steps:
         return self._steps[-1]
 
     def read_as(self, name: str, grid: Domain, axes: Iterable[Iterable[int | str]]) -> View:
-        """A view of a tensor that will be read from the host as it is."""
+        """A view of a tensor that will be read from the network as it is."""
         axes = [tuple(axis) for axis in axes]
         count = int(np.prod([factor for axis in axes for factor in axis if isinstance(factor, int)]))
         return self.add(name, View.make(grid, axes, np.arange(count))).view
@@ -116,7 +116,7 @@ class Steps:
             waiting = waiting[~own]
         return found
 
-    def holding(self, tensor: str) -> Step | None:
+    def find_step(self, tensor: str) -> Step | None:
         """The step that computes `tensor`, or None if that only rearranges other steps' columns."""
         return next((step for step in reversed(self._steps) if step.tensor == tensor), None)
 

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from nms_onnx.emit.pushdown.costs import CostModel, widened
+from nms_onnx.emit.pushdown.costs import CostModel, widen_share
 from nms_onnx.emit.pushdown.steps import Step, Steps
 from nms_onnx.emit.pushdown.views import Domain
 
@@ -13,7 +13,7 @@ _DEEPEST = 6  # convolutions to look ahead; by then a 3x3 chain reads every cell
 
 
 class Stopper:
-    """Says whether to read a step from the host instead of emitting it again."""
+    """Says whether to read a step from the network instead of emitting it again."""
 
     def __init__(self, steps: Steps, grid: Domain, threshold: float, costs: CostModel) -> None:
         self.steps, self.costs = steps, costs
@@ -56,7 +56,7 @@ class Stopper:
 
     def _saving(self, step: Step, share: float, depth: int) -> float:
         """From moving a convolution or a join of levels, and the convolutions above it that are worth moving."""
-        wider = widened(share, step.kernel) if step.kernel else share
+        wider = widen_share(share, step.kernel) if step.kernel else share
         above = self._convolutions_above(step) if depth < _DEEPEST else []
         further = sum(max(0.0, self._saving(each, wider, depth + 1)) for each in above)
         return self._own_saving(step, share, step.view.columns.size) + further

@@ -1,4 +1,4 @@
-"""One pass over the host that gives each tensor a view, wherever a rule applies. It matches structure, never names."""
+"""One pass over the network that gives each tensor a view where a rule applies. Rules match structure, not names."""
 
 from contextlib import suppress
 

@@ -1,7 +1,7 @@
 """From candidates to final detections. Each selector is one module here; docs/methods.md says what they compute."""
 
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.emit.filter import Candidates, Thresholds, thresholded
+from nms_onnx.emit.filter import Candidates, Thresholds, apply_thresholds
 from nms_onnx.emit.selection.fixed import select_fixed
 from nms_onnx.emit.selection.loop import by_loop
 from nms_onnx.emit.selection.matrix import by_matrix
@@ -38,12 +38,12 @@ def select(
         return select_fixed(problem)
     slots = by_image(problem, mask)
     if problem.method is NONE:
-        return problem.selected(slots.best(settings.max_det))
+        return problem.to_selection(slots.best(settings.max_det))
     if problem.method is MATRIX:
-        return by_matrix(problem, slots.ranked())
+        return by_matrix(problem, slots.rank())
     if problem.method is GREEDY and settings.overlap == "iou" and not sizes.rotated:
         return by_operator(problem, slots)
-    return by_loop(problem, slots.ranked())
+    return by_loop(problem, slots.rank())
 
 
 def select_again(table: Candidates, thresholds: Thresholds, settings: Settings, sizes: Sizes) -> Selection:
@@ -51,5 +51,5 @@ def select_again(table: Candidates, thresholds: Thresholds, settings: Settings, 
 
     `table` has at least one row, with scores and classes [n,1]. A row whose score is 0 is nothing.
     """
-    scores = thresholded(table.scores, table.classes, thresholds, sizes.classes)
+    scores = apply_thresholds(table.scores, table.classes, thresholds, sizes.classes)
     return select(table._replace(scores=scores), None, thresholds, settings, sizes._replace(batch=1))

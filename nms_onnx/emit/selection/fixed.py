@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nms_onnx.emit.filter import class_floors, total
-from nms_onnx.emit.selection.blending import blendable, with_blends
 from nms_onnx.emit.selection.matrix import decay
-from nms_onnx.emit.selection.shortlist import Shortlist, counting, first_rows, shortlist
-from nms_onnx.emit.selection.tables import Problem, Selection
+from nms_onnx.emit.selection.shortlist import Shortlist, count_to, first_rows, shortlist
+from nms_onnx.emit.selection.tables import Problem, Selection, blendable, with_blends
 from nms_onnx.ir.builder import FLOAT, INT32, Builder, Tensor
 from nms_onnx.spec.methods import MATRIX
 from nms_onnx.spec.targets import FLOAT16_COUNTS_TO
@@ -38,21 +37,21 @@ def select_fixed(problem: Problem) -> Selection:
     else:
         outcome = _all(best, settings.max_det)
 
-    def padded(values: Tensor, value: float) -> Tensor:
+    def pad_rows(values: Tensor, value: float) -> Tensor:
         return values if count == settings.max_det else values.pad([0, 0], [0, settings.max_det - count], value)
 
     # A blank goes after each image's T entries, where the places past the last detection point.
-    index = padded(outcome.places, float(best.size)).cast(INT32) + first_rows(g, batch, best.size + 1)
+    index = pad_rows(outcome.places, float(best.size)).cast(INT32) + first_rows(g, batch, best.size + 1)
     blank = _zero(best)
 
-    def picked(values: Tensor, blank: Tensor) -> Tensor:
+    def pick(values: Tensor, blank: Tensor) -> Tensor:
         return g.concat([values, blank], 1).reshape(-1).take(index)
 
     real = _at_most_one(float(best.size) - outcome.places)
     selection = Selection(
-        picked(best.rows, blank.cast(INT32)),
-        picked(outcome.scores, blank),
-        picked(best.classes, blank.cast(INT32)),
+        pick(best.rows, blank.cast(INT32)),
+        pick(outcome.scores, blank),
+        pick(best.classes, blank.cast(INT32)),
         total(real, count).cast(INT32),
         problem.candidates.boxes,
         problem.candidates.extras,
@@ -60,8 +59,8 @@ def select_fixed(problem: Problem) -> Selection:
     )
     if outcome.means is None:
         return selection
-    rows = counting(g, settings.max_det) + np.int32(1) + first_rows(g, batch, count)
-    return with_blends(problem, selection, outcome.means, rows * padded(real, 0.0).cast(INT32))
+    rows = count_to(g, settings.max_det) + np.int32(1) + first_rows(g, batch, count)
+    return with_blends(problem, selection, outcome.means, rows * pad_rows(real, 0.0).cast(INT32))
 
 
 def _all(best: Shortlist, limit: int) -> _Outcome:
@@ -106,7 +105,7 @@ def _means(problem: Problem, best: Shortlist, drops: Tensor, places: Tensor, cou
 
 def _matrix(problem: Problem, best: Shortlist, count: int) -> _Outcome:
     g = problem.g
-    overlaps = problem.overlap.cleaned(_overlaps(problem, best)) * _rivalry(problem, best)
+    overlaps = problem.overlap.clean(_overlaps(problem, best)) * _rivalry(problem, best)
     decayed = best.scores * decay(overlaps, overlaps.max(1, keep=False), problem.settings.sigma)
     scores = decayed * (decayed > class_floors(best.classes, problem.thresholds, problem.sizes.classes)).cast(FLOAT)
     final, index = scores.top(count)

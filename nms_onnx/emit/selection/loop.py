@@ -1,8 +1,7 @@
 """Greedy, soft and blending NMS as a Loop, which keeps each image's best box at every step. Memory is linear."""
 
 from nms_onnx.emit.filter import above, class_floors
-from nms_onnx.emit.selection.blending import blendable, with_blends
-from nms_onnx.emit.selection.tables import Picks, Problem, Selection
+from nms_onnx.emit.selection.tables import Picks, Problem, Selection, blendable, with_blends
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Tensor
 
 
@@ -30,7 +29,7 @@ def by_loop(problem: Problem, ranked: Picks) -> Selection:
 
     graph = body.as_loop_body(inputs, outputs)
     _, scores, places, *blends = g.op_outputs("Loop", len(outputs) - 1, limit, True, ranked.scores, body=graph)
-    selection = problem.selected(ranked.at(_padded(places, limit), _padded(scores, limit)))
+    selection = problem.to_selection(ranked.at(_pad_steps(places, limit), _pad_steps(scores, limit)))
     if not blends:
         return selection
     batch, steps = problem.sizes.batch, g.arange(limit)
@@ -44,13 +43,13 @@ def _overlaps_with(best: Tensor, problem: Problem, ranked: Picks) -> Tensor:
     parts = [body.tensor(part.name) for part in overlap.describe(problem.boxes_of(ranked))]
     overlaps = overlap.compare([part.take_along(best, 1) for part in parts], parts)
     if problem.method.decays_scores:
-        overlaps = overlap.cleaned(overlaps)
+        overlaps = overlap.clean(overlaps)
     if not problem.by_class:
         return overlaps
     classes = body.tensor(ranked.classes.name)
     return body.where(classes.take_along(best, 1).equals(classes), overlaps, 0.0)
 
 
-def _padded(steps: Tensor, count: int) -> Tensor:
+def _pad_steps(steps: Tensor, count: int) -> Tensor:
     """[B,count], from what the loop's steps returned, [steps,B,1]."""
     return steps.squeeze(2).transpose(1, 0).pad([0, 0], [0, count]).slice(0, count, 1)

@@ -41,7 +41,7 @@ def by_matrix(problem: Problem, ranked: Picks) -> Selection:
     nothing = g.zeros(problem.sizes.batch, 1)
     _, final = g.op_outputs("Loop", 2, END, True, nothing, nothing, body=graph)
     scores, places = final.slice(1, END, 1).pad([0, 0], [0, limit]).top(limit)
-    return problem.selected(ranked.at(places * (scores > 0.0).cast(INT64), scores))
+    return problem.to_selection(ranked.at(places * (scores > 0.0).cast(INT64), scores))
 
 
 def _block(problem: Problem, ranked: Picks, start: Tensor, stop: Tensor) -> Tensor:
@@ -60,4 +60,4 @@ def _block(problem: Problem, ranked: Picks, start: Tensor, stop: Tensor) -> Tens
     counts = as_rows(order) < as_columns(order)
     if problem.by_class:
         counts = counts & as_rows(ranked.classes).equals(as_columns(ranked.classes))
-    return overlap.cleaned(overlaps) * counts.cast(FLOAT)
+    return overlap.clean(overlaps) * counts.cast(FLOAT)

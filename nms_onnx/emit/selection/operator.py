@@ -15,14 +15,14 @@ _IMAGE, _CLASS, _SLOT = range(3)  # the columns of the operator's result
 
 def by_operator(problem: Problem, slots: Slots) -> Selection:
     if not problem.by_class and slots.rows is None and is_one(slots.labels):
-        return problem.selected(_in_its_own_order(problem, slots))
+        return problem.to_selection(_in_its_own_order(problem, slots))
     if not problem.by_class:
         kept = _as_one_class(problem, slots)
     elif slots.classes is None:
         kept = _with_every_class(problem, slots)
     else:
         kept = _with_best_classes(problem, slots, slots.classes)
-    return problem.selected(slots.best(problem.settings.max_det, kept))
+    return problem.to_selection(slots.best(problem.settings.max_det, kept))
 
 
 def _in_its_own_order(problem: Problem, slots: Slots) -> Picks:

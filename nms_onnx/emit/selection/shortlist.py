@@ -25,7 +25,7 @@ class Shortlist(NamedTuple):
     overflowed: Tensor | None  # [B,1]: 1.0 where `left_out` is a candidate's
 
 
-def counting(g: Builder, stop: Dim) -> Tensor:
+def count_to(g: Builder, stop: Dim) -> Tensor:
     """int32 0, 1, ... up to `stop`."""
     end = np.int32(stop) if isinstance(stop, int) else stop.squeeze(0).cast(INT32)
     return g.op("Range", np.int32(0), end, np.int32(1))
@@ -37,7 +37,7 @@ def int32(length: Dim) -> np.int32 | Tensor:
 
 def first_rows(g: Builder, batch: Dim, length: Dim) -> Tensor | int:
     """[B,1]: where each image starts, in a table with `length` rows for each."""
-    return 0 if is_one(batch) else (counting(g, batch) * int32(length)).unsqueeze(1)
+    return 0 if is_one(batch) else (count_to(g, batch) * int32(length)).unsqueeze(1)
 
 
 def shortlist(problem: Problem, size: int) -> Shortlist:
@@ -58,7 +58,7 @@ def shortlist(problem: Problem, size: int) -> Shortlist:
     if candidates.classes is None:
         classes = position % int32(labels)
     else:
-        table = counting(g, problem.sizes.classes).take(candidates.classes)
+        table = count_to(g, problem.sizes.classes).take(candidates.classes)
         classes = table.take(rows, 1 if late else 0).reshape(batch, taken)
     chosen = _valid_boxes(problem, rows, valid.unsqueeze(2))
     rows = (rows + np.int32(1)) * valid.cast(INT32)
@@ -75,16 +75,16 @@ def _highest(scores: Tensor, length: Dim, count: int) -> tuple[Tensor, Tensor]:
     """The `count` highest of `scores` [B,length], and their positions. A free length may be less than `count`."""
     if isinstance(length, int):
         scores, index = scores.top(count)
-        return scores, counting(scores.g, length).take(index)
+        return scores, count_to(scores.g, length).take(index)
     scores, index = scores.pad([0, 0], [0, count]).top(count)
-    return scores, counting(scores.g, length + count).take(index) * (scores > 0.0).cast(INT32)
+    return scores, count_to(scores.g, length + count).take(index) * (scores > 0.0).cast(INT32)
 
 
 def _first(problem: Problem, values: Tensor, count: int) -> Tensor:
     """CoreML has no Gather, and WebGPU no Slice of int32."""
     if problem.settings.device.arithmetic_only:
         return values.slice(0, count, 1)
-    return values.take(counting(problem.g, count), 1)
+    return values.take(count_to(problem.g, count), 1)
 
 
 def _valid_boxes(problem: Problem, rows: Tensor, valid: Tensor) -> Tensor:

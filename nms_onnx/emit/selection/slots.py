@@ -22,7 +22,7 @@ class Slots:
         scores = self.scores if scores is None else scores
         return self._at(*scores.pad([0, 0], [0, count]).top(count))
 
-    def ranked(self) -> Picks:
+    def rank(self) -> Picks:
         """Every candidate, and a blank after them, so that this is never empty."""
         count = as_count(self.scores > 0.0).max(0, keep=False).cast(INT64) + 1
         scores, positions = self.scores.g.op_outputs("TopK", 2, self.scores, count, axis=1)
@@ -39,12 +39,12 @@ def by_image(problem: Problem, mask: Tensor | None) -> Slots:
     candidates, batch = problem.candidates, problem.sizes.batch
     rows = None if mask is None or is_one(batch) else _rows_by_image(mask)
 
-    def arranged(table: Tensor) -> Tensor:
+    def arrange(table: Tensor) -> Tensor:
         return table.unsqueeze(0) if rows is None else table.take(rows)
 
-    boxes = arranged(with_blank_row(candidates.boxes))
-    scores = arranged(with_blank_row(candidates.scores, value=NO_SCORE)).reshape(batch, -1)
-    classes = None if candidates.classes is None else arranged(with_blank_row(candidates.classes)).reshape(batch, -1)
+    boxes = arrange(with_blank_row(candidates.boxes))
+    scores = arrange(with_blank_row(candidates.scores, value=NO_SCORE)).reshape(batch, -1)
+    classes = None if candidates.classes is None else arrange(with_blank_row(candidates.classes)).reshape(batch, -1)
     return Slots(rows, boxes, scores, classes, problem.labels)
 
 

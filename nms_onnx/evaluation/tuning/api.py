@@ -13,7 +13,7 @@ from nms_onnx.core.files import PathLike
 from nms_onnx.evaluation.class_map import map_classes
 from nms_onnx.evaluation.datasets.dataset import DataSet
 from nms_onnx.evaluation.datasets.labels import Images, open_data_set
-from nms_onnx.evaluation.models import Device, EvalModel, append_in_memory, given_options
+from nms_onnx.evaluation.models import Device, EvalModel, append_in_memory, drop_unset
 from nms_onnx.evaluation.overlaps import import_mask_api
 from nms_onnx.evaluation.tuning.candidates import collect_candidates
 from nms_onnx.evaluation.tuning.config_search import choose_config
@@ -65,7 +65,7 @@ def tune(
         check_destination(found, output, [*request.files, *data_set.files()], force)
     if draw is not None:
         check_chart_path(Path(draw), output, [*found.files, *request.files, *data_set.files()])
-    given = given_options(head=head, anchors=anchors, names=names, **options)
+    given = drop_unset(head=head, anchors=anchors, names=names, **options)
     record, configs = stored_record(found), list[ScoredConfig]()
     if record is None:
         config, configs = choose_config(found, request, data_set)

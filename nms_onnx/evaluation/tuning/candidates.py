@@ -20,8 +20,8 @@ from nms_onnx.ir.editor import Editor
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.runtime.arrays.suppression import resolve_all
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import Route, intake_of
-from nms_onnx.runtime.sweep import fitting, read_ahead, sweep
+from nms_onnx.runtime.preprocessor import Route, make_preprocessor
+from nms_onnx.runtime.sweep import keep_usable, read_ahead, sweep
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
@@ -149,23 +149,22 @@ def _run_model(
     editor, taps = Editor(lowered), model.record.taps.candidates
     roles = [role for role in ("boxes", "scores", "classes", "mask") if role in taps]
     editor.set_outputs([taps[role] for role in roles])
-    session = open_session(
-        editor.finish().SerializeToString(), data_folder=model.loaded.data_folder, **device._asdict()
-    )
-    intake = intake_of(model.record, model.name)
+    content, folder = editor.finish().SerializeToString(), model.loaded.data_folder
+    session = open_session(content, data_folder=folder, exact_int8=model.record.may_saturate, **device._asdict())
+    preprocessor = make_preprocessor(model.record, model.name)
 
     def run(batch: list[tuple[Path, np.ndarray]]) -> list[RawDetections]:
         results: list[RawDetections] = []
-        for _, group in groupby(batch, lambda pair: pair[1].shape if intake.settings.input == "image" else None):
+        for _, group in groupby(batch, lambda pair: pair[1].shape if preprocessor.settings.input == "image" else None):
             paths, pixels = zip(*group, strict=True)
-            inputs, routes = zip(*map(intake.prepare, pixels), strict=True)
-            outputs = run_session(session, {intake.name: intake.stack(inputs)}, model.name)
+            inputs, routes = zip(*map(preprocessor.prepare, pixels), strict=True)
+            outputs = run_session(session, {preprocessor.name: preprocessor.stack(inputs)}, model.name)
             found = _read_candidates(model.record, conf, dict(zip(roles, outputs, strict=True)))
             results += map(RawDetections, paths, map(_size, pixels), found, routes)
         return results
 
-    usable = fitting(intake, model.name, read_ahead(photos, skipped.append), skipped.append)
-    for results in map_ahead(run, in_batches(usable, intake.network.batch or 1)):
+    usable = keep_usable(preprocessor, model.name, read_ahead(photos, skipped.append), skipped.append)
+    for results in map_ahead(run, in_batches(usable, preprocessor.network.batch or 1)):
         yield from results
 
 

@@ -11,8 +11,8 @@ from typing import Any, get_args
 import numpy as np
 from msgspec.structs import replace
 
+from nms_onnx.core.console import track
 from nms_onnx.core.errors import InputError
-from nms_onnx.core.progress import track
 from nms_onnx.evaluation.coco_matching import IGNORED, RIGHT
 from nms_onnx.evaluation.datasets.dataset import DataSet, Objects
 from nms_onnx.evaluation.datasets.matching import match_names
@@ -21,7 +21,7 @@ from nms_onnx.evaluation.tuning.report import ScoredConfig
 from nms_onnx.importers.api import import_detector
 from nms_onnx.importers.preprocessing.choice import KEYS, choose_preprocessing
 from nms_onnx.importers.preprocessing.ranking import CandidateFinder, rank_on_photos
-from nms_onnx.importers.preprocessing.scalings import rescaled, usual_scalings
+from nms_onnx.importers.preprocessing.scalings import apply_scaling, usual_scalings
 from nms_onnx.importers.raw.matching import Finding
 from nms_onnx.importers.raw.recognition import UnknownHead
 from nms_onnx.importers.request import Request
@@ -155,7 +155,7 @@ def _list_configs(traced: TracedModel, finding: Finding, settings: Settings) -> 
         known.insert(0, chosen)
     bases = known[:1] or [replace(COMMON_PREPROCESSING, fit=fit) for fit in get_args(Fit)]
     others = [
-        rescaled(replace(base, channels=channels), scaling)
+        apply_scaling(replace(base, channels=channels), scaling)
         for base, channels in product(bases, ("rgb", "bgr")[: traced.input.channels])
         for scaling in usual_scalings(channels)
     ]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from nms_onnx.core.console import track
 from nms_onnx.core.errors import InputError, Message, Option
-from nms_onnx.core.progress import track
 from nms_onnx.evaluation.class_map import ClassMap
 from nms_onnx.evaluation.counting import Counts, Quality, precision_recall_f1
 from nms_onnx.evaluation.tuning.candidates import CandidateBatch

@@ -40,7 +40,7 @@ class Cut:
     kept: KeptSelection | None = None
 
 
-def left_out_note(outputs: list[str]) -> list[str]:
+def describe_left_out(outputs: list[str]) -> list[str]:
     return [f"left out what else the file returns in {', '.join(map(repr, outputs))}"] if outputs else []
 
 

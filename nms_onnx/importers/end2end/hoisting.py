@@ -121,7 +121,7 @@ def _table(tail: Tail, name: str) -> Table | None:
         return None
 
 
-def batched(tail: Tail, name: str) -> str:
+def find_batch_tensor(tail: Tail, name: str) -> str:
     """The tensor [B,N,w] that the table `name` is one image of, where there is one. Otherwise `name`."""
     shape, current = tail.shape(name), name
     while current in tail.flow.made_by and len(tail.shape(current)) < 3:

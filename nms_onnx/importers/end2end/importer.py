@@ -12,11 +12,10 @@ from nms_onnx.core.errors import Message
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.end2end.assembling import OUTPUT_PREFIX, Cut
 from nms_onnx.importers.end2end.dataflow import Dataflow
-from nms_onnx.importers.end2end.origins import OnlyShortens
 from nms_onnx.importers.end2end.plugins import read_indices, read_plugin
 from nms_onnx.importers.end2end.preparation import prepare_for_experiments
 from nms_onnx.importers.end2end.queries import read_queries
-from nms_onnx.importers.end2end.replacing import replace_selection
+from nms_onnx.importers.end2end.replacing import OnlyShortens, replace_selection
 from nms_onnx.importers.end2end.scores import run_tail
 from nms_onnx.importers.end2end.tail import Tail, Unreadable, refusal
 from nms_onnx.importers.end2end.wrapping import keep_selection
@@ -62,7 +61,7 @@ def import_end_to_end(
         prepared, lambda _: result, partial(_check_rows, tail, cut) if cut.rows is not None else check_same_outputs
     )
 
-    given = _changed_settings(request.settings) | dict(request.options)
+    given = _list_changes(request.settings) | dict(request.options)
     settings = _settings_for(cut, given, canonical.label)
     original = dataclasses.replace(
         original,
@@ -74,7 +73,7 @@ def import_end_to_end(
         gives_max_det=bool(cut.read and not request.settings and given.keys().isdisjoint({"max_det", "tile"})),
     )
     uses_head_file = request.anchors is not None or not (request.head is None or is_preset(request.head))
-    finding = None if uses_head_file else _finding(tail, cut, request.head)
+    finding = None if uses_head_file else _make_finding(tail, cut, request.head)
     imported = import_raw(network, original, request.over() if request.settings else settings, request, finding)
     return dataclasses.replace(imported, kept=cut.kept)
 
@@ -112,7 +111,7 @@ def _check_rows(tail: Tail, cut: Cut, before: LoadedModel, after: LoadedModel) -
     compare_rows(cut.rows, decode(cut.head, Runner(after)(tail.values), tail.input.size), cut.score_step)
 
 
-def _finding(tail: Tail, cut: Cut, preset: HeadSource | None) -> Finding:
+def _make_finding(tail: Tail, cut: Cut, preset: HeadSource | None) -> Finding:
     """The file shows what its outputs mean, so a preset that the user names only says how it takes photos."""
     name = "final rows" if cut.kept else "detr" if tail.flow.has_queries else "boxes and scores"
     form = Form(replace(cut.head, name=name), Traits(shared_ending=True), needs_nms=cut.needs_nms)
@@ -125,7 +124,7 @@ def _finding(tail: Tail, cut: Cut, preset: HeadSource | None) -> Finding:
     return Finding(form.head, ("its last step shows which values are boxes, scores and classes",), True, form)
 
 
-def _changed_settings(settings: Settings | None) -> dict[str, Any]:
+def _list_changes(settings: Settings | None) -> dict[str, Any]:
     usual = as_defaults(Settings())
     return {key: value for key, value in as_defaults(settings or Settings()).items() if value != usual[key]}
 

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper
 
 from nms_onnx.core.errors import Message
-from nms_onnx.importers.end2end.assembling import left_out_note
+from nms_onnx.importers.end2end.assembling import describe_left_out
 from nms_onnx.importers.end2end.dataflow import Dataflow, holds_nms
 from nms_onnx.ir.builder import END
 from nms_onnx.ir.editor import Editor
@@ -35,7 +35,7 @@ def _drop_later_layers(loaded: LoadedModel) -> PassResult | None:
         return None
     editor = Editor(loaded.proto)
     editor.set_outputs(kept)
-    return PassResult(editor.finish(), left_out_note([name for name in flow.outputs if name in later]))
+    return PassResult(editor.finish(), describe_left_out([name for name in flow.outputs if name in later]))
 
 
 def _fix_thresholds(loaded: LoadedModel) -> PassResult | None:

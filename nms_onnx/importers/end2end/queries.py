@@ -3,7 +3,7 @@
 import numpy as np
 
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.importers.end2end.assembling import Cut, left_out_note
+from nms_onnx.importers.end2end.assembling import Cut, describe_left_out
 from nms_onnx.importers.end2end.boxes import box_form
 from nms_onnx.importers.end2end.rules import OwnRules
 from nms_onnx.importers.end2end.scores import are_logits
@@ -40,7 +40,7 @@ def read_queries(tail: Tail, described: bool) -> Cut | None:
     editor = Editor(tail.loaded.proto, "dense")
     kept = tail.flow.outputs if described else dict.fromkeys([boxes, classes])
     editor.set_outputs(kept)
-    notes = left_out_note([name for name in tail.flow.outputs if name not in kept])
+    notes = describe_left_out([name for name in tail.flow.outputs if name not in kept])
     more_notes, removed = feed_from_graph(tail, editor, sizes)
     head = Head(tuple(outputs), box_form(corners, tail.input.size, in_grid=False), scores=scores)
     return Cut(editor, head, OwnRules(), notes + more_notes, removed)

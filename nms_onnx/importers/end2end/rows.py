@@ -60,7 +60,7 @@ def columns_beside(score: Column, outputs: Feeds) -> list[Column]:
     return [column for column in found if column != score]
 
 
-def marked_scores(outputs: Feeds) -> list[Column]:
+def find_marked_scores(outputs: Feeds) -> list[Column]:
     """The columns that hold some of MARKS and, apart from those, only padding."""
     found = []
     for column in _all_columns(outputs):

@@ -69,7 +69,7 @@ def are_logits(values: np.ndarray) -> bool:
 
 def score_chains(tail: Tail) -> list[Chain]:
     """One chain, or one for each level."""
-    chains = [_chain(tail, name) for name in _unpicked(tail, _ranked(tail))]
+    chains = [_chain(tail, name) for name in _trace_picks(tail, _find_ranked(tail))]
     chains = list({chain[-1]: chain for chain in chains}.values())
     if len(chains) > 1:  # perhaps one for each class or image, all cut from the same tensor
         wholes = [_whole(tail, chain[-1]) for chain in chains]
@@ -101,7 +101,7 @@ def _form(tail: Tail, chain: Chain, classes: int) -> tuple[str, bool]:
     raise Unreadable("its scores do not come as one for each box and class")
 
 
-def _ranked(tail: Tail) -> list[str]:
+def _find_ranked(tail: Tail) -> list[str]:
     """What the NMS ranks by or, with no NMS, what the last TopK or ArgMax does."""
     ranked = []
     for chooser in tail.flow.selection_nodes:
@@ -114,19 +114,19 @@ def _ranked(tail: Tail) -> list[str]:
     return ranked if tail.flow.suppressors else sorters[-1:] or filters[:1]
 
 
-def _unpicked(tail: Tail, names: list[str]) -> list[str]:
+def _trace_picks(tail: Tail, names: list[str]) -> list[str]:
     """The tensors that the values in `names` were picked from, in order."""
     found = []
     for name in names:
         node = tail.flow.made_by.get(name)
         if node is not None and (part := _part_read(tail, node)):
-            found += _unpicked(tail, [part])
+            found += _trace_picks(tail, [part])
         elif name not in tail.flow.chosen or node is None:
             found.append(name)
         elif node.op_type == "Concat":
-            found += _unpicked(tail, [part for part in node.input if part in tail.flow.live])
+            found += _trace_picks(tail, [part for part in node.input if part in tail.flow.live])
         elif node.op_type in (*_KEEPING, *SLICERS, "TopK") or picks_rows(tail, node):
-            found += _unpicked(tail, [node.input[0]])
+            found += _trace_picks(tail, [node.input[0]])
         else:
             raise Unreadable(f"its scores pass through {node.op_type} after the boxes are picked")
     return list(dict.fromkeys(found))
@@ -140,7 +140,7 @@ def _chain(tail: Tail, name: str) -> Chain:
         return [name, *_chain(tail, part)]
     if node.op_type in _KEEPING or (node.op_type in SLICERS and tail.size(name) == tail.size(node.input[0])):
         return [name, *_chain(tail, node.input[0])]
-    if masked := _masked_input(tail, node):
+    if masked := _find_masked_input(tail, node):
         return [name, *_chain(tail, masked)]
     whole = _whole(tail, name)  # a background column may have been cut off
     top = tail.flow.made_by.get(whole[-1]) if whole else None
@@ -164,7 +164,7 @@ def _part_read(tail: Tail, node: NodeProto) -> str | None:
     return parts[0] if parts else None
 
 
-def _masked_input(tail: Tail, node: NodeProto) -> str | None:
+def _find_masked_input(tail: Tail, node: NodeProto) -> str | None:
     """The scores, if the node only blanks some of them: Where(mask, scores, 0) or scores * Cast(mask)."""
     if node.op_type == "Where" and len(live := tail.flow.live.intersection(node.input[1:])) == 1:
         return min(live)

@@ -40,13 +40,13 @@ def find_size_inputs(tail: Tail, boxes_with: Callable[[Feeds], np.ndarray], in_g
     found: SizeInputs = {}
     for name in names:
         count = tail.size(name) // tail.batch
-        found[name] = tuple(_meaning(tail, name, index, extents) for index in range(count))
+        found[name] = tuple(_find_meaning(tail, name, index, extents) for index in range(count))
     for name, meanings in found.items():
         tail.values[name] = _size_values(meanings, tail.values[name], tail.batch, tail.input.size)
     return found
 
 
-def _meaning(tail: Tail, name: str, index: int, extents: Callable[[Feeds], np.ndarray]) -> Meaning:
+def _find_meaning(tail: Tail, name: str, index: int, extents: Callable[[Feeds], np.ndarray]) -> Meaning:
     raised = tail.values[name].copy()
     raised.reshape(tail.batch, -1)[:, index] = _LARGER
     x_grew, y_grew = extents({name: raised}) > 2 * extents({})

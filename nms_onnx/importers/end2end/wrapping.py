@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from nms_onnx.core.errors import Message
-from nms_onnx.importers.end2end.assembling import NO_EXTRAS, Cut, Extras, add_output, describe_extras, left_out_note
+from nms_onnx.importers.end2end.assembling import NO_EXTRAS, Cut, Extras, add_output, describe_extras, describe_left_out
 from nms_onnx.importers.end2end.boxes import box_form, grid_order
 from nms_onnx.importers.end2end.rows import (
     MARKS,
@@ -15,9 +15,9 @@ from nms_onnx.importers.end2end.rows import (
     RowLayout,
     class_column,
     columns_beside,
+    find_marked_scores,
     four_in_a_row,
     likely_scores,
-    marked_scores,
 )
 from nms_onnx.importers.end2end.rules import CROWD, OwnRules, least_score, own_cap, own_confidence, own_iou
 from nms_onnx.importers.end2end.scores import as_fed, score_chains
@@ -61,12 +61,14 @@ def keep_selection(tail: Tail, why: str, class_count: int | None) -> Cut:
 
     editor = Editor(tail.loaded.proto, "rows")
     extra = _extra_columns(layout, outputs)
-    extras = _described(tail, layout, extra, outputs, form) if extra else NO_EXTRAS
+    extras = _describe_extra_columns(tail, layout, extra, outputs, form) if extra else NO_EXTRAS
     table = _table(tail, editor, layout, extra, max_det or max(_MOST_ROWS, slots))
     output = add_output(editor, ("box", "objectness", "class_id", *extras.fields), table, "rows")
     editor.set_outputs([*output.names, *filter(None, [extras.masks.prototypes])])
     read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
-    notes = left_out_note([name for name in tail.flow.outputs if name not in read and tail.size(name) != tail.batch])
+    notes = describe_left_out(
+        [name for name in tail.flow.outputs if name not in read and tail.size(name) != tail.batch]
+    )
     more_notes, removed = feed_from_graph(tail, editor, sizes)
     rules = OwnRules(conf, own_iou(tail), max_det)
     head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
@@ -80,7 +82,7 @@ def _where_to_plant(tail: Tail) -> tuple[list[str], Experiment, list[Column]]:
     with suppress(Unreadable):
         names = [chain[-1] for chain in score_chains(tail)]
         experiment = tail.experiment(tail.flow.outputs, names)
-        if names and (marked := marked_scores(experiment(_crowd(tail, names, MARKS)))):
+        if names and (marked := find_marked_scores(experiment(_crowd(tail, names, MARKS)))):
             return names, experiment, marked
     experiment = tail.experiment(tail.flow.outputs)
     return [], experiment, likely_scores(experiment({}))
@@ -115,7 +117,7 @@ def _extra_columns(layout: RowLayout, outputs: Feeds) -> list[Column]:
     return after if any(column.read(outputs).any() for column in after) else []
 
 
-def _described(tail: Tail, layout: RowLayout, extra: list[Column], outputs: Feeds, form: Boxes) -> Extras:
+def _describe_extra_columns(tail: Tail, layout: RowLayout, extra: list[Column], outputs: Feeds, form: Boxes) -> Extras:
     values = np.stack([column.read(outputs) for column in (*layout.box, *extra)], axis=1)
     values = values[layout.score.read(outputs) > 0]
     extras = describe_extras(tail, values[:, 4:], values[:, :4], form)

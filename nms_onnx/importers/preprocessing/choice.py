@@ -11,7 +11,14 @@ from msgspec.structs import asdict, replace
 from nms_onnx.core.errors import InputError, Message, Option, join_messages
 from nms_onnx.importers.preprocessing.mirror import MirrorTest, Support, clearly_better, clearly_stronger
 from nms_onnx.importers.preprocessing.ranking import rank_on_photos
-from nms_onnx.importers.preprocessing.scalings import ORDERS, Scaling, as_options, other_order, rescaled, usual_scalings
+from nms_onnx.importers.preprocessing.scalings import (
+    ORDERS,
+    Scaling,
+    apply_scaling,
+    as_options,
+    other_order,
+    usual_scalings,
+)
 from nms_onnx.importers.preprocessing.weights import Candidate, WeightCheck
 from nms_onnx.importers.raw.matching import Finding
 from nms_onnx.importers.signatures import Family, find_family
@@ -101,7 +108,7 @@ class _Chooser:
 
     def choose(self) -> Choice:
         self._weights = WeightCheck(self.traced)
-        bases = self.family.forms or [rescaled(_PLAIN, scaling) for scaling in usual_scalings("rgb")]
+        bases = self.family.forms or [apply_scaling(_PLAIN, scaling) for scaling in usual_scalings("rgb")]
         forms, prologue = [self.complete(form) for form in bases], self._weights.prologue
         if self.fixed.keys() & {"mean", "std"}:
             alike = [x for x, base in zip(forms, bases, strict=True) if self._reaches_layers_as(x, Scaling.of(base))]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.core.progress import track
+from nms_onnx.core.console import track
 from nms_onnx.importers.preprocessing.ranking import CandidateFinder
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference import greedy_nms, iou

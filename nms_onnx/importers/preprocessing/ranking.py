@@ -10,7 +10,7 @@ from nms_onnx.ir.running import Runner
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.decode import decode
 from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.intake import Intake
+from nms_onnx.runtime.preprocessor import Preprocessor
 from nms_onnx.spec.head import Head
 
 Way = TypeVar("Way")
@@ -51,10 +51,13 @@ class CandidateFinder:
         for head in heads:
             assert head.preprocessing is not None
             if head.preprocessing not in runs:
-                intake = Intake(self._traced.input, head.preprocessing)
-                tensor, route = intake.prepare(pixels)
+                preprocessor = Preprocessor(self._traced.input, head.preprocessing)
+                tensor, route = preprocessor.prepare(pixels)
                 others = other_feeds(self._traced.proto, self._traced.input.batch or 1)
-                runs[head.preprocessing] = self._run({intake.name: intake.stack([tensor]), **others}), route.ours
+                runs[head.preprocessing] = (
+                    self._run({preprocessor.name: preprocessor.stack([tensor]), **others}),
+                    route.ours,
+                )
             outputs, placement = runs[head.preprocessing]
             assert placement is not None
             boxes, scores, _ = decode(head, outputs, placement.padded)

@@ -46,7 +46,7 @@ def other_order(channels: Channels) -> Channels:
     return "rgb" if channels == "bgr" else "bgr"
 
 
-def rescaled(form: Preprocessing, scaling: Scaling) -> Preprocessing:
+def apply_scaling(form: Preprocessing, scaling: Scaling) -> Preprocessing:
     """`form` with another mean and std, each as one round number where that is what it is."""
     return replace(form, mean=_tidy(scaling.mean), std=_tidy(scaling.std))
 

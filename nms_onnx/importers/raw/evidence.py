@@ -156,7 +156,7 @@ def _check_scores(head: Head, traced: TracedModel, response: HeadResponse) -> st
     return "raw" if response.raw_source(ends).min() >= 0 else "sigmoid" if response.source(ends).min() >= 0 else UNCLEAR
 
 
-def counted(head: Head, traced: TracedModel, response: HeadResponse | None) -> tuple[Head, Structure]:
+def count_classes(head: Head, traced: TracedModel, response: HeadResponse | None) -> tuple[Head, Structure]:
     """`head` with its number of classes: where each channel beats the one before it, the last class wins."""
     if response is None:
         raise Mismatch("scores.classes", "give it: a class number does not show how many there are", Stage.COLUMNS)

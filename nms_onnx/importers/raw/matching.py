@@ -15,7 +15,7 @@ from nms_onnx.importers.raw.evidence import (
     check_independence,
     check_structure,
     check_values,
-    counted,
+    count_classes,
     unused_column,
 )
 from nms_onnx.importers.raw.fitting import fill_in, grid_fits
@@ -93,7 +93,7 @@ class Matcher:
             try:
                 for named in assignments(form.head, self.traced, self.sample, self._used(form, outputs)):
                     try:
-                        findings.append(self.checked(form, fill_in(named, self.traced, self.sample)))
+                        findings.append(self.check(form, fill_in(named, self.traced, self.sample)))
                     except Mismatch as mismatch:
                         mismatches.append(mismatch)
             except Mismatch as mismatch:
@@ -116,7 +116,7 @@ class Matcher:
         """Outputs of one shape are told apart by their values on an image of noise."""
         for plausible in (self._sees_nothing, self._boxes_outsize_offsets):
             findings = [finding for finding in findings if len(findings) > 1 and plausible(finding.head)] or findings
-        if len({meaning(finding.head) for finding in findings}) > 1:
+        if len({decoding_key(finding.head) for finding in findings}) > 1:
             raise Mismatch("outputs.names", "the outputs fit in more than one way, so name them", Stage.UNDECIDED)
         return findings[0]
 
@@ -130,7 +130,7 @@ class Matcher:
     def _mean(self, head: Head, field: Field) -> float:
         return float(self.real.few(head, field).mean()) if field in head.fields else 0.0
 
-    def checked(self, form: Form, head: Head) -> Finding:
+    def check(self, form: Form, head: Head) -> Finding:
         """`head`, which is `form` filled in, if nothing in the model contradicts it."""
         if form.traits.input_size not in (None, self.traced.input.size):
             raise Mismatch("input_size", f"the model takes {self.traced.input.size}", Stage.ROWS)
@@ -139,7 +139,7 @@ class Matcher:
             raise Mismatch("decoded_from", "the model has another number of boxes", Stage.ROWS)
         structure = None
         if not head.scores.classes:
-            head, structure = counted(head, self.traced, self.response)
+            head, structure = count_classes(head, self.traced, self.response)
         elif self.response and "classes" in head.fields:
             structure = check_structure(head, self.traced, self.response)
         check_values(head, self.traced, self.real)
@@ -149,7 +149,7 @@ class Matcher:
             finding = dataclasses.replace(finding, settled=finding.settled and bool(self.names))
             finding = finding.because("its first outputs come from a branch that only helps training")
         if form.traits.untrained_lone_class and head.width("classes") == 1 and self._mean(head, "objectness") != 1:
-            finding = dataclasses.replace(finding, head=_scored_by_objectness(head))
+            finding = dataclasses.replace(finding, head=_score_by_objectness(head))
             finding = finding.because("with one class, the score is the objectness alone")
         return finding
 
@@ -192,14 +192,14 @@ class Matcher:
         return Finding(head, ("its shapes and value ranges fit",), False, form)
 
 
-def _scored_by_objectness(head: Head) -> Head:
+def _score_by_objectness(head: Head) -> Head:
     """YOLOv5 and v7 train no class column for one class. v7 leaves it near 0.5, which would halve every score."""
     renamed: dict[Field, Field] = {"objectness": "classes", "classes": "unused"}
     outputs = [replace(out, fields=tuple(renamed.get(field, field) for field in out.fields)) for out in head.outputs]
     return replace(head, outputs=tuple(outputs))
 
 
-def meaning(head: Head) -> tuple[object, ...]:
+def decoding_key(head: Head) -> tuple[object, ...]:
     """Equal for heads that decode alike: a lone class and an objectness of the same power can trade places."""
     alike = head.width("classes") == 1 and head.scores.class_power == head.scores.objectness_power
     outputs = frozenset(

@@ -7,7 +7,7 @@ from typing import Any
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option, join_messages
 from nms_onnx.importers.families import HeadSource, candidate_presets, is_preset, read_forms
-from nms_onnx.importers.raw.matching import Finding, Matcher, meaning
+from nms_onnx.importers.raw.matching import Finding, Matcher, decoding_key
 from nms_onnx.importers.raw.response import measure_response
 from nms_onnx.importers.raw.shapes import Mismatch, Stage, describe_outputs, level_boxes
 from nms_onnx.ir.tracing import TracedModel
@@ -36,7 +36,7 @@ def recognise(traced: TracedModel, source: HeadSource | None = None, anchors: An
         finding = matcher.first_fit(read_forms(source, anchors))
     except Mismatch as mismatch:
         label = "the head" if isinstance(source, Mapping | Head) else Option("head", str(source))
-        next_step = _advice(_fitting_presets(matcher, anchors)[0], anchors is not None)
+        next_step = _advice(_list_fitting_presets(matcher, anchors)[0], anchors is not None)
         raise InputError(Message("{} does not fit {}. {}.", label, traced.label, mismatch), next_step) from mismatch
     return accept_finding(
         traced, replace(finding, reasons=(Message("given with {--head}"), *finding.reasons), settled=True)
@@ -57,12 +57,12 @@ def accept_finding(traced: TracedModel, finding: Finding) -> Finding:
 
 def _identify(matcher: Matcher, anchors: Any) -> Finding:
     traced, names = matcher.traced, matcher.names
-    findings, undecided = _fitting_presets(matcher, anchors)
+    findings, undecided = _list_fitting_presets(matcher, anchors)
     settled = [finding for finding in findings if finding.settled]
     if settled and names and len(names) not in (settled[0].head.scores.classes, settled[0].head.width("classes")):
         head = settled[0].head
         why = f"its metadata names {len(names)} classes, but as {head.name} it has {head.scores.classes}"
-    elif len({meaning(finding.head) for finding in settled}) == 1:
+    elif len({decoding_key(finding.head) for finding in settled}) == 1:
         return settled[0]
     elif not findings and anchors is not None:
         why = Message(
@@ -83,7 +83,7 @@ def _identify(matcher: Matcher, anchors: Any) -> Finding:
     raise UnknownHead(problem, _advice(findings, anchors is not None), traced, findings)
 
 
-def _fitting_presets(matcher: Matcher, anchors: Any) -> tuple[list[Finding], str | None]:
+def _list_fitting_presets(matcher: Matcher, anchors: Any) -> tuple[list[Finding], str | None]:
     """Likeliest first; and what is left open, for a preset that fits but for that."""
     findings, undecided = [], None
     for forms in candidate_presets(anchors):
@@ -94,7 +94,7 @@ def _fitting_presets(matcher: Matcher, anchors: Any) -> tuple[list[Finding], str
                 undecided = undecided or Message("it is like {}, but check {}", forms[0].head.name, mismatch)
     distinct: dict[object, Finding] = {}  # given anchors make some presets the same
     for finding in sorted(findings, key=lambda finding: finding.form.traits.rarity):
-        distinct.setdefault((meaning(finding.head), finding.head.preprocessing), finding)
+        distinct.setdefault((decoding_key(finding.head), finding.head.preprocessing), finding)
     return list(distinct.values()), undecided
 
 

@@ -114,7 +114,7 @@ def propose(matcher: Matcher) -> Proposal:
     for head in islice(_candidates(matcher, series, prototypes), _MOST_TRIES):
         try:
             head = fill_in(head, matcher.traced, matcher.sample)
-            return Proposal(_checked(matcher, head), None)
+            return Proposal(_check(matcher, head), None)
         except Mismatch as mismatch:
             if best.objection and _nearness(mismatch) > _nearness(best.objection):
                 best = Proposal(head, mismatch)
@@ -126,12 +126,12 @@ def _nearness(mismatch: Mismatch) -> int:
     return Stage.COLUMNS if (mismatch.key, mismatch.stage) == ("boxes.coding", Stage.BOXES) else mismatch.stage
 
 
-def _checked(matcher: Matcher, head: Head) -> Head:
+def _check(matcher: Matcher, head: Head) -> Head:
     if "objectness" not in head.fields:
-        return matcher.checked(Form(head), head).head
+        return matcher.check(Form(head), head).head
     with suppress(Mismatch):  # only models with anchors predict objectness in the layer of their classes
-        return matcher.checked(Form(head, Traits(expect={"anchors": ["several"]})), head).head
-    return matcher.checked(Form(head, Traits(expect={"objectness": ["own", "constant"]})), head).head
+        return matcher.check(Form(head, Traits(expect={"anchors": ["several"]})), head).head
+    return matcher.check(Form(head, Traits(expect={"objectness": ["own", "constant"]})), head).head
 
 
 def _candidates(matcher: Matcher, series: list[Output], prototypes: str | None) -> Iterator[Head]:

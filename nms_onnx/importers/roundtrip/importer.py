@@ -52,7 +52,7 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
     """The network inside our own file, with its stored head, settings and names for whatever is not given."""
     if record.head is None or record.input is None:
         raise InputError(f"{written.label} comes from `nms-onnx build`: it takes boxes and scores, and has no network.")
-    with blaming_other_tools(written):
+    with explain_foreign_edits(written):
         network, origin = strip_postprocessing(written, record)
         if request.verifies:
             traced = trace_model(network, record.input)
@@ -76,7 +76,7 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
 
 
 @contextmanager
-def blaming_other_tools(written: LoadedModel) -> Iterator[None]:
+def explain_foreign_edits(written: LoadedModel) -> Iterator[None]:
     """Another tool may have changed the graph and left our metadata, which then describes another model."""
     try:
         yield

@@ -48,7 +48,7 @@ class Band:
 
 
 @dataclass(frozen=True)
-class Joined:
+class Concatenation:
     """Axes that were concatenated, such as the cells of every level."""
 
     parts: tuple["Axis", ...]
@@ -58,7 +58,7 @@ class Joined:
         return sum(map(measure, self.parts))
 
 
-Factor: TypeAlias = int | BatchSize | MapSide | Band | Joined
+Factor: TypeAlias = int | BatchSize | MapSide | Band | Concatenation
 Axis: TypeAlias = tuple[Factor, ...]
 Axes: TypeAlias = tuple[Axis, ...]
 
@@ -94,18 +94,18 @@ def tidy(*factors: Factor) -> Axis:
     return tuple(axis)
 
 
-def concatenated(axes: list[Axis]) -> Axis:
+def concatenate(axes: list[Axis]) -> Axis:
     if not any(map(varies, axes)):
         return constant_axis(sum(map(measure, axes)))
     parts = [part for axis in axes for part in parts_of(axis)]
-    return parts[0] if len(parts) == 1 else (Joined(tuple(parts)),)
+    return parts[0] if len(parts) == 1 else (Concatenation(tuple(parts)),)
 
 
 def parts_of(axis: Axis) -> tuple[Axis, ...]:
-    return axis[0].parts if len(axis) == 1 and isinstance(axis[0], Joined) else (axis,)
+    return axis[0].parts if len(axis) == 1 and isinstance(axis[0], Concatenation) else (axis,)
 
 
-def scaled(side: MapSide, times: int, more: int = 0) -> MapSide:
+def scale_side(side: MapSide, times: int, more: int = 0) -> MapSide:
     """`side` x `times` + `more`."""
     if side.stride % times:
         raise CannotResize("it enlarges a map beyond the input's own pixels")
@@ -118,7 +118,7 @@ def as_side(axis: Axis) -> MapSide:
         case (MapSide() as side,):
             return side
         case (MapSide() as side, int(times)):
-            return scaled(side, times)
+            return scale_side(side, times)
     raise CannotResize("it treats as a map's side an axis that is none")
 
 

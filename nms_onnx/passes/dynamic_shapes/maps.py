@@ -13,7 +13,7 @@ from nms_onnx.passes.dynamic_shapes.factors import (
     constant_axis,
     follows_size,
     measure,
-    scaled,
+    scale_side,
     varies,
 )
 from nms_onnx.passes.dynamic_shapes.tracker import Tracker
@@ -21,7 +21,7 @@ from nms_onnx.passes.dynamic_shapes.tracker import Tracker
 LARGEST_STRIDE = 128  # that a size must be a multiple of. The coarser maps that end an SSD just round up.
 
 
-def windowed(t: Tracker, node: NodeProto) -> Axes:
+def follow_window(t: Tracker, node: NodeProto) -> Axes:
     """Convolutions and pooling."""
     images, channels, *sides = t.axes(node.input[0])
     if varies(channels):
@@ -39,25 +39,25 @@ def windowed(t: Tracker, node: NodeProto) -> Axes:
         elif stride == 1 and length == measure(axis):
             result.append(axis)
         elif node.op_type == "ConvTranspose":
-            result.append((scaled(as_side(axis), stride, length - stride * measure(axis)),))
+            result.append((scale_side(as_side(axis), stride, length - stride * measure(axis)),))
         elif length == 1 and not padded and (reach > 3 or node.op_type == "AveragePool"):
             raise CannotResize("it pools or convolves with a window as large as a whole map of the exported size")
         else:
             rounding = stride - 1 if t.option(node, "ceil_mode") else 0
-            result.append((strided(as_side(axis), stride, padded - reach + rounding + stride, length),))
+            result.append((apply_stride(as_side(axis), stride, padded - reach + rounding + stride, length),))
     if node.op_type.endswith("Pool") and any(map(follows_size, sides)):
         refuse_adaptive_pooling(t, node)
     return tuple(result)
 
 
-def strided(side: MapSide, step: int, added: int, measured: int) -> MapSide:
+def apply_stride(side: MapSide, step: int, added: int, measured: int) -> MapSide:
     """(`side` + `added`) // `step`."""
     if step > 2 and (side.stride * step > LARGEST_STRIDE or step.bit_count() > 1):
         raise CannotResize("it pools its maps to a set number of cells, with windows chosen for the exported size")
     return MapSide(side.direction, side.stride * step, (side.extra + added) // step, measured)
 
 
-def padded(t: Tracker, node: NodeProto) -> Axes:
+def follow_pad(t: Tracker, node: NodeProto) -> Axes:
     pairs = zip(t.axes(node.input[0]), t.shape(node), strict=True)
     return tuple(_with_length(axis, length) for axis, length in pairs)
 
@@ -65,17 +65,17 @@ def padded(t: Tracker, node: NodeProto) -> Axes:
 def _with_length(axis: Axis, length: int) -> Axis:
     if length == measure(axis):
         return axis
-    return (scaled(as_side(axis), 1, length - measure(axis)),) if varies(axis) else constant_axis(length)
+    return (scale_side(as_side(axis), 1, length - measure(axis)),) if varies(axis) else constant_axis(length)
 
 
-def blocks_moved(t: Tracker, node: NodeProto) -> Axes:
+def follow_block_move(t: Tracker, node: NodeProto) -> Axes:
     """DepthToSpace and SpaceToDepth."""
     images, _, *sides = t.axes(node.input[0])
     _, channels, *lengths = t.shape(node)
     return (images, constant_axis(channels), *map(_in_proportion, sides, lengths))
 
 
-def sampled(t: Tracker, node: NodeProto) -> Axes:
+def follow_grid_sample(t: Tracker, node: NodeProto) -> Axes:
     """GridSample, whose places are fractions of the map."""
     return (*t.axes(node.input[0])[:2], *t.axes(node.input[1])[1:-1])
 
@@ -89,7 +89,7 @@ def resize(t: Tracker, node: NodeProto) -> Axes:
 
     if any(follows_size(axis) and as_side(axis).stride == 1 for axis in before):
         raise CannotResize("it resizes its input to a set size itself")
-    axes = tuple(_resized_axis(t, before, place, length) for place, length in enumerate(after))
+    axes = tuple(_resize_axis(t, before, place, length) for place, length in enumerate(after))
     scales = np.divide(after, t.traced.shape(node.input[0]))
     doubles_or_halves = not (np.log2(scales) % 1).any()
     if doubles_or_halves and tuple(map(_in_proportion, before, after)) == axes:  # then no shape need be computed
@@ -100,7 +100,7 @@ def resize(t: Tracker, node: NodeProto) -> Axes:
     return axes
 
 
-def _resized_axis(t: Tracker, before: Axes, place: int, length: int) -> Axis:
+def _resize_axis(t: Tracker, before: Axes, place: int, length: int) -> Axis:
     """A length that is written out stands for the side of the earlier map that it matches."""
     axis = before[place]
     if length == measure(axis):
@@ -120,7 +120,7 @@ def _in_proportion(axis: Axis, length: int) -> Axis:
         return constant_axis(length)
     side = as_side(axis)
     if length % side.measured == 0:
-        return (scaled(side, length // side.measured),)
+        return (scale_side(side, length // side.measured),)
     if side.measured % length == 0:
-        return (strided(side, side.measured // length, 0, length),)
+        return (apply_stride(side, side.measured // length, 0, length),)
     raise CannotResize("it resizes a map by a ratio that is no whole number")

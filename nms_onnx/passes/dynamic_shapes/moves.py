@@ -11,14 +11,14 @@ from nms_onnx.passes.dynamic_shapes.factors import (
     Axis,
     CannotResize,
     MapSide,
-    concatenated,
+    concatenate,
     constant_axis,
     measure,
     parts_of,
     tidy,
     varies,
 )
-from nms_onnx.passes.dynamic_shapes.maps import strided
+from nms_onnx.passes.dynamic_shapes.maps import apply_stride
 from nms_onnx.passes.dynamic_shapes.regrouping import regroup
 from nms_onnx.passes.dynamic_shapes.tracker import Tracker
 
@@ -78,7 +78,7 @@ def concat(t: Tracker, node: NodeProto) -> Axes:
             t.fit_table(node, index, wanted, may_broadcast=False)
         elif t.axes(name) != wanted:
             raise CannotResize("it joins tensors that fit together only as exported")
-    return _with_axis(shared, along, concatenated(lengths))
+    return _with_axis(shared, along, concatenate(lengths))
 
 
 def split(t: Tracker, node: NodeProto) -> list[Axes]:
@@ -96,7 +96,7 @@ def split(t: Tracker, node: NodeProto) -> list[Axes]:
     return results
 
 
-def sliced(t: Tracker, node: NodeProto) -> Axes:
+def follow_slice(t: Tracker, node: NodeProto) -> Axes:
     axes = list(t.axes(node.input[0]))
     starts, stops = t.option(node, "starts", 1), t.option(node, "ends", 2)
     places = t.option(node, "axes", 3, range(len(starts)))
@@ -111,7 +111,7 @@ def sliced(t: Tracker, node: NodeProto) -> Axes:
             starts[index], stops[index] = 0, END
         elif isinstance(axis[0], MapSide) and len(axis) == 1 and step > 0 and max(start, left_out) <= _EDGE:
             starts[index], stops[index] = start, -left_out or END
-            axes[place] = (strided(axis[0], step, step - 1 - start - left_out, length),)
+            axes[place] = (apply_stride(axis[0], step, step - 1 - start - left_out, length),)
         elif step == 1:
             axes[place], (starts[index], stops[index]) = _levels_between(t, axis, start, stop)
         else:
@@ -130,7 +130,7 @@ def _levels_between(t: Tracker, axis: Axis, start: int, stop: int) -> tuple[Axis
         raise CannotResize(_CUT)
     first, last = edges.index(start), edges.index(stop)
     bounds = sum(map(t.lengths.of, parts[:first])), sum(map(t.lengths.of, parts[:last]))
-    return concatenated(list(parts[first:last])), bounds
+    return concatenate(list(parts[first:last])), bounds
 
 
 def gather(t: Tracker, node: NodeProto) -> Axes:
@@ -147,7 +147,7 @@ def gather_elements(t: Tracker, node: NodeProto) -> Axes:
     return t.axes(node.input[1])
 
 
-def repeated(t: Tracker, node: NodeProto) -> Axes:
+def repeat(t: Tracker, node: NodeProto) -> Axes:
     """Expand and Tile."""
     shape, axes = t.shape(node), t.axes(node.input[0])
     axes = ((),) * (len(shape) - len(axes)) + axes

@@ -9,8 +9,8 @@ from nms_onnx.passes.dynamic_shapes.factors import (
     Band,
     BatchSize,
     CannotResize,
+    Concatenation,
     Factor,
-    Joined,
     MapSide,
     constant_axis,
     measure,
@@ -73,9 +73,9 @@ def _cut(factor: Factor, length: int, waiting: deque[Factor], outermost: bool) -
         return MapSide(factor.direction, factor.stride * inner, factor.extra // inner, length)
     if isinstance(factor, MapSide):
         raise CannotResize("it cuts its maps into windows that were laid out for the exported size")
-    if isinstance(factor, Joined):
+    if isinstance(factor, Concatenation):
         waiting.appendleft(inner)
-        return Joined(tuple(_without_last(part, inner) for part in factor.parts))
+        return Concatenation(tuple(_without_last(part, inner) for part in factor.parts))
     raise CannotResize(_UNCLEAR)
 
 

@@ -13,8 +13,8 @@ from nms_onnx.passes.dynamic_shapes.factors import (
     Band,
     BatchSize,
     CannotResize,
+    Concatenation,
     Factor,
-    Joined,
     Lengths,
     MapSide,
     measure,
@@ -34,7 +34,7 @@ class Tables:
         self.g, self._lengths, self._shift = lengths.g, lengths, shift
         self.holds_grid = False
 
-    def computed(self, values: np.ndarray, axes: Axes, may_broadcast: bool) -> Tensor:
+    def compute(self, values: np.ndarray, axes: Axes, may_broadcast: bool) -> Tensor:
         """The table for the input at hand. With `may_broadcast`, an axis that only repeats it may have length 1."""
         table = values.astype(np.float64)
         if may_broadcast:
@@ -47,7 +47,7 @@ class Tables:
     def _by_parts(self, table: np.ndarray, axes: Axes, precision: float) -> Tensor:
         factors = [factor for axis in axes for factor in axis or (1,)]
         table = table.reshape([measure((factor,)) for factor in factors])
-        place, joined = next(((i, f) for i, f in enumerate(factors) if isinstance(f, Joined)), (0, None))
+        place, joined = next(((i, f) for i, f in enumerate(factors) if isinstance(f, Concatenation)), (0, None))
         if joined is None:
             result = self._linear(table, factors, precision)
         else:
@@ -57,7 +57,7 @@ class Tables:
                 for piece, part in zip(pieces, joined.parts, strict=True)
             ]
             result = self.g.concat(parts, place)
-        return result if len(factors) == len(axes) else self._reshaped(result, axes)
+        return result if len(factors) == len(axes) else self._reshape(result, axes)
 
     def _linear(self, table: np.ndarray, factors: list[Factor], precision: float) -> Tensor:
         free = {place: factor for place, factor in enumerate(factors) if not isinstance(factor, int)}
@@ -93,7 +93,7 @@ class Tables:
         step = self._lengths.of_input(side.direction).cast(FLOAT) / self._lengths.of_side(side).cast(FLOAT)
         return table * self.g.where(self.g.constant(fractions), step * (side.measured / exported), 1.0)
 
-    def _reshaped(self, tensor: Tensor, axes: Axes) -> Tensor:
+    def _reshape(self, tensor: Tensor, axes: Axes) -> Tensor:
         last_free = max(place for place, axis in enumerate(axes) if varies(axis))
         return tensor.reshape(*(-1 if place == last_free else self._lengths.of(x) for place, x in enumerate(axes)))
 

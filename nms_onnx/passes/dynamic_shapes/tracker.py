@@ -75,4 +75,4 @@ class Tracker:
     def fit_table(self, node: NodeProto, index: int, axes: Axes, may_broadcast: bool) -> None:
         """Make the constant that `node` reads at `index` follow `axes`, if one of them varies."""
         if any(map(varies, axes)):
-            self.editor.set_input(node, index, self.tables.computed(self.value(node.input[index]), axes, may_broadcast))
+            self.editor.set_input(node, index, self.tables.compute(self.value(node.input[index]), axes, may_broadcast))

@@ -23,7 +23,7 @@ def widen_channels(r: Rewriter) -> int:
     count = 0
     for conv in r.of_type("Conv"):
         if conv.output[0] not in added and _channels(r, conv.output[0]) % _BLOCK:
-            names, nodes = _sharing_channels(r, conv.output[0])
+            names, nodes = _find_shared_channels(r, conv.output[0])
             are_inner = all(name in r.made_by and r.readers(name) for name in names)
             more = _worth_adding(r, _channels(r, conv.output[0]), nodes) if are_inner else 0
             more = more if more and all(_keeps_zeros(r, node) for node in nodes) else 0
@@ -46,7 +46,7 @@ def _is_grouped(node: NodeProto) -> bool:
     return node.op_type == "Conv" and topology.attributes(node).get("group", 1) > 1
 
 
-def _sharing_channels(r: Rewriter, start: str) -> tuple[set[str], list[NodeProto]]:
+def _find_shared_channels(r: Rewriter, start: str) -> tuple[set[str], list[NodeProto]]:
     """The tensors that must have as many channels as `start`, and the nodes that make or read them."""
     names: set[str] = set()
     nodes: list[NodeProto] = []

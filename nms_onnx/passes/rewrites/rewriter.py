@@ -40,7 +40,7 @@ class Rewriter(Editor):
         self.traced = traced
         self.stored = traced.with_proto(model).stored  # a weight that is computed, as from bytes, should stay so
         self._readers = topology.readers(self.nodes)
-        self._returned = {value.name for value in self.outputs}
+        self._read_returned = {value.name for value in self.outputs}
 
     def of_type(self, *op_types: str) -> list[NodeProto]:
         return [node for node in self.nodes if node.op_type in op_types and node.domain in topology.STANDARD_DOMAINS]
@@ -51,7 +51,7 @@ class Rewriter(Editor):
 
     def readers(self, name: str) -> list[NodeProto]:
         """None are listed for an output, since it would have to be computed whatever became of them."""
-        return [] if name in self._returned else self._readers[name]
+        return [] if name in self._read_returned else self._readers[name]
 
     def only_reader(self, name: str, *op_types: str) -> NodeProto | None:
         readers = self.readers(name)

@@ -19,14 +19,14 @@ from nms_onnx.passes.rewrites.rewriter import Convolution, Rewriter
 def merge_transposed(m: Rewriter) -> int:
     count = 0
     for node in m.of_type("ConvTranspose"):
-        conv, doubling = m.convolution(m.only_reader(node.output[0], "Conv")), _doubling(m, node)
+        conv, doubling = m.convolution(m.only_reader(node.output[0], "Conv")), _read_doubling(m, node)
         if conv is not None and doubling is not None and _keeps_size_with_3x3(conv):
-            m.replace(conv.node.output[0], _merged(m, m.tensor(node.input[0]), *doubling, conv))
+            m.replace(conv.node.output[0], _merge(m, m.tensor(node.input[0]), *doubling, conv))
             count += 1
     return count
 
 
-def _doubling(m: Rewriter, node: NodeProto) -> tuple[np.ndarray, np.ndarray] | None:
+def _read_doubling(m: Rewriter, node: NodeProto) -> tuple[np.ndarray, np.ndarray] | None:
     """The weights [inputs,outputs,2,2] and bias of a ConvTranspose that turns each cell into four of its own."""
     weights, options = m.stored(node.input[1]), topology.attributes(node)
     if weights is None or weights.shape[2:] != (2, 2) or weights.dtype != np.float32:
@@ -44,7 +44,7 @@ def _keeps_size_with_3x3(conv: Convolution) -> bool:
     return conv.weights.shape[2:] == (3, 3) and conv.options.get("pads") == [1] * 4 and max(steps) == 1
 
 
-def _merged(m: Rewriter, x: Tensor, doubling: np.ndarray, bias: np.ndarray, conv: Convolution) -> Tensor:
+def _merge(m: Rewriter, x: Tensor, doubling: np.ndarray, bias: np.ndarray, conv: Convolution) -> Tensor:
     inputs, outputs = len(doubling), len(conv.weights)
     # The first bias must stop at the border, as the map does. So it becomes the weight of a channel of ones.
     doubling = np.concatenate([doubling, np.broadcast_to(bias[:, None, None], (1, *doubling.shape[1:]))])

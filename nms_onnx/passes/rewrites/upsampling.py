@@ -49,10 +49,10 @@ def _in_two_parts(r: Rewriter, conv: Convolution, concat: NodeProto, place: int)
     large = r.g.concat([r.tensor(name) for index, name in enumerate(concat.input) if index != place], 1)
     resize = r.made_by[concat.input[place]]
     small = r.convolve(conv, r.tensor(resize.input[0]), conv.weights[:, enlarged], None)
-    return r.convolve(conv, large, conv.weights[:, others], conv.bias) + _resized(r, resize, small, len(conv.weights))
+    return r.convolve(conv, large, conv.weights[:, others], conv.bias) + _resize(r, resize, small, len(conv.weights))
 
 
-def _resized(r: Rewriter, resize: NodeProto, x: Tensor, channels: int) -> Tensor:
+def _resize(r: Rewriter, resize: NodeProto, x: Tensor, channels: int) -> Tensor:
     arguments = [r.tensor(name) for name in resize.input[1:]]
     if any(resize.input[3:]):  # the sizes hold the number of channels too
         arguments[2] = arguments[2] * [1, 0, 1, 1] + [0, channels, 0, 0]

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.core.progress import track
+from nms_onnx.core.console import track
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.reference import iou, probiou
 from nms_onnx.reference.matching import match_detections
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.tapping import with_confidence
@@ -59,7 +59,7 @@ class Agreement:
         )
 
 
-class Judged:
+class ComparedModel:
     """A written model that detects at the confidence of the comparison, whatever its own is."""
 
     def __init__(self, loaded: LoadedModel, record: Record) -> None:
@@ -67,7 +67,7 @@ class Judged:
         self.settings = record.settings
         self._detector = Detector(
             with_confidence(loaded.proto, record, CONFIDENCE).SerializeToString(),
-            feeds=other_feeds(loaded.proto, record.input.batch or 1, intake_of(record, loaded.label).name),
+            feeds=other_feeds(loaded.proto, record.input.batch or 1, make_preprocessor(record, loaded.label).name),
             data_folder=loaded.data_folder,
         )
 
@@ -76,10 +76,10 @@ class Judged:
         return found[found.scores > CONFIDENCE]  # --class-conf may be lower
 
 
-def compare(float_model: Judged, int8_model: Judged, photos: Sequence[Source]) -> Agreement:
+def compare(float_model: ComparedModel, int8_model: ComparedModel, photos: Sequence[Source]) -> Agreement:
     totals = np.zeros(3, int)
     for photo in track(photos, "Comparing"):
-        pixels = as_seen(photo, int8_model.settings)
+        pixels = read_as_frame(photo, int8_model.settings)
         expected, got = float_model(pixels), int8_model(pixels)
         totals += len(expected), len(got), count_matches(expected, got)
     return Agreement(len(photos), *totals.tolist())
@@ -111,7 +111,7 @@ def split_photos(photos: Sequence[Source], detections: Sequence[int]) -> PhotoSp
     return PhotoSplit(*([photos[index] for index in sorted(part)] for part in parts))
 
 
-def as_seen(photo: Source, settings: Settings) -> np.ndarray:
+def read_as_frame(photo: Source, settings: Settings) -> np.ndarray:
     """The photo's pixels, cut to the shape of `--frame` if the model takes no other."""
     pixels = read_photo(photo)
     if settings.frame is None or settings.tile:

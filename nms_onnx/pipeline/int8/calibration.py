@@ -1,4 +1,4 @@
-"""Measuring a float host's tensors on photos, and choosing the range that each one's 256 steps cover."""
+"""Measuring a float network's tensors on photos, and choosing the range that each one's 256 steps cover."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto
 
+from nms_onnx.core.console import track
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.core.progress import track
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.pipeline.int8.agreement import as_seen, centre_of
+from nms_onnx.pipeline.int8.agreement import centre_of, read_as_frame
 from nms_onnx.pipeline.int8.choice import CLIPPERS, REARRANGERS
-from nms_onnx.runtime.intake import Intake
 from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.preprocessor import Preprocessor
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.settings import Settings
 
@@ -33,12 +33,12 @@ def calibrate(
     traced: TracedModel, nodes: Sequence[NodeProto], steps: Preprocessing, settings: Settings, photos: Sequence[Source]
 ) -> Calibration:
     """Ranges for what `nodes` read and write: the mean of each photo's extremes, which one outlier cannot stretch."""
-    intake = Intake(traced.input, steps, Settings(antialias=settings.antialias))
+    preprocessor = Preprocessor(traced.input, steps, Settings(antialias=settings.antialias))
     tensors = {name: None for node in nodes for name in (*node.input, *node.output) if name in traced.live}
     convolved = {node.input[0]: None for node in nodes if node.op_type == "Conv"}
     taps = [(name, kind) for name in tensors for kind in ("ReduceMin", "ReduceMax")]
     taps += [(name, "GlobalAveragePool") for name in convolved]
-    inputs = (intake.stack([intake.prepare(view)[0]]) for view in _views(photos, settings))
+    inputs = (preprocessor.stack([preprocessor.prepare(view)[0]]) for view in _views(photos, settings))
     means = _means(traced, taps, inputs)
     ranges = {name: (means[name, "ReduceMin"].item(), means[name, "ReduceMax"].item()) for name in tensors}
     if broken := [name for name, extremes in ranges.items() if not np.isfinite(extremes).all()]:
@@ -47,7 +47,7 @@ def calibrate(
             + Message("Check {--mean} and {--std}, or leave out {--int8}.")
         )
     if traced.input.name in ranges:  # black to white, so that no later photo is clipped
-        black, white = (intake.prepare(np.full((1, 1, 3), level, np.uint8))[0] for level in (0, 255))
+        black, white = (preprocessor.prepare(np.full((1, 1, 3), level, np.uint8))[0] for level in (0, 255))
         ranges[traced.input.name] = (float(black.min()), float(white.max()))
     ranges |= {node.output[0]: (0.0, 1.0) for node in nodes if node.op_type == "Sigmoid"}
     ranges |= {
@@ -60,7 +60,7 @@ def calibrate(
 def _views(photos: Sequence[Source], settings: Settings) -> Iterator[np.ndarray]:
     """What the network is shown of each photo: the whole, and a tile if it detects in tiles."""
     for photo in track(photos, "Calibrating"):
-        pixels = as_seen(photo, settings)
+        pixels = read_as_frame(photo, settings)
         yield pixels
         if settings.tile:
             yield centre_of(pixels, settings.tile)

@@ -32,13 +32,13 @@ def last_convolution_outputs(traced: TracedModel) -> set[str]:
     return topology.upstream(traced.made_by, last_convolutions(traced)[0], stop=convolved) & convolved
 
 
-def pushed_down(traced: TracedModel, head: Head, settings: Settings) -> frozenset[str]:
+def list_pushed_down(traced: TracedModel, head: Head, settings: Settings) -> frozenset[str]:
     """The tensors that pushdown moves at the usual threshold, so that the int8 network is the same for any --conf."""
     dense = plan_pushdown(traced, head, replace(settings, conf=USUAL_THRESHOLD, class_conf={})).dense
     return frozenset() if dense is None else traced.live - dense
 
 
-def kept_in_float(traced: TracedModel, moved: Collection[str], spared: int) -> frozenset[str]:
+def list_float_tensors(traced: TracedModel, moved: Collection[str], spared: int) -> frozenset[str]:
     """The tensors `moved`, the first `spared` convolutions, and the last ones with all that follows them."""
     last = last_convolution_outputs(traced)
     body = topology.upstream(traced.made_by, last) - last - set(convolutions(traced)[:spared]) - set(moved)

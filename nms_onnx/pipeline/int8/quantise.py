@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from nms_onnx.core.console import track
 from nms_onnx.core.errors import Disagreement, InputError, Message, VerificationError
-from nms_onnx.core.progress import track
 from nms_onnx.core.timing import Timing, cpu_time, interleave
 from nms_onnx.emit.appended import append_nms
 from nms_onnx.importers.detector import ImportedDetector
@@ -22,27 +22,27 @@ from nms_onnx.pipeline.int8.agreement import (
     LEAST_AGREEMENT,
     LEAST_PHOTOS,
     Agreement,
+    ComparedModel,
     Int8Report,
-    Judged,
-    as_seen,
     compare,
+    read_as_frame,
     split_photos,
 )
 from nms_onnx.pipeline.int8.calibration import calibrate
 from nms_onnx.pipeline.int8.choice import (
     choose_nodes,
     convolutions,
-    kept_in_float,
     last_convolution_outputs,
-    pushed_down,
+    list_float_tensors,
+    list_pushed_down,
 )
 from nms_onnx.pipeline.int8.recipe import insert_quantisers
 from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
 from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.intake import intake_of
 from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
@@ -53,7 +53,7 @@ _SPARED_SHARES = (0, 1 / 8, 1 / 4)
 _TIMED_RUNS = 12
 
 
-class _Converted(NamedTuple):
+class _Conversion(NamedTuple):
     network: TracedModel
     int8_convolutions: int
 
@@ -65,15 +65,15 @@ def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[Impo
     ready = prepare_for_quantiser(traced)
     notes = list(ready.notes[len(traced.notes) :])
     float_model = emit_model(detector)
-    float_judged = Judged(float_model.loaded, float_model.record)
+    float_judged = ComparedModel(float_model.loaded, float_model.record)
     split = split_photos(photos, _count_detections(float_judged, head, photos))
-    moved, total = pushed_down(ready, head, settings), len(convolutions(ready))
+    moved, total = list_pushed_down(ready, head, settings), len(convolutions(ready))
     refused = []
     for spared in dict.fromkeys(math.ceil(share * total) for share in _SPARED_SHARES):
         converted = _convert(ready, head, settings, split.calibration, moved, spared)
         quantised = replace(detector, network=replace(converted.network, notes=traced.notes), is_int8=True)
         int8_model = emit_model(quantised)
-        agreement = compare(float_judged, Judged(int8_model.loaded, int8_model.record), split.held_back)
+        agreement = compare(float_judged, ComparedModel(int8_model.loaded, int8_model.record), split.held_back)
         if not agreement.is_bad:
             break
         refused.append(agreement.percent)
@@ -111,8 +111,8 @@ def check_agreement(float_network: TracedModel, written: LoadedModel, record: Re
         return Message("the int8 network itself was not compared with the original. Give photos with {--images}.")
     original = float_network
     model, float_record = append_nms(float_network, record.head, record.settings, None)
-    float_model = Judged(original.with_proto(model), float_record)
-    agreement = compare(float_model, Judged(written, record), photos)
+    float_model = ComparedModel(original.with_proto(model), float_record)
+    agreement = compare(float_model, ComparedModel(written, record), photos)
     if agreement.is_bad:
         raise VerificationError(
             f"{written.label} agrees with {original.label} on only {agreement}, where {LEAST_AGREEMENT:.0%} is "
@@ -147,8 +147,8 @@ def _check_usable(traced: TracedModel, head: Head, photos: Sequence[Source]) -> 
         )
 
 
-def _count_detections(float_model: Judged, head: Head, photos: Sequence[Source]) -> list[int]:
-    counts = [len(float_model(as_seen(photo, float_model.settings))) for photo in track(photos, "Detecting")]
+def _count_detections(float_model: ComparedModel, head: Head, photos: Sequence[Source]) -> list[int]:
+    counts = [len(float_model(read_as_frame(photo, float_model.settings))) for photo in track(photos, "Detecting")]
     if not any(counts):
         raise InputError(
             Message(
@@ -164,9 +164,9 @@ def _count_detections(float_model: Judged, head: Head, photos: Sequence[Source])
 
 def _convert(
     traced: TracedModel, head: Head, settings: Settings, photos: Sequence[Source], moved: Collection[str], spared: int
-) -> _Converted:
+) -> _Conversion:
     assert head.preprocessing is not None
-    device, floats = settings.device, kept_in_float(traced, moved, spared)
+    device, floats = settings.device, list_float_tensors(traced, moved, spared)
     nodes = choose_nodes(traced, floats, device)
     if not any(node.op_type in FLOAT_CONVOLUTIONS for node in nodes):
         raise InputError(
@@ -179,7 +179,7 @@ def _convert(
     calibration = calibrate(traced, nodes, head.preprocessing, settings, photos)
     rewrite_to_int8 = partial(insert_quantisers, chosen=nodes, calibration=calibration, device=device)
     network = run_pass(traced, rewrite_to_int8, check=lambda before, after: None)  # the caller compares detections
-    return _Converted(network, sum(node.op_type in (*FLOAT_CONVOLUTIONS, "MatMul") for node in nodes))
+    return _Conversion(network, sum(node.op_type in (*FLOAT_CONVOLUTIONS, "MatMul") for node in nodes))
 
 
 def _disagreement(agreement: Agreement, spared: int, head: Head) -> str:
@@ -195,13 +195,13 @@ def _disagreement(agreement: Agreement, spared: int, head: Head) -> str:
 
 
 def _time(float_model: Result, int8_model: Result, original: LoadedModel, photos: Sequence[Source]) -> list[Timing]:
-    intake = intake_of(float_model.record, original.label)
-    others = other_feeds(original.proto, intake.network.batch or 1)
+    preprocessor = make_preprocessor(float_model.record, original.label)
+    others = other_feeds(original.proto, preprocessor.network.batch or 1)
     calls = {
         name: Detector(model.loaded.proto.SerializeToString(), threads=1, feeds=others).run
         for name, model in (("float", float_model), ("int8", int8_model))
     }
     spread = [photos[run * len(photos) // _TIMED_RUNS] for run in range(_TIMED_RUNS)]
-    inputs = (intake.prepare(as_seen(photo, intake.settings))[0] for photo in track(spread, "Timing"))
-    feeds = ({intake.name: intake.stack([each])} for each in inputs)
+    inputs = (preprocessor.prepare(read_as_frame(photo, preprocessor.settings))[0] for photo in track(spread, "Timing"))
+    feeds = ({preprocessor.name: preprocessor.stack([each])} for each in inputs)
     return list(interleave(calls, feeds, warmup=1, clock=cpu_time).values())

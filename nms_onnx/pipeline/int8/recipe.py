@@ -11,7 +11,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.ir import topology
-from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.runner import PassResult
@@ -55,7 +55,9 @@ def insert_quantisers(
                     _give(editor, node, index, editor.array(name))
     model = editor.finish()
     # With every type declared and this mark set, the quantiser writes no files and logs no warnings.
-    model.graph.value_info.extend(declared(name, traced.types[name]) for name in traced.made_by if name in traced.types)
+    model.graph.value_info.extend(
+        declare_value(name, traced.types[name]) for name in traced.made_by if name in traced.types
+    )
     add_infer_metadata(model)
     options: dict[str, Any] = {
         "TensorQuantOverrides": overrides,
@@ -81,10 +83,10 @@ def insert_quantisers(
         op_types_to_quantize=sorted({node.op_type for node in nodes}),
         extra_options=options,
     ).quantize_model()
-    return PassResult(_measuring_integers(with_nodes_of(traced.proto, rewritten)), inexact="it is quantised")
+    return PassResult(_read_shapes_from_integers(with_nodes_of(traced.proto, rewritten)), inexact="it is quantised")
 
 
-def _measuring_integers(model: ModelProto) -> ModelProto:
+def _read_shapes_from_integers(model: ModelProto) -> ModelProto:
     """The quantiser gives even a Shape the float form of a tensor, which would then be computed for it alone."""
     editor = Editor(model)
     for node in editor.nodes:

@@ -35,7 +35,7 @@ class ForIntegerKernels:
             conv = m.convolution(node)
             if conv is None:
                 if name in self._chosen and _repeats_cells(m, node):
-                    m.replace(name, _enlarged_by_gathering(m, node))
+                    m.replace(name, _enlarge_by_gathering(m, node))
             elif name in self._chosen and conv.groups == 1:
                 self._fill_blocks(m, conv)
             elif name in self._scoring and node.input[0] in self._chosen:
@@ -108,7 +108,7 @@ def _two_cells_at_once(m: Rewriter, conv: Convolution, channels_last: Tensor, to
     )
 
 
-def _enlarged_by_gathering(m: Rewriter, resize: NodeProto) -> Tensor:
+def _enlarge_by_gathering(m: Rewriter, resize: NodeProto) -> Tensor:
     """Resize copies a byte at a time, and Gather a whole cell or row. No node here needs to know the map's size."""
     (_, channels, height, width), after = m.traced.shape(resize.input[0]), m.traced.shape(resize.output[0])
     cells = m.tensor(resize.input[0]).transpose(0, 2, 3, 1).reshape(0, 0, 0, 1, channels)

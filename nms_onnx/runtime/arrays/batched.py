@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from nms_onnx.core.errors import InputError
 from nms_onnx.core.sessions import open_session
-from nms_onnx.runtime.arrays.inputs import check_method, checked_arrays, comparable
+from nms_onnx.runtime.arrays.inputs import check_arrays, check_method, comparable
 from nms_onnx.runtime.arrays.pairs import Neighbours
 from nms_onnx.runtime.arrays.sparse import best_first, greedy_owners
 from nms_onnx.spec.settings import parse_settings
@@ -52,7 +52,7 @@ def batched_nms(
     >>> batched_nms([[0, 0, 10, 10], [1, 1, 11, 11], [1, 1, 11, 11]], [0.8, 0.9, 0.7], [0, 0, 1], 0.5).tolist()
     [1, 2]
     """
-    boxes, scores, classes = checked_arrays(boxes, scores, classes)
+    boxes, scores, classes = check_arrays(boxes, scores, classes)
     boxes, iou = comparable(boxes), _threshold(iou_threshold)
     if overlap != "iou":
         overlap = parse_settings({"overlap": overlap}).overlap

@@ -10,7 +10,7 @@ from nms_onnx.spec.methods import refusal
 _HARMLESS_ROUNDING = 1e-5  # as a share of a box's side
 
 
-def checked_arrays(
+def check_arrays(
     boxes: ArrayLike, scores: ArrayLike, classes: ArrayLike | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Boxes [N,4 or 5] and scores [N] in their own types, and classes as int64 [N]."""

@@ -92,9 +92,9 @@ class Neighbours:
             near &= entries.top.take(ours) < entries.bottom.take(theirs)
             near &= entries.top.take(theirs) < entries.bottom.take(ours)
             places = np.flatnonzero(near)
-            yield self._measured(entries.rows.take(ours.take(places)), entries.rows.take(theirs.take(places)))
+            yield self._keep_overlapping(entries.rows.take(ours.take(places)), entries.rows.take(theirs.take(places)))
 
-    def _measured(self, one: np.ndarray, other: np.ndarray) -> Pairs:
+    def _keep_overlapping(self, one: np.ndarray, other: np.ndarray) -> Pairs:
         first, second = np.minimum(one, other), np.maximum(one, other)
         # Column by column in memory, or each step of the formula would loop over two numbers at a time.
         boxes = (np.asfortranarray(self._boxes.take(rows, axis=0)) for rows in (first, second))
@@ -103,7 +103,7 @@ class Neighbours:
         return Pairs(first.take(enough), second.take(enough), overlaps.take(enough))
 
 
-def joined(chunks: Iterator[Pairs]) -> Pairs:
+def join_pairs(chunks: Iterator[Pairs]) -> Pairs:
     return Pairs(*map(np.concatenate, zip(*chunks, strict=True)))
 
 

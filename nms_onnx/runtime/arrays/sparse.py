@@ -7,7 +7,7 @@ import heapq
 
 import numpy as np
 
-from nms_onnx.runtime.arrays.pairs import Entries, Neighbours, joined
+from nms_onnx.runtime.arrays.pairs import Entries, Neighbours, join_pairs
 
 _FEW_PAIRS, _PAIRS_PER_ENTRY = 4096, 4  # up to which measuring them all beats dropping boxes first
 _FEW_SCORES = 1024
@@ -39,7 +39,7 @@ def _settle(neighbours: Neighbours, entries: Entries, owners: np.ndarray) -> Non
         for first, second, _ in neighbours.between(entries, is_best & _is_kept(entries, owners), ~is_best):
             np.minimum.at(owners, second, first)
         entries = entries.where(~is_best & _is_kept(entries, owners))
-    first, second, _ = joined(neighbours.within(entries))
+    first, second, _ = join_pairs(neighbours.within(entries))
     order = first.argsort()
     dropped: dict[int, int] = {}
     for better, worse in zip(first[order].tolist(), second[order].tolist(), strict=True):
@@ -74,7 +74,7 @@ def matrix_scores(neighbours: Neighbours, scores: np.ndarray, sigma: float) -> n
 
 def soft_scores(neighbours: Neighbours, scores: np.ndarray, floor: float, sigma: float) -> np.ndarray:
     """Each box's score when its turn comes, or when it falls to `floor`."""
-    first, second, overlaps = joined(neighbours.within(neighbours.entries))
+    first, second, overlaps = join_pairs(neighbours.within(neighbours.entries))
     ours, theirs = np.concatenate([first, second]), np.concatenate([second, first])
     order = ours.argsort()
     theirs, decays = theirs[order], np.tile(np.exp(-(overlaps**2) / sigma).astype(scores.dtype), 2)[order]

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from nms_onnx.core.errors import InputError
 from nms_onnx.reference.methods import Kept
-from nms_onnx.runtime.arrays.inputs import check_method, checked_arrays, comparable, numbers
+from nms_onnx.runtime.arrays.inputs import check_arrays, check_method, comparable, numbers
 from nms_onnx.runtime.arrays.pairs import Neighbours
 from nms_onnx.runtime.arrays.sparse import (
     best_first,
@@ -48,7 +48,7 @@ def suppress(
     ([0], [[0.0, 0.0, 10.0, 9.5]])
     """
     settings = parse_settings({"method": method, "overlap": overlap, "iou": iou, "sigma": sigma, "conf": conf})
-    boxes, scores, classes = checked_arrays(boxes, scores, classes)
+    boxes, scores, classes = check_arrays(boxes, scores, classes)
     check_method(settings.method, settings.overlap, boxes)
     if (wrong := scores[(scores < 0) | (scores > 1.001)]).size:  # a runtime's sigmoid can pass 1 by a hair
         raise InputError(f"scores must lie from 0 to 1, not at {wrong[0]:g}. Apply a sigmoid, or use batched_nms.")
@@ -77,12 +77,12 @@ def resolve_all(
             points = None if keypoints is None else cluster_means(keypoints, scores, owners)
             return Kept(rows[kept], scores[kept], cluster_means(boxes, scores, owners), points)
     elif len(rows) and method.decays_scores:
-        scores = _decayed(comparable(boxes), scores, groups, settings)
+        scores = _decay(comparable(boxes), scores, groups, settings)
         kept = best_first(scores)[: np.count_nonzero(scores > settings.conf)]
     return Kept(rows[kept], scores[kept], boxes[kept], None if keypoints is None else keypoints[kept])
 
 
-def _decayed(boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, settings: Settings) -> np.ndarray:
+def _decay(boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, settings: Settings) -> np.ndarray:
     neighbours = Neighbours(boxes, groups, settings.overlap, _NO_DECAY * settings.sigma**0.5)
     if settings.method == "matrix":
         return matrix_scores(neighbours, scores, settings.sigma)

@@ -101,12 +101,12 @@ def _legible(name: str, size: int) -> tuple[str, Font]:
     if name.isprintable():
         for file in (None, *_SYSTEM_FONTS):
             with suppress(OSError):
-                if _has_letters(_font(file, size), _shortened(name)):
-                    return _shortened(name), _font(file, size)
-    return _shortened(name.encode("unicode_escape").decode()), _font(None, size)
+                if _has_letters(_font(file, size), _shorten(name)):
+                    return _shorten(name), _font(file, size)
+    return _shorten(name.encode("unicode_escape").decode()), _font(None, size)
 
 
-def _shortened(name: str) -> str:
+def _shorten(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
 

@@ -19,7 +19,7 @@ _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _SMALLEST_SIDE = 400  # below this, captions would cover the photo
 
 
-def drawn_paths(
+def choose_drawing_paths(
     photos: Sequence[Source], videos: Sequence[Path | str], given: Sequence[Path], folder: Path, kept: Sequence[Path]
 ) -> dict[Source | str, Path]:
     """A path under `folder` for each photo and video, which the user named by the files and folders `given`.

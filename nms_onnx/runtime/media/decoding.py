@@ -39,7 +39,7 @@ _TO_PLAIN_TIFF = (
 @contextmanager
 def open_photo(path: PathLike) -> Iterator[Image.Image]:
     """The file as a PIL image. Whatever goes wrong with it inside the block becomes an InputError."""
-    with _explained(path):
+    with _explain_errors(path):
         try:
             opened = Image.open(path)
         except UnidentifiedImageError as error:
@@ -69,26 +69,26 @@ def pixels_of(image: Image.Image, label: object) -> np.ndarray:
     check_size(image.width, image.height, label)
     if image.mode == "F":
         raise InputError(f"{label} holds floating-point pixels, which have no set range. Save it with 8 or 16 bits.")
-    with _explained(label):
+    with _explain_errors(label):
         _check_bands(image, label)
         packing = _packing(image)
         if image.mode.startswith("I"):
             return to_rgb(to_eight_bits(_deep_grey(image, label)))
         if packing.startswith("RGB") and ";16" in packing:  # Pillow keeps one byte of each colour, so ask for both
-            high, low = (_unpacked(image, _AS_BANDS | swaps) for swaps in ({}, _OTHER_BYTE))
+            high, low = (_unpack(image, _AS_BANDS | swaps) for swaps in ({}, _OTHER_BYTE))
             return to_rgb(to_eight_bits(high.astype(np.uint16) << 8 | low))
         if packing == "LA;16B":  # grey and alpha, whose four bytes fit where four colours would
-            grey_and_alpha = _unpacked(image, {"LA": "RGBA", ";16B": ""}).view(">u2")
+            grey_and_alpha = _unpack(image, {"LA": "RGBA", ";16B": ""}).view(">u2")
             return to_rgb(to_eight_bits(grey_and_alpha.take([0, 0, 0, 1], axis=2)))
         if packing == "RGBa":
-            return to_rgb(_unpacked(image, _AS_BANDS))
-        image = _upright(_loaded(image))
+            return to_rgb(_unpack(image, _AS_BANDS))
+        image = _upright(_load(image))
         mode = "RGBA" if image.has_transparency_data else "RGB"
         return to_rgb(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
 @contextmanager
-def _explained(label: object) -> Iterator[None]:
+def _explain_errors(label: object) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError):
@@ -134,7 +134,7 @@ def _packing(image: Image.Image) -> str:
     return arguments if isinstance(arguments, str) else arguments[0]
 
 
-def _unpacked(image: Any, swaps: Mapping[str, str]) -> np.ndarray:
+def _unpack(image: Any, swaps: Mapping[str, str]) -> np.ndarray:
     """The image's file decoded afresh, with parts of its `_packing` swapped."""
     twin = Image.open(image.fp)
     twin.seek(image.tell())
@@ -146,7 +146,7 @@ def _unpacked(image: Any, swaps: Mapping[str, str]) -> np.ndarray:
     return np.asarray(_upright(twin))
 
 
-def _loaded(image: Any) -> Image.Image:
+def _load(image: Any) -> Image.Image:
     """`image` decoded, even if it is a JPEG that lacks only its end marker, as many cameras' streams do."""
     try:
         image.load()

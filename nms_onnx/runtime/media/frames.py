@@ -14,8 +14,8 @@ import numpy as np
 from nms_onnx.core.addresses import is_address
 from nms_onnx.core.background import iterate_in_thread
 from nms_onnx.core.errors import InputError
-from nms_onnx.core.forking import keep_after_fork
 from nms_onnx.core.out_of_memory import raise_if_memory_is_short
+from nms_onnx.core.process import keep_after_fork
 from nms_onnx.runtime.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.runtime.media.listing import is_video
 from nms_onnx.runtime.media.video import PATIENCE, FrameConverter, Video, label_of, open_video, pyav

@@ -64,7 +64,7 @@ def list_media(paths: PathLike | Iterable[PathLike], expects_labels: bool = Fals
             key = os.path.abspath(file)  # noqa: PTH100  (a link counts as a photo of its own)
             (taken if kind is wanted else left).setdefault(key, (file, kind))
     expected = _COMPANION_SUFFIXES if expects_labels and taken else ()
-    note = _counted(
+    note = _count(
         [(file, kind) for key, (file, kind) in left.items() if key not in taken and file.suffix not in expected]
     )
     if not taken:
@@ -174,7 +174,7 @@ def _is_signed_photo(file: Path) -> bool:
     return True
 
 
-def _counted(left: list[tuple[Path, _Kind]]) -> str:
+def _count(left: list[tuple[Path, _Kind]]) -> str:
     parts = []
     for kind in _Kind:
         if files := [file for file, own in left if own is kind]:

@@ -14,7 +14,7 @@ from nms_onnx.runtime.media import video
 from nms_onnx.runtime.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.runtime.media.listing import list_media
 from nms_onnx.runtime.media.pixels import check_size, to_rgb
-from nms_onnx.runtime.media.stills import Still
+from nms_onnx.runtime.media.sources import Still
 
 Photo = PathLike | Still | Image.Image | np.ndarray
 

@@ -34,7 +34,7 @@ class Recording:
         """RGB uint8 `pixels` [H,W,3], to be shown `time` seconds from the start of a video of about this `rate`."""
         if pixels.shape[0] % 2 or pixels.shape[1] % 2:  # players need even sides
             pixels = np.pad(pixels, [(0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
-        with _explained():
+        with _explain_errors():
             if self._stream is None:
                 self._start(pixels.shape[1], pixels.shape[0], rate)
             frame = pyav().VideoFrame.from_ndarray(pixels, "rgb24")
@@ -48,7 +48,7 @@ class Recording:
         self.added += 1
 
     def finish(self) -> None:
-        with _explained(), self._stream.container as container:
+        with _explain_errors(), self._stream.container as container:
             if not self._has_failed:  # FFmpeg crashes if it is given more after a write that failed
                 container.mux(self._stream.encode())
 
@@ -78,7 +78,7 @@ class Recording:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explain_errors() -> Iterator[None]:
     try:
         yield
     except OSError:

@@ -36,8 +36,10 @@ def gated_images(batch, height, width):
         yield images, passes[:, ::8, ::8].any()
 
 
-def assert_same_before_and_after(host, free, head=HEAD):
-    pushed, plain = (nms_onnx.inspect(host, head=head, iou=1.0, max_det=400, pushdown=each) for each in (True, False))
+def assert_same_before_and_after(network, free, head=HEAD):
+    pushed, plain = (
+        nms_onnx.inspect(network, head=head, iou=1.0, max_det=400, pushdown=each) for each in (True, False)
+    )
     run_pushed, run_plain = runner(pushed.model), runner(plain.model)
     for images, any_pass in gated_images(*((2, 80, 112) if free else (1, 64, 96))):
         after, before = run_pushed(images=images), run_plain(images=images)

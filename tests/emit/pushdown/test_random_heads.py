@@ -55,11 +55,11 @@ def test_the_cost_model_declines_a_tiny_head_and_moves_a_large_one():
 
 @pytest.mark.usefixtures("always_push")
 def test_a_nan_class_does_not_hide_the_others():
-    host = builders.yolov8(classes=40)
-    for bias in (each for each in host.graph.initializer if each.dims == [40]):
+    network = builders.yolov8(classes=40)
+    for bias in (each for each in network.graph.initializer if each.dims == [40]):
         values = np.frombuffer(bias.raw_data, np.float32).copy()
         values[[0, 17, 39]] = np.nan
         bias.raw_data = values.tobytes()
-    result = nms_onnx.append(host, head="yolov8")
+    result = nms_onnx.append(network, head="yolov8")
     assert result.pushdown.applied
     assert result.verification.detections_as_saved

@@ -111,8 +111,8 @@ def test_rule(layer, free):
     if opset > 17 and opset > newest_opset():
         pytest.skip(f"this ONNX Runtime does not load opset {opset}")
     net = Net(None if free else (96, 64), None if free else 1, opset, strides=(8, 16))
-    host = host_with(net, lambda x: net.conv(LAYERS[layer](net, net.conv(x, C, C, 3)), C, WIDTH))
-    report = assert_same_before_and_after(host, free)
+    network = host_with(net, lambda x: net.conv(LAYERS[layer](net, net.conv(x, C, C, 3)), C, WIDTH))
+    report = assert_same_before_and_after(network, free)
     # The first convolution of each level moved too, unless the layer needs it densely.
     assert len(report.convolutions) >= 4
     if "dense" not in layer and "each image" not in layer:
@@ -133,8 +133,8 @@ def test_rule(layer, free):
 )
 def test_the_pass_stops_and_says_why(layer, reason):
     net = Net(strides=(8, 16))
-    host = host_with(net, lambda x: net.conv(layer(net, net.conv(x, C, C, 3)), C, WIDTH, 3))
-    report = assert_same_before_and_after(host, free=False)
+    network = host_with(net, lambda x: net.conv(layer(net, net.conv(x, C, C, 3)), C, WIDTH, 3))
+    report = assert_same_before_and_after(network, free=False)
     assert len(report.convolutions) == 2
     assert sum(reason in text for text in report.stops.values()) == 2
 
@@ -151,8 +151,8 @@ def test_a_convolution_is_split_so_that_only_objectness_stays_dense():
 
 @pytest.mark.parametrize("classes", [1, 4])
 def test_a_softmax_with_a_background_is_bounded_instead_of_computed(classes):
-    host = builders.ultraface(classes)
-    pushed, plain = (nms_onnx.inspect(host, conf=0.05, pushdown=each).model for each in (True, False))
+    network = builders.ultraface(classes)
+    pushed, plain = (nms_onnx.inspect(network, conf=0.05, pushdown=each).model for each in (True, False))
     assert [node.name for node in pushed.graph.node if node.op_type == "Softmax"] == ["nms/decode/Softmax"]
     images = np.random.default_rng(0).random((1, 3, 64, 96), np.float32)
     after, before = runner(pushed)(images=images), runner(plain)(images=images)

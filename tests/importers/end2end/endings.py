@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from nms_onnx.ir.builder import FLOAT, INT64
-from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.editor import Editor, declare_value
 from tests import builders
 from tests.builders import FEATURES, Net
 
@@ -142,8 +142,16 @@ def tensorflow(in_loop=False, order="yx", fractions=True):
         )
         nodes = [helper.make_node("Identity", ["carried"], ["its scores"]), step]
         nodes += [helper.make_node("Identity", [old], [new]) for old, new in (("go", "on"), ("carried", "still"))]
-        inputs = [declared("step", INT64, []), declared("go", TensorProto.BOOL, []), declared("carried", FLOAT)]
-        outputs = [declared("on", TensorProto.BOOL, []), declared("still", FLOAT), declared("kept", INT64)]
+        inputs = [
+            declare_value("step", INT64, []),
+            declare_value("go", TensorProto.BOOL, []),
+            declare_value("carried", FLOAT),
+        ]
+        outputs = [
+            declare_value("on", TensorProto.BOOL, []),
+            declare_value("still", FLOAT),
+            declare_value("kept", INT64),
+        ]
         body = helper.make_graph(nodes, "body", inputs, outputs)
         kept = end.g.op_outputs("Loop", 2, 1, True, scores * 1.0001, body=body)[1].take(0)
         found = (scores * scores).apply("GatherND", kept)
@@ -179,8 +187,8 @@ def by_level():
     kept = inner.op("NonMaxSuppression", apart, scores.reshape(1, 1, -1), [10**6], [0.55]).take(2, 1)
     nothing = helper.make_node("Identity", [g.constant(np.zeros(0, np.int64)).name], ["nothing"])
     branches = {
-        "then_branch": helper.make_graph([nothing], "empty", [], [declared("nothing", INT64)]),
-        "else_branch": helper.make_graph(inner.nodes, "nms", [], [declared(kept.name, INT64)]),
+        "then_branch": helper.make_graph([nothing], "empty", [], [declare_value("nothing", INT64)]),
+        "else_branch": helper.make_graph(inner.nodes, "nms", [], [declare_value(kept.name, INT64)]),
     }
     kept = g.op("If", scores.dim(0).equals(0), **branches).slice(0, 30, 0)
     scale = np.array([1.5, 1, 1.5, 1], np.float32)
@@ -225,7 +233,7 @@ class Queries(Net):
         tokens = self.rows(self.levels[1], FEATURES)
         if mask:
             self.inputs.append(
-                declared("pixel_mask", INT64, [self.inputs[0].type.tensor_type.shape.dim[0].dim_value, 64, 64])
+                declare_value("pixel_mask", INT64, [self.inputs[0].type.tensor_type.shape.dim[0].dim_value, 64, 64])
             )
             tokens = tokens * self.g.tensor("pixel_mask").cast(FLOAT).max(2).max(1)
         tokens = tokens + (tokens @ tokens.transpose(0, 2, 1)).apply("Softmax", axis=2) @ tokens
@@ -240,7 +248,7 @@ class Queries(Net):
         return self.g.concat([middle - half, middle + half], 2)
 
     def given(self, name, kind):
-        self.inputs.append(declared(name, kind, [1, 2]))
+        self.inputs.append(declare_value(name, kind, [1, 2]))
         return self.g.tensor(name).cast(FLOAT)
 
 

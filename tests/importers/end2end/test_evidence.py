@@ -6,7 +6,7 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
-from nms_onnx.cli.demo.run import bundled_model
+from nms_onnx.cli.demo.run import find_demo_model
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.importers.end2end.boxes import grid_order
 from nms_onnx.ir.editor import Editor
@@ -68,7 +68,7 @@ def test_yolo_is_known_by_its_table():
 
 
 def test_an_unknown_family_needs_flags_or_photos(tmp_path):
-    editor = Editor(onnx.load(bundled_model()))
+    editor = Editor(onnx.load(find_demo_model()))
     editor.metadata.clear()
     centres, scores = (editor.tensor(name) for name in editor.made_by[editor.outputs[0].name].input)
     model = with_nms(editor, centres.transpose(0, 2, 1), scores.transpose(0, 2, 1))

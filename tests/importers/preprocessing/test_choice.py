@@ -8,7 +8,7 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx import Detector, InputError
-from nms_onnx.cli.demo.run import bundled_model
+from nms_onnx.cli.demo.run import find_demo_model
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
@@ -27,7 +27,7 @@ def with_prologue(model, change):
 
 def behind_nodes(mean, std):
     gain, shift = (np.float32(values).reshape(1, -1, 1, 1) / 255 for values in (std, mean))
-    return with_prologue(onnx.load(bundled_model()), lambda pixels: pixels * gain + shift)
+    return with_prologue(onnx.load(find_demo_model()), lambda pixels: pixels * gain + shift)
 
 
 def in_its_weights(model, gain, shift=0.0):
@@ -61,7 +61,7 @@ def test_scaling_at_the_start_of_the_graph_is_not_repeated(name):
 
 def test_a_scaling_in_float16_is_read_as_well():
     mean, std = (np.float16(values).reshape(1, 3, 1, 1) for values in IMAGENET)
-    model = with_prologue(onnx.load(bundled_model()), lambda x: ((x.cast(FLOAT16) - mean) / std).cast(FLOAT))
+    model = with_prologue(onnx.load(find_demo_model()), lambda x: ((x.cast(FLOAT16) - mean) / std).cast(FLOAT))
     head = {"base": "yolov8", "other_preprocessing": [{"mean": IMAGENET[0], "std": IMAGENET[1]}]}
     choice = chosen(model, head=head)
     assert (choice.preprocessing.mean, choice.preprocessing.std, choice.sources["std"]) == ((0,), (1,), "the file")
@@ -69,7 +69,7 @@ def test_a_scaling_in_float16_is_read_as_well():
 
 def test_such_a_model_finds_the_plain_ones_detections():
     swapped = with_prologue(behind_nodes(*RANGES["unscaled"]), lambda pixels: pixels.take([2, 1, 0], 1))
-    results = [nms_onnx.append(model, input="image", verify=False) for model in (swapped, bundled_model())]
+    results = [nms_onnx.append(model, input="image", verify=False) for model in (swapped, find_demo_model())]
     assert results[0].head.preprocessing.channels == "bgr"
     ours, theirs = (Detector(result)(make_scene(0).image) for result in results)
     assert len(ours) == len(theirs) > 5
@@ -82,14 +82,14 @@ def test_the_graph_shows_the_channel_order_where_the_scaling_is_settled(swaps, c
     head = {"base": "yolov8", "preprocessing": {"channels": "bgr", "std": [1]}}
     head["other_preprocessing"] = [{"channels": "rgb", "std": [255]}]
     order = [2, 1, 0] if swaps else [0, 1, 2]
-    model = with_prologue(onnx.load(bundled_model()), lambda pixels: pixels.cast(FLOAT).take(order, 1) / 255.0)
+    model = with_prologue(onnx.load(find_demo_model()), lambda pixels: pixels.cast(FLOAT).take(order, 1) / 255.0)
     assert chosen(model, head=head, mean=0, std=1).preprocessing.channels == channels
     model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
     assert chosen(model, head=head).preprocessing.channels == channels
 
 
 def test_weights_that_contradict_the_family_are_refused_with_the_flags_to_try(scenes):
-    model = in_its_weights(onnx.load(bundled_model()), 1 / 255)
+    model = in_its_weights(onnx.load(find_demo_model()), 1 / 255)
     with pytest.raises(InputError, match=r'(?s)expects far larger values.*Try channels="rgb" mean=0 std=1'):
         chosen(model)
     assert chosen(model, std=1).sources["std"] == "you"
@@ -98,7 +98,7 @@ def test_weights_that_contradict_the_family_are_refused_with_the_flags_to_try(sc
 
 
 def test_large_weights_do_not_hide_the_contradiction():
-    model = in_its_weights(onnx.load(bundled_model()), 1 / 255)
+    model = in_its_weights(onnx.load(find_demo_model()), 1 / 255)
     first = next(node for node in model.graph.node if node.op_type == "Conv")
     for tensor in model.graph.initializer:
         if tensor.name in first.input:
@@ -108,36 +108,36 @@ def test_large_weights_do_not_hide_the_contradiction():
 
 
 def test_what_the_user_gives_wins(scenes):
-    choice = chosen(bundled_model(), std=1, fit="stretch", images=scenes)
+    choice = chosen(find_demo_model(), std=1, fit="stretch", images=scenes)
     assert (choice.preprocessing.std, choice.preprocessing.fit) == ((1,), "stretch")
 
 
 @pytest.mark.parametrize(("gain", "second_std", "source"), [(1, 1, "the family"), (1 / 255, 1, "the weights")])
 def test_the_weights_choose_among_a_familys_forms(gain, second_std, source):
     head = {"base": "yolov8", "other_preprocessing": [{"std": [second_std]}]}
-    choice = chosen(in_its_weights(onnx.load(bundled_model()), gain), head=head)
+    choice = chosen(in_its_weights(onnx.load(find_demo_model()), gain), head=head)
     assert (choice.preprocessing.std, choice.sources["std"]) == ((255 * gain,), source)
 
 
 def test_photos_choose_where_the_weights_cannot(scenes):
-    model = in_its_weights(onnx.load(bundled_model()), 58 / 255, 114 / 255)
+    model = in_its_weights(onnx.load(find_demo_model()), 58 / 255, 114 / 255)
     with pytest.raises(InputError, match=r"(?s)clearly weaker detections.*123.675"):
         chosen(model, images=scenes)
     head = {"base": "yolov8", "other_preprocessing": [{"mean": IMAGENET[0], "std": IMAGENET[1]}]}
     choice = chosen(model, head=head, images=scenes)
     assert (choice.preprocessing.std, choice.sources["std"]) == (IMAGENET[1], "the photos")
-    assert "no other scaling does clearly better" in chosen(bundled_model(), images=scenes).evidence[-1]
+    assert "no other scaling does clearly better" in chosen(find_demo_model(), images=scenes).evidence[-1]
 
 
 def test_blank_photos_are_no_evidence(tmp_path):
     for number in range(3):
         Image.new("RGB", (300, 200), "white").save(tmp_path / f"{number}.png")
-    assert chosen(bundled_model(), images=tmp_path).sources["std"] == "the family"
+    assert chosen(find_demo_model(), images=tmp_path).sources["std"] == "the family"
 
 
 def test_nodes_that_suit_no_usual_scaling_are_refused():
     with pytest.raises(InputError, match=r"input x 3 \+ 0, which suits none"):
-        chosen(with_prologue(onnx.load(bundled_model()), lambda pixels: pixels * 3.0))
+        chosen(with_prologue(onnx.load(find_demo_model()), lambda pixels: pixels * 3.0))
 
 
 def test_zoo_files_that_differ_from_their_family(zoo):

@@ -24,9 +24,9 @@ offset = 0
 """
 
 
-def with_head(tmp_path, text, host=None):
+def with_head(tmp_path, text, network=None):
     (tmp_path / "head.toml").write_bytes(text.encode())
-    return nms_onnx.append(host or builders.yolox(), head=tmp_path / "head.toml")
+    return nms_onnx.append(network or builders.yolox(), head=tmp_path / "head.toml")
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,14 @@ def test_an_unknown_name_lists_the_presets():
 def test_a_new_family_takes_no_code(tmp_path):
     """Channels-last maps of distances in another field order, with a column to ignore."""
     net = builders.Net()
-    host = net.model([net.branch(x, 2 * 8, bias=1.0).transpose(0, 2, 3, 1) for x in net.levels])
+    network = net.model([net.branch(x, 2 * 8, bias=1.0).transpose(0, 2, 3, 1) for x in net.levels])
     text = """
         outputs = [{ fields = ["classes", "unused", "box"], layout = "map-last", per_level = true }]
         boxes = { coding = "distances", order = "yx" }
         scores = { activation = "softmax", background = "last" }
         grid = { per_cell = [2] }
     """
-    result = with_head(tmp_path, text, host)
+    result = with_head(tmp_path, text, network)
     assert_proven(result, pushed=False)
     assert (result.head.scores.classes, result.head.grid.strides) == (2, (8, 16, 32))
 
@@ -124,11 +124,11 @@ def ssd(net):
 )
 def test_a_starter_for_an_unknown_model_fits_it_and_names_every_output(tmp_path, outputs, fields, classes):
     net = builders.Net()
-    host = net.model(outputs(net))
-    assert "guess" in nms_onnx.write_head(host, tmp_path / "head.toml")
-    head = found(host, tmp_path / "head.toml")
+    network = net.model(outputs(net))
+    assert "guess" in nms_onnx.write_head(network, tmp_path / "head.toml")
+    head = found(network, tmp_path / "head.toml")
     assert (set(head.fields), head.scores.classes) == (fields, classes)
-    assert {name for output in head.outputs for name in output.names} == {each.name for each in host.graph.output}
+    assert {name for output in head.outputs for name in output.names} == {each.name for each in network.graph.output}
 
 
 def test_a_starter_does_not_turn_usual_preprocessing_into_the_users_word(tmp_path):

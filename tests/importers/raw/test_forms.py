@@ -9,7 +9,7 @@ from nms_onnx import InputError
 from nms_onnx.importers.raw.recognition import UnknownHead, recognise
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import END, FLOAT
-from nms_onnx.ir.editor import Editor, declared
+from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.reference.decode import decode
 from tests import builders
 from tests.importers.raw.support import found, probed
@@ -27,7 +27,7 @@ def with_outputs(model, change):
     """`model`, which has one output, returning `change(output)` instead."""
     editor = Editor(model)
     result = change(editor.tensor("output0"))
-    editor.set_outputs([declared(editor.g.named(result, "changed").name, FLOAT)])
+    editor.set_outputs([declare_value(editor.g.named(result, "changed").name, FLOAT)])
     return editor.finish()
 
 
@@ -238,7 +238,7 @@ def test_yolov9_returns_its_auxiliary_branch_first():
         model = builders.yolov8(names=names)
         editor = Editor(model)
         editor.set_outputs(
-            ["output0", declared(editor.g.named(editor.tensor("output0") * np.float32([1]), "main").name, FLOAT)]
+            ["output0", declare_value(editor.g.named(editor.tensor("output0") * np.float32([1]), "main").name, FLOAT)]
         )
         return editor.finish()
 

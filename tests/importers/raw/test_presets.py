@@ -66,9 +66,9 @@ def test_preset(preset, form):
     options = FORMS[form] | ({"size": (64, 128)} if (preset, form) == ("ultraface", "free size") else {})
     if preset == "centerface":
         options = {key: value for key, value in options.items() if key != "classes"}
-    host = FAMILIES[preset](**options)
-    host.metadata_props.add(key="imgsz", value="[96, 128]")  # keeps the free-size runs small
-    result = nms_onnx.append(host, head=preset, conf=0.1)
+    network = FAMILIES[preset](**options)
+    network.metadata_props.add(key="imgsz", value="[96, 128]")  # keeps the free-size runs small
+    result = nms_onnx.append(network, head=preset, conf=0.1)
     assert_proven(result)
     assert result.pushdown.convolutions
     assert result.head.scores.classes == options.get("classes", result.head.scores.classes)
@@ -99,13 +99,13 @@ def test_every_other_head_is_refused(preset, options):
     "preset", ["yolov5-raw", "nanodet", "yunet", "scrfd", "retinaface", "blazeface", "pair", "centerface"]
 )
 def test_output_order_does_not_matter(preset):
-    host = FAMILIES[preset]()
-    expected = found(host, preset)
-    outputs = list(host.graph.output)
+    network = FAMILIES[preset]()
+    expected = found(network, preset)
+    outputs = list(network.graph.output)
     random.Random(1).shuffle(outputs)
-    host.graph.ClearField("output")
-    host.graph.output.extend(outputs)
-    shuffled = found(host, preset)
+    network.graph.ClearField("output")
+    network.graph.output.extend(outputs)
+    shuffled = found(network, preset)
     first = 2 if preset == "yunet" else 0  # its lone class and its objectness may trade places
     assert (shuffled.outputs[first:], shuffled.grid) == (expected.outputs[first:], expected.grid)
 
@@ -139,11 +139,11 @@ def test_no_extra_column_is_read_as_a_class(options, task, classes):
 @pytest.mark.parametrize("classes", [1, 3])
 @pytest.mark.parametrize("decoded", [False, True])
 def test_yolox_is_not_mistaken_for_yolov5(decoded, classes):
-    host = builders.yolox(classes, decoded)
-    head = nms_onnx.append(host).head
+    network = builders.yolox(classes, decoded)
+    head = nms_onnx.append(network).head
     assert (head.name, head.boxes.coding) == ("yolox", "centre" if decoded else "exponential")
     with pytest.raises(InputError, match=r"(?s)does not fit.*Try head=.yolox"):
-        nms_onnx.append(host, head="yolov5")
+        nms_onnx.append(network, head="yolov5")
 
 
 def test_other_forms():
@@ -173,21 +173,21 @@ def test_the_form_of_a_pair_is_read_from_the_model(coding, order, fractions, bac
 
 @pytest.mark.parametrize(("activation", "background"), [("sigmoid", "none"), ("sigmoid", "last"), ("softmax", "first")])
 def test_a_pair_of_logits_needs_its_activation_stated(activation, background):
-    host = builders.pair(activation=None, background=background != "none")
+    network = builders.pair(activation=None, background=background != "none")
     with pytest.raises(InputError, match=r"scores\.activation"):
-        nms_onnx.append(host, head="pair")
+        nms_onnx.append(network, head="pair")
     result = nms_onnx.append(
-        host, head={"base": "pair", "scores": {"activation": activation, "background": background}}
+        network, head={"base": "pair", "scores": {"activation": activation, "background": background}}
     )
     assert_proven(result)
     assert result.head.scores.classes == 3
 
 
 def test_anchors_can_be_replaced():
-    host = builders.yolov5(raw=True, strides=(16, 32))
+    network = builders.yolov5(raw=True, strides=(16, 32))
     with pytest.raises(InputError, match=r"grid\.anchors: it has 3 levels, the model 2"):
-        nms_onnx.append(host, head="yolov5-raw")
-    head = nms_onnx.append(host, head="yolov5-raw", anchors="10,14 23,27 37,58 / 81x82, 135x169, 344x319").head
+        nms_onnx.append(network, head="yolov5-raw")
+    head = nms_onnx.append(network, head="yolov5-raw", anchors="10,14 23,27 37,58 / 81x82, 135x169, 344x319").head
     assert (head.grid.strides, head.grid.anchors[1][2]) == ((16, 32), (344, 319))
 
 
@@ -199,10 +199,10 @@ def test_a_classifier_is_refused():
 
 def test_shapes_alone_settle_nothing():
     net = builders.Net()
-    host = net.model([net.image.reshape(1, -1).slice(0, 7 * 126, 1).reshape(1, 7, 126)])
+    network = net.model([net.image.reshape(1, -1).slice(0, 7 * 126, 1).reshape(1, 7, 126)])
     with pytest.raises(InputError, match=r"(?s)only their shapes are known.*head=.yolov8"):
-        nms_onnx.inspect(host)
-    assert nms_onnx.inspect(host, head="yolov8").head.scores.classes == 3
+        nms_onnx.inspect(network)
+    assert nms_onnx.inspect(network, head="yolov8").head.scores.classes == 3
 
 
 @pytest.mark.parametrize(
@@ -219,8 +219,10 @@ def test_each_cut_of_yolov5_gives_the_same_detections(arrange):
     def detections(arrange):
         net = builders.Net()
         maps = [net.conv(x, builders.FEATURES, 24, gain=2, bias=-0.7) for x in net.levels]
-        host = net.model([arrange(x, 64 // stride, 96 // stride) for x, stride in zip(maps, net.strides, strict=True)])
-        return nms_onnx.Detector(nms_onnx.append(host, head="yolov5-raw").model)(generate_pictures(1, (96, 64))[0])
+        network = net.model(
+            [arrange(x, 64 // stride, 96 // stride) for x, stride in zip(maps, net.strides, strict=True)]
+        )
+        return nms_onnx.Detector(nms_onnx.append(network, head="yolov5-raw").model)(generate_pictures(1, (96, 64))[0])
 
     expected = detections(lambda x, h, w: x)
     assert len(expected)
@@ -233,32 +235,32 @@ def test_rows_in_another_order_than_the_heads_are_refused():
 
 
 def test_raw_maps_beside_the_decoded_output_are_dropped():
-    host = builders.yolov5()
-    host.graph.output.extend(
-        helper.make_empty_tensor_value_info(node.input[0]) for node in host.graph.node if node.op_type == "Sigmoid"
+    network = builders.yolov5()
+    network.graph.output.extend(
+        helper.make_empty_tensor_value_info(node.input[0]) for node in network.graph.node if node.op_type == "Sigmoid"
     )
-    result = nms_onnx.append(host)
+    result = nms_onnx.append(network)
     assert_proven(result)
     assert (result.head.name, result.head.outputs[0].names) == ("yolov5", ("output0",))
 
 
 def test_class_names_that_disagree_leave_the_head_unsettled():
-    host = builders.yolov8(classes=7, names=["a", "b"])
+    network = builders.yolov8(classes=7, names=["a", "b"])
     with pytest.raises(InputError, match="names 2 classes, but as yolov8 it has 7"):
-        nms_onnx.inspect(host)
-    assert nms_onnx.inspect(host, head="yolov8").record.names is None
+        nms_onnx.inspect(network)
+    assert nms_onnx.inspect(network, head="yolov8").record.names is None
 
 
 def test_keypoints_in_other_units_than_the_boxes_are_refused():
-    host = builders.yolov8(classes=1, task="pose")
-    topology.producers(host.graph.node)["output0"].CopyFrom(
-        helper.make_node("Mul", [topology.producers(host.graph.node)["output0"].input[0], "scale"], ["output0"])
+    network = builders.yolov8(classes=1, task="pose")
+    topology.producers(network.graph.node)["output0"].CopyFrom(
+        helper.make_node("Mul", [topology.producers(network.graph.node)["output0"].input[0], "scale"], ["output0"])
     )
-    host.graph.initializer.append(
+    network.graph.initializer.append(
         numpy_helper.from_array(np.float32([1 / 96, 1 / 64] * 2 + [1] * 13)[:, None], "scale")
     )
     with pytest.raises(InputError, match="not in the boxes' units"):
-        nms_onnx.inspect(host, head="yolov8")
+        nms_onnx.inspect(network, head="yolov8")
 
 
 def test_a_head_file_can_say_that_a_topk_only_shortens_the_list():
@@ -269,10 +271,10 @@ def test_a_head_file_can_say_that_a_topk_only_shortens_the_list():
         * np.float32([8, 8, 8, 8, 0, 0])
         + np.float32([0, 0, 30, 30, 0, 0])
     )
-    host = net.model([rows.take(rows.slice(4, 6, 2).max(2, keep=False).top(40)[1].reshape(-1), 1)])
+    network = net.model([rows.take(rows.slice(4, 6, 2).max(2, keep=False).top(40)[1].reshape(-1), 1)])
     head = {
         "outputs": [{"fields": ["box", "classes"]}],
         "boxes": {"coding": "corners"},
         "scores": {"activation": "sigmoid"},
     }
-    assert_proven(nms_onnx.append(host, head=head), pushed=False)
+    assert_proven(nms_onnx.append(network, head=head), pushed=False)

@@ -25,7 +25,7 @@ from nms_onnx.ir.loading import load
 from nms_onnx.passes.runner import run_pass
 from nms_onnx.pipeline.int8.agreement import Agreement, count_matches, split_photos
 from nms_onnx.pipeline.int8.calibration import calibrate
-from nms_onnx.pipeline.int8.choice import choose_nodes, kept_in_float, last_convolution_outputs
+from nms_onnx.pipeline.int8.choice import choose_nodes, last_convolution_outputs, list_float_tensors
 from nms_onnx.pipeline.int8.quantise import _convert, quantise
 from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
 from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
@@ -233,7 +233,7 @@ def test_the_rewrites_before_quantising_keep_the_results(seed):
     modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     x = x.apply("Resize", np.float32([]), np.float32([1, 1, 3, 2]), **modes)
     traced = traced_network(net.model([net.conv(x, 12, 16)]))
-    floats = kept_in_float(traced, (), 0)
+    floats = list_float_tensors(traced, (), 0)
     rewrite = ForIntegerKernels(
         choose_nodes(traced, floats, Settings().device), last_convolution_outputs(traced), False
     )
@@ -318,7 +318,7 @@ def test_unusable_models_are_refused(result, scenes, tmp_path):
 
 def test_calibration_memory_does_not_grow_with_the_photos(result, scenes):
     traced = traced_network(DEMO)
-    nodes, peaks = choose_nodes(traced, kept_in_float(traced, (), 0), Settings().device), []
+    nodes, peaks = choose_nodes(traced, list_float_tensors(traced, (), 0), Settings().device), []
     for photos in (scenes[:4], scenes * 2):
         tracemalloc.start()
         calibrate(traced, nodes, result.head.preprocessing, Settings(), photos)

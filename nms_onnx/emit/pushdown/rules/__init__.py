@@ -17,7 +17,7 @@ RULES: dict[str, Callable[[Steps, NodeProto], list[View]]] = {
     "Gather": movement.gather,
     "Concat": joining.concat,
     **dict.fromkeys(pointwise.UNARY, pointwise.unary),
-    **dict.fromkeys(pointwise.BROADCASTING, pointwise.broadcasting),
+    **dict.fromkeys(pointwise.BROADCASTING, pointwise.broadcast),
     "BatchNormalization": pointwise.batch_normalization,
     **dict.fromkeys(("Softmax", "LogSoftmax"), grouped.softmax),
     **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"), grouped.reduction),

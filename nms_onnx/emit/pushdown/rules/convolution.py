@@ -64,7 +64,7 @@ class _Convolution:
 
 
 def _float32(g: Builder, weights: np.ndarray) -> Tensor:
-    """Weights stay in the host's type in the file, and runtimes fold the Cast."""
+    """Weights stay in the network's type in the file, and runtimes fold the Cast."""
     stored = g.constant(np.ascontiguousarray(weights))
     return stored if weights.dtype == np.float32 else stored.cast(FLOAT)
 

@@ -58,7 +58,7 @@ def unary(steps: Steps, node: NodeProto) -> list[View]:
     return [add_unary(steps, node, view, apply, rises=node.op_type == "Sigmoid").view]
 
 
-def broadcasting(steps: Steps, node: NodeProto) -> list[View]:
+def broadcast(steps: Steps, node: NodeProto) -> list[View]:
     shape = steps.shape(node.output[0])
     like = next((steps.views[x] for x in node.input if x in steps.views and steps.shape(x) == shape), None)
     if like is None:
@@ -75,7 +75,7 @@ def broadcasting(steps: Steps, node: NodeProto) -> list[View]:
         inputs = [part if part.dtype == np.float32 else lowering.rows(part, cells) for part in parts]
         return lowering.g.op(node.op_type, *inputs) if len(inputs) > 1 else inputs[0]
 
-    before = steps.holding(node.input[0])
+    before = steps.find_step(node.input[0])
     step = _add(steps, node, like, [each for each in operands if each.dtype != np.float32], emit)
     if node.op_type == "Add" and before and before.kernel and before.kernel.int8:  # an integer product's bias
         step.fused_with = before

@@ -27,13 +27,13 @@ def dequantise(steps: Steps, node: NodeProto) -> list[View]:
         raise NoRule("it does not round the whole tensor to one step")
     size = np.float32(rounding.step)
 
-    def rounded(values: Tensor) -> Tensor:
+    def round_values(values: Tensor) -> Tensor:
         return (values / size).apply("Round").apply("Clip", float(rounding.lowest), float(rounding.highest)) * size
 
-    view, operator = steps.view(quantiser.input[0]), steps.holding(quantiser.input[0])
+    view, operator = steps.view(quantiser.input[0]), steps.find_step(quantiser.input[0])
     if all(step.rounding == rounding for step, _ in steps.owners(view.columns.ravel())):
         return [view]  # already rounded so, as after a Reshape
-    step = add_unary(steps, node, view, rounded, rises=True)
+    step = add_unary(steps, node, view, round_values, rises=True)
     step.rounding, step.fused_with = rounding, operator
     return [step.view]
 

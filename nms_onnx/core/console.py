@@ -1,4 +1,4 @@
-"""A progress bar on standard error, shown only in a terminal."""
+"""Writing to a terminal: a progress bar on standard error, and users' text without its control characters."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -32,3 +32,8 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
         for done, item in enumerate(items):
             show(done, len(items))
             yield item
+
+
+def escape_controls(text: object) -> str:
+    """`text` on one line, with control characters spelled out as escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
