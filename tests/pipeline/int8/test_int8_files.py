@@ -9,7 +9,7 @@ import nms_onnx
 from nms_onnx import Detector, VerificationError
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.ir.editor import Editor
-from nms_onnx.passes import dynamic_int8 as dynamic_pass
+from nms_onnx.passes import dequantise as dynamic_pass
 from nms_onnx.passes.small_weights import store_as_bytes
 from nms_onnx.pipeline.int8.agreement import count_matches
 from tests import builders
