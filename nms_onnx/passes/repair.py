@@ -21,6 +21,8 @@ from nms_onnx.ir.tracing import noise_feeds
 from nms_onnx.passes.runner import PassResult, run_pass
 
 COARSE_STEP = 1 / 64  # leaves a probability fewer than 64 values
+# A value was also rounded a few times before it was joined, and YOLOv5 squares its sizes, which doubles those errors.
+_MOST_STEPS = 5
 _PROBABILITIES = ("Sigmoid", "Softmax", "HardSigmoid", "QLinearSigmoid", "QLinearSoftmax")
 _CARRIERS = (*RESHAPERS, *SLICERS, "Cast")
 _ROUNDERS = ("QuantizeLinear", "QLinearConcat")
@@ -69,8 +71,8 @@ def _check_within_step(name: str, editor: Editor, twin: str, before: LoadedModel
     found = SubgraphRunner(before, [twin], feeds, editor)()[twin]
     boxes = int(np.argmax(expected.shape))  # each of the parts that were joined had a range of its own
     gap = np.abs(found.clip(expected.min(boxes, keepdims=True), expected.max(boxes, keepdims=True)) - expected).max()
-    if not gap <= 2 * _step(before, before.made_by[name]):  # each value was rounded before it was joined, too
-        raise VerificationError(f"without its rounding, {name!r} moves by {gap:.3g}, which is more than two steps.")
+    if not gap <= _MOST_STEPS * _step(before, before.made_by[name]):
+        raise VerificationError(f"without its rounding, {name!r} moves by {gap:.3g}: over {_MOST_STEPS} of its steps.")
 
 
 def shared_step(loaded: LoadedModel, output: str) -> float:

@@ -173,13 +173,13 @@ def _constants(end, *values):
 def by_level():
     """As RetinaNet: each level picks its own pairs and only then decodes; NMS in an If; boxes scaled after it."""
     net = Net()
-    g, picked = net.g, []
+    g, picked, scale = net.g, [], np.array([1.5, 1, 1.5, 1], np.float32)
     for level, stride in zip(net.levels, net.strides, strict=True):
         scores = net.rows(net.branch(level, CLASSES, bias=-1.5), CLASSES).take(0).apply("Sigmoid").reshape(-1)
         pairs = (scores > 0.3).nonzero()
         points = (net.cells(level).reshape(2, -1).transpose(1, 0).take(pairs // CLASSES) + 0.5) * float(stride)
         half = net.rows(net.branch(level, 2, gain=0.5), 2).take(0).take(pairs // CLASSES).apply("Exp") * (2.0 * stride)
-        boxes = g.concat([points - half, points + half], 1).apply("Clip", 0.0, 64.0)
+        boxes = (g.concat([points - half, points + half], 1) / scale).apply("Clip", 0.0, 64.0)
         picked.append((boxes, scores.take(pairs), pairs.apply("Mod", CLASSES)))
     boxes, scores, labels = (g.concat(each, 0) for each in zip(*picked, strict=True))
     apart = (boxes + labels.cast(FLOAT).unsqueeze(1) * 1000.0).unsqueeze(0)
@@ -191,7 +191,6 @@ def by_level():
         "else_branch": helper.make_graph(inner.nodes, "nms", [], [declare_value(kept.name, INT64)]),
     }
     kept = g.op("If", scores.dim(0).equals(0), **branches).slice(0, 30, 0)
-    scale = np.array([1.5, 1, 1.5, 1], np.float32)
     return net.model(
         {"boxes": boxes.take(kept) * scale, "scores": scores.take(kept), "labels": labels.take(kept).cast(FLOAT)}
     )
