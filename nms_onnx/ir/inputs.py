@@ -42,7 +42,7 @@ def describe_input(model: ModelProto, size: tuple[int, int] | None = None) -> Ne
         channels=1 if dims["c"] == 1 else 3,
         batch=dims.get("n", 1),
         size=(dims["w"] or stated[0], dims["h"] or stated[1]),
-        free_size=dims["w"] is None and dims["h"] is None,  # one free side is fixed too, so that probes fit
+        free_size=dims["w"] is None and dims["h"] is None,  # one free side is fixed too, so that tracing can run it
     )
     enforce_limits(network)
     return network
@@ -85,7 +85,7 @@ def declare_batch(editor: Editor, network: NetworkInput, names: list[str]) -> No
 
 
 def forget_output_shapes(editor: Editor) -> None:
-    """Declared shapes are often stale, and runtimes trust them. The probe measures the real ones."""
+    """Declared shapes are often stale, and runtimes trust them. Tracing measures the real ones."""
     for output in editor.outputs:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")

@@ -175,7 +175,7 @@ class _Tracer:
         self.loaded, self.network = loaded, network
         self.done: dict[tuple[int, tuple[int, int]], Run] = {}
         self.types, containers = infer_types(loaded)
-        editor = Editor(loaded.proto, "probe")
+        editor = Editor(loaded.proto, "trace")
         read_live = {name for node in editor.nodes if not live.isdisjoint(node.output) for name in node.input}
         static = sorted((read_live & editor.made_by.keys()) - live - containers)
         # Quantised weights stay out of reach of pushdown.

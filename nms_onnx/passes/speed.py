@@ -1,4 +1,4 @@
-"""The exact rewrites, as one pass: they share a probe and a check, which cost more than they do."""
+"""The exact rewrites, as one pass: they share one trace and one check, which take longer than they do."""
 
 from collections.abc import Callable
 

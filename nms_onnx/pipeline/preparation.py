@@ -13,6 +13,7 @@ from nms_onnx.emit.outputs import check_layout
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.raw.recognition import recognise
 from nms_onnx.importers.request import Request
+from nms_onnx.ir.operators import QUANTISERS
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
 from nms_onnx.passes.sizing import resize_network, round_size_up, stride_of
@@ -61,6 +62,8 @@ def _idle_reasons(detector: ImportedDetector, request: Request) -> Mapping[str, 
     head, settings, network = detector.head, detector.settings, detector.network.input
     steps, kept_classes = head.preprocessing, set(settings.classes or settings.class_conf)
     has_nms_inside = detector.kept and detector.kept.iou is not None
+    operators = {node.op_type for node in detector.original.model.made_by.values()}
+    is_quantised = detector.origin.small_weights or not operators.isdisjoint(QUANTISERS)
     return {
         "pad": steps and steps.fit == "stretch" and "a photo that is stretched has no padding",
         "channels": network.channels == 1 and settings.channels == "bgr" and "the network takes one channel",
@@ -69,9 +72,9 @@ def _idle_reasons(detector: ImportedDetector, request: Request) -> Mapping[str, 
         and Message("it names a class that {--classes} leaves out"),
         "method": settings.method == "none" and has_nms_inside and "the file's own NMS stays inside",
         "pushdown": settings.pushdown and settings.device.caps_candidates and Message("it is for {--target cpu}"),
-        "dequantise": not settings.dequantise
-        and request.calibration
-        and Message("{--int8} starts from a float network"),
+        "dequantise": (not is_quantised and "nothing in the file is quantised")
+        if settings.dequantise
+        else (request.calibration and Message("{--int8} starts from a float network")),
         "size": settings.size == "free"
         and settings.input == "image"
         and Message("with {--input image}, frames have any size"),

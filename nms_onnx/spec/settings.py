@@ -20,7 +20,7 @@ Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
 OFF = "off"  # given for an option that a file of ours was written with, it takes that option back
-_MAY_BE_OFF = ("frame", "tile", "masks", "size", "batch")
+_MAY_BE_OFF = ("frame", "tile", "masks")
 _TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]

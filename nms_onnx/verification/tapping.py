@@ -16,12 +16,13 @@ from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 
 _LOWERED_CANDIDATES = 300
+_CHANGED_SINCE = "Another tool, such as onnxslim, has changed the file. Verify it as nms-onnx wrote it."
 
 
 def stored_constant(model: ModelProto, name: str) -> TensorProto:
     tensor = next((tensor for tensor in model.graph.initializer if tensor.name == name), None)
     if tensor is None or tensor.data_type != TensorProto.FLOAT or len(tensor.dims) != 1:
-        raise VerificationError(f"the threshold {name!r} that the metadata names is gone. Run `append` again.")
+        raise VerificationError(f"the threshold {name!r} that the metadata names is gone.", _CHANGED_SINCE)
     return tensor
 
 
@@ -47,7 +48,7 @@ def with_taps(model: ModelProto, outputs: Iterable[str], inputs: Iterable[str] =
     editor = Editor(model)
     for name in outputs:
         if name not in editor.made_by:
-            raise VerificationError(f"the tensor {name!r} that the metadata names is gone. Run `append` again.")
+            raise VerificationError(f"the tensor {name!r} that the metadata names is gone.", _CHANGED_SINCE)
         editor.expose([name])
     for name in inputs:
         if all(value.name != name for value in editor.inputs):

@@ -11,6 +11,7 @@ import nms_onnx
 from nms_onnx import Detector, InputError
 from nms_onnx.cli.demo.run import find_demo_model
 from nms_onnx.cli.demo.scenes import make_scene
+from nms_onnx.ir import topology
 from nms_onnx.ir.topology import metadata_of
 from tests import builders
 from tests.support import cli
@@ -76,6 +77,24 @@ def test_a_file_that_another_tool_changed_is_refused(always_push):
     onnx.helper.set_model_props(model, metadata_of(model) | {"nms_onnx_source": '{"spare": 1}'})
     with pytest.raises(InputError, match="is damaged"):
         nms_onnx.append(model, iou=0.5)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_file_whose_tensors_another_tool_renamed_is_not_called_invalid(verify, always_push):
+    model = nms_onnx.append(builders.yolov8(), verify=False).model
+    inner = [name for name in topology.producers(model.graph.node) if name.startswith("host")]
+    topology.rename(model.graph, {name: str(number) for number, name in enumerate(inner)})
+    with pytest.raises(InputError, match="changed after nms-onnx wrote it, as by onnxslim"):
+        nms_onnx.append(model, iou=0.5, verify=verify)
+
+
+@pytest.mark.parametrize("off", ["off", False])
+@pytest.mark.parametrize("option", [{"tile": 48}, {"frame": "320x200"}, {"masks": 8}], ids=str)
+def test_an_option_can_be_taken_back(option, off):
+    model, usual = builders.yolov8(task="segment" if "masks" in option else "detect"), {"input": "image", "max_det": 9}
+    written = nms_onnx.inspect(model, pushdown=False, **usual, **option)
+    changed = nms_onnx.inspect(written.model, max_det=9, **dict.fromkeys(option, off))
+    assert_same(changed, nms_onnx.inspect(model, pushdown=False, **usual))
 
 
 @pytest.mark.parametrize("file", ["appended.onnx", "pushed.onnx", "dense.onnx"])

@@ -33,7 +33,7 @@ def split(x, *widths):
 
 
 def batch_norm(net, x, channels):
-    return x.apply("BatchNormalization", *(net.random.random((4, channels), np.float32) + 0.5))
+    return x.apply("BatchNormalization", *(net.random.random((4, channels), np.float32) + 0.5), epsilon=0.3)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,12 @@ def test_a_rewrite_that_fails_its_check_is_left_out(sabotaged_rewrite):
     assert result.verification.detections
 
 
+def test_a_speed_up_that_crashes_is_left_out(monkeypatch):
+    monkeypatch.setitem(speed.REWRITES, "SPP", lambda rewriter: [][0])
+    with pytest.warns(FallbackWarning, match="list index out of range"):
+        assert nms_onnx.append(builders.yolov8()).verification.detections
+
+
 def test_verification_catches_what_a_check_misses(sabotaged_rewrite, monkeypatch):
     monkeypatch.setattr("nms_onnx.passes.equality.compare_outputs", lambda *_: None)
     with pytest.warns(FallbackWarning, match="more than the tolerance|candidate"):

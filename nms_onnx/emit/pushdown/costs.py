@@ -61,7 +61,7 @@ class CostModel:
         return 2 * values * self.value - levels * _NODES_FOR_LEVEL * self.node
 
     def node_time(self, traced: TracedModel, node: NodeProto, kernel: Kernel | None) -> float:
-        """Of one of the network's nodes, in the first probe run."""
+        """Of one of the network's nodes, in the first traced run."""
         values = 0 if node.op_type in _FREE else prod(traced.shape(node.output[0]))
         if kernel is None:
             return values * self.value + multiply_adds(traced, node) * self.multiply_add
@@ -103,7 +103,7 @@ def widen_share(share: float, kernel: Kernel) -> float:
 
 
 def multiply_adds(traced: TracedModel, node: NodeProto) -> int:
-    """Of a convolution, in the first probe run."""
+    """Of a convolution, in the first traced run."""
     if "Conv" not in node.op_type or len(node.input) < 2:
         return 0
     return prod(traced.shape(node.output[0])) * prod(traced.shape(node.input[1])[1:])

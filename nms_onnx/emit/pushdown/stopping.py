@@ -20,7 +20,7 @@ class Stopper:
         self.dense: set[str] = set()
         self._too_small: set[Step] = set()
         first, network = steps.traced.runs[0], steps.traced.input
-        self.scale = prod(network.size) / prod(first.size)  # from the first probe run to the usual size
+        self.scale = prod(network.size) / prod(first.size)  # from the first traced run to the usual size
         self.share = costs.share(threshold, self._cells(grid) / first.batch)
 
     def __call__(self, step: Step, wanted: np.ndarray, everywhere: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-Length = tuple[int, ...]  # one value for each probe run
+Length = tuple[int, ...]  # one value for each traced run
 Factor = int | str
 Axis = tuple[Factor, ...]
 

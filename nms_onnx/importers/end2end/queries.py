@@ -12,6 +12,10 @@ from nms_onnx.importers.end2end.tail import Tail
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Head, Output, Scores
 
+_NEGATIVE_SHARE = 0.2  # no box ends, or has a size, below 0. Four logits or raw offsets do so about half the time.
+_BACKGROUND_SHARE = 0.8  # of the queries, which a "no object" column wins on a picture of nothing
+_SUM_TOLERANCE = 0.02  # softmax probabilities add up to 1, but for float16 and int8 rounding
+
 
 def read_queries(tail: Tail, described: bool) -> Cut | None:
     """None where the outputs hold no boxes. If the user has `described` them, the head here will not be used."""
@@ -32,7 +36,7 @@ def read_queries(tail: Tail, described: bool) -> Cut | None:
     rerun = tail.experiment([boxes])
     sizes = find_size_inputs(tail, lambda given: rerun(given)[boxes][0, :, :4], in_grid=False)
     corners = rerun({})[boxes][0, :, :4]
-    if (corners[:, 2:] < 0).mean() > 0.2:  # no box ends, or has a size, below 0
+    if (corners[:, 2:] < 0).mean() > _NEGATIVE_SHARE:
         return None
     logits = tail.values[classes][0, :, 4:] if classes == boxes else tail.values[classes][0]
     scores = Scores() if described else _score_formula(tail, logits)
@@ -49,10 +53,10 @@ def read_queries(tail: Tail, described: bool) -> Cut | None:
 def _score_formula(tail: Tail, values: np.ndarray) -> Scores:
     """From the scores [Q,C] for a picture of nothing. There a "no object" column wins, if the model has one."""
     values, count = values.astype(np.float32), values.shape[1]
-    last_wins = count > 1 and (values.argmax(axis=1) == count - 1).mean() > 0.8
+    last_wins = count > 1 and (values.argmax(axis=1) == count - 1).mean() > _BACKGROUND_SHARE
     best = np.median(values.max(axis=1))
     if not are_logits(values):
-        has_background = count > 1 and np.allclose(values.sum(axis=1), 1, atol=0.02)
+        has_background = count > 1 and np.allclose(values.sum(axis=1), 1, atol=_SUM_TOLERANCE)
         return Scores(count - 1, background="last") if has_background else Scores(count)
     if best < (-1 if last_wins else 0):
         return Scores(count, "sigmoid")

@@ -57,6 +57,8 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
         if request.verifies:
             traced = trace_model(network, record.input)
             verify_appended(traced, written, record, [], OnnxRuntime())
+        else:
+            network.session(optimise=False)  # which fails if a tensor that the removed nodes read is gone
     stored = replace(record.settings, trim_padding=origin.trim_padding)
     if request.options.get("input") == "tensor":
         stored = replace(stored, **{key: getattr(Settings(), key) for key in _FRAME_OPTIONS})

@@ -33,7 +33,7 @@ class Convolution:
 
 
 class Rewriter(Editor):
-    """`model` is the probed network after other rewrites. Since names keep their meaning, its shapes still hold."""
+    """`model` is the traced network after other rewrites. Since names keep their meaning, its shapes still hold."""
 
     def __init__(self, model: ModelProto, traced: TracedModel) -> None:
         super().__init__(model, "faster")

@@ -113,19 +113,22 @@ def indices_with_fed_thresholds():
     return end.model(boxes=end.boxes, scores=scores, kept=end.g.op("NonMaxSuppression", end.boxes, scores, *fed))
 
 
-def decoded_after_a_shortlist():
-    """As MMDeploy: the best 100 boxes by flat indices, their corners, NMS by class, and rows blanked by a mask."""
+def decoded_after_a_shortlist(cap=100):
+    """As MMDeploy: the best 120 boxes by flat indices, their corners, NMS by class, and rows blanked by a mask.
+
+    It adds one empty row, and returns as many rows as there then are, up to the `cap`.
+    """
     end = Ending()
-    best = end.scores.max(2, keep=False).top(100)[1].reshape(-1)
-    centres = end.centres.reshape(-1, 4).take(best).reshape(1, 100, 4)
-    scores = end.scores.reshape(-1, CLASSES).take(best).reshape(1, 100, CLASSES).transpose(0, 2, 1)
+    best = end.scores.max(2, keep=False).top(120)[1].reshape(-1)
+    centres = end.centres.reshape(-1, 4).take(best).reshape(1, 120, 4)
+    scores = end.scores.reshape(-1, CLASSES).take(best).reshape(1, 120, CLASSES).transpose(0, 2, 1)
     middle, half = centres.slice(0, 2, 2), centres.slice(2, 4, 2) * 0.5
     boxes = end.g.concat([middle - half, middle + half], 2)
     kept = end.nms(boxes, scores, 200, 0.5, 0.3)
     rows = end.g.concat([boxes.apply("GatherND", kept.take([0, 2], 1)), scores.apply("GatherND", kept).unsqueeze(1)], 1)
-    rows = end.g.where(kept.slice(0, 1, 1).equals(0), rows, 0.0).pad([0, 0], [15, 0])
-    order = end.g.op_outputs("TopK", 2, rows.take(4, 1), [15])[1]
-    labels = kept.take(1, 1).pad([0], [15], -1)
+    rows = end.g.where(kept.slice(0, 1, 1).equals(0), rows, 0.0).pad([0, 0], [1, 0])
+    order = end.g.op_outputs("TopK", 2, rows.take(4, 1), end.g.smaller(cap, rows.dim(0)))[1]
+    labels = kept.take(1, 1).pad([0], [1], -1)
     return end.model(dets=rows.take(order).unsqueeze(0), labels=labels.take(order).unsqueeze(0))
 
 

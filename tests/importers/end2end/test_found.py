@@ -45,3 +45,15 @@ def test_yolox_starts_from_its_own_thresholds(zoo):
     result = nms_onnx.inspect(zoo / "found/yolox_with_nms.onnx")
     assert (result.record.settings.conf, result.record.settings.iou) == (0.1, 0.45)
     assert str(result.head.preprocessing) == "BGR, (pixel - 0) / 1, top-left, pad 114"
+
+
+def test_mmdeploys_cap(zoo):
+    result = nms_onnx.inspect(zoo / "found/rtmdet_nano_person.onnx", pushdown=False)
+    assert (result.settings.conf, result.settings.iou, result.settings.max_det) == (0.05, 0.6, 100)
+
+
+def test_boxes_in_the_pixels_of_an_inner_resize_reach_the_photos(zoo):
+    pixels = {"channels": "bgr", "mean": 0, "std": 1}
+    result = nms_onnx.inspect(zoo / "found/yolov9_resizes_itself.onnx", input="image", pushdown=False, **pixels)
+    found = nms_onnx.Detector(result)(zoo / "coco/images/000000000785.jpg")
+    np.testing.assert_allclose(found.boxes[found.classes == 0][0], [280, 45, 499, 391], atol=20)  # the skier's label

@@ -5,7 +5,11 @@ import pytest
 
 import nms_onnx
 from nms_onnx import InputError
+from nms_onnx.importers.end2end import preparation
+from nms_onnx.importers.end2end.scores import DenseScores
 from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor
+from nms_onnx.passes.runner import PassResult
 from tests.importers.end2end import endings
 from tests.importers.end2end.comparing import IMAGE, assert_same_rows, detections, stacked
 from tests.importers.end2end.endings import SIZE, Ending
@@ -55,10 +59,11 @@ def test_indices_and_thresholds_that_are_inputs():
     assert_same_rows(detections(ours), detections(nms_onnx.inspect(Ending().bare, multi_label=True)))
 
 
-def test_boxes_that_are_decoded_after_a_shortlist():
-    model = endings.decoded_after_a_shortlist()
+@pytest.mark.parametrize("cap", [8, 100])
+def test_boxes_that_are_decoded_after_a_shortlist(cap):
+    model = endings.decoded_after_a_shortlist(cap)
     result, theirs = nms_onnx.append(model), runner(model)(images=IMAGE)
-    assert "replaced its own NMS" in result.notes[0]
+    assert f"replaced its own NMS (confidence 0.3, IoU 0.5, at most {cap})" in result.notes[0]
     assert_same_rows(detections(result), np.column_stack([theirs["dets"][0], theirs["labels"][0]]))
 
 
@@ -94,6 +99,11 @@ def test_boxes_that_are_decoded_only_once_picked(photos):
     [
         ("EfficientNMS_TRT", {"score_threshold": 0.3, "iou_threshold": 0.6, "max_output_boxes": 50}),
         ("EfficientNMS_TRT", {"score_threshold": 0.3, "iou_threshold": 0.6, "max_output_boxes": 50, "box_coding": 1}),
+        (
+            "EfficientNMS_TRT",  # as YOLOv6, v7 and v9 write it
+            {"score_threshold": [0.3], "iou_threshold": 0.6, "max_output_boxes": [50], "box_coding": [1]}
+            | {"background_class": [-1], "score_activation": [0]},
+        ),
         ("BatchedNMSDynamic_TRT", {"scoreThreshold": 0.3, "iouThreshold": 0.6, "keepTopK": 50, "backgroundLabelId": 0}),
     ],
 )
@@ -104,6 +114,36 @@ def test_tensorrt_plugins(op_type, attributes):
     result = nms_onnx.append(model)
     assert_same_rows(detections(result), detections(expected))
     assert [entry.domain for entry in result.model.opset_import] == [""]
+
+
+def test_an_nms_that_keeps_other_boxes_than_ours_stays_inside():
+    end = Ending()
+    scores = end.scores.transpose(0, 2, 1)
+    kept = end.nms(end.boxes + np.float32([0, 0, 30, 30]), scores, 50, 0.5, 0.3)  # it compares enlarged boxes
+    boxes = end.boxes.apply("GatherND", kept.take([0, 2], 1))
+    model = end.model(boxes=boxes, scores=scores.apply("GatherND", kept), labels=kept.take(1, 1))
+    result = nms_onnx.append(model)
+    assert "keeps other boxes than plain NMS does" in result.notes[0]
+    assert_same_rows(detections(result), stacked(runner(model)(images=IMAGE)))
+
+
+def test_a_part_that_we_cut_wrongly_is_our_fault_and_no_lack_of_evidence(monkeypatch):
+    monkeypatch.setattr(DenseScores, "feeds", lambda scores, *_: dict.fromkeys(scores.names, np.zeros(1, np.float32)))
+    with pytest.raises(nms_onnx.VerificationError, match="fault of nms-onnx"):
+        nms_onnx.inspect(endings.by_class())
+
+
+@pytest.mark.parametrize("rewrite", ["_drop_later_layers", "_fix_thresholds", "_allow_no_proposals"])
+def test_the_rewrites_that_open_a_file_are_checked(rewrite, monkeypatch):
+    def spoil(loaded):
+        editor = Editor(loaded.proto)
+        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
+        editor.replace(name, editor.detach(name) * 0.8)
+        return PassResult(editor.finish())
+
+    monkeypatch.setattr(preparation, rewrite, spoil)
+    with pytest.raises(nms_onnx.VerificationError, match="the rewritten network's output"):
+        nms_onnx.inspect(endings.two_stages())
 
 
 def test_a_plugin_that_cannot_be_read_is_named():

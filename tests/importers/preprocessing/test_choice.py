@@ -112,6 +112,14 @@ def test_what_the_user_gives_wins(scenes):
     assert (choice.preprocessing.std, choice.preprocessing.fit) == ((1,), "stretch")
 
 
+@pytest.mark.parametrize("scaling", [{}, {"mean": 0, "std": 255}])
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_the_users_channel_order_is_kept_where_the_graph_swaps_channels(channels, scaling):
+    swaps = with_prologue(onnx.load(find_demo_model()), lambda pixels: pixels.take([2, 1, 0], 1))
+    choice = chosen(swaps, channels=channels, **scaling)
+    assert (choice.preprocessing.channels, choice.sources["channels"]) == (channels, "you")
+
+
 @pytest.mark.parametrize(("gain", "second_std", "source"), [(1, 1, "the family"), (1 / 255, 1, "the weights")])
 def test_the_weights_choose_among_a_familys_forms(gain, second_std, source):
     head = {"base": "yolov8", "other_preprocessing": [{"std": [second_std]}]}

@@ -62,7 +62,7 @@ def test_most_confident_detections_match_a_label_closely(zoo, name, head):
     assert np.median(overlaps) > 0.78
 
 
-@pytest.mark.parametrize("name", ["scrfd_2.5g", "centerface", "blazeface_full_192"])
+@pytest.mark.parametrize("name", ["scrfd_2.5g", "centerface", "blazeface_full_192", "blazeface_back_256"])
 def test_face_detectors_agree_on_the_eyes(zoo, name):
     result = detector(zoo / f"found/{name}.onnx", conf=0.5)(zoo / PORTRAIT)
     assert list(result.labels) == ["face"]
