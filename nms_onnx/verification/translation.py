@@ -65,7 +65,7 @@ def follow_boxes(pairs: Iterable[Sequence[Detections]], step: int) -> bool:
 def _possible_moves(before: Detections, after: Detections) -> np.ndarray:
     """[n,twins,4]: the moves from each object in `before` to those in `after` of its class and score, or NaN."""
     objects, targets = _objects(before, after), _objects(after, before)
-    gaps = np.abs(targets.scores / objects.scores[:, None] - 1)
+    gaps = np.abs(targets.scores / objects.scores[:, None].astype(np.float64) - 1)  # tiny scores overflow float32
     gaps[(objects.classes[:, None] != targets.classes) | (gaps > _SAME_SCORE)] = np.inf
     moves = np.full((len(objects), _TWINS, 4), np.nan)
     for row, twins in enumerate(np.argsort(gaps, axis=1)[:, :_TWINS]):

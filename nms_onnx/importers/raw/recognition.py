@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from onnx import TensorProto
+
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option, join_messages
 from nms_onnx.importers.families import HeadSource, candidate_presets, is_preset, read_forms
@@ -46,6 +48,7 @@ def recognise(traced: TracedModel, source: HeadSource | None = None, anchors: An
 def accept_finding(traced: TracedModel, finding: Finding) -> Finding:
     """`finding`, if the model can be used with it."""
     head, run = finding.head, traced.runs[0]
+    _refuse_unscaled_integers(traced, head)
     if "classes" in head.fields:
         _refuse_rounded_scores(traced, head)
     boxes = sum(level_boxes(head, head.outputs[0], run))
@@ -132,6 +135,15 @@ def _refuse_classifiers(traced: TracedModel) -> None:
             f"{traced.label} looks like a classifier, not a detector: it returns no boxes, only "
             f"{describe_outputs(traced, traced.outputs)}. Give a detection model."
         )
+
+
+def _refuse_unscaled_integers(traced: TracedModel, head: Head) -> None:
+    for name in (name for output in head.outputs if output.fields != ("class_id",) for name in output.names):
+        if traced.types.get(name) in (TensorProto.INT8, TensorProto.UINT8):
+            raise InputError(
+                f"the output {name!r} of {traced.label} holds quantised integers, without the scale that they need.",
+                "Export it with float outputs, so that it ends in DequantizeLinear.",
+            )
 
 
 def _refuse_rounded_scores(traced: TracedModel, head: Head) -> None:

@@ -1,11 +1,7 @@
 import json
-import shutil
-import subprocess
-import sys
 import tempfile
 import tracemalloc
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -33,6 +29,7 @@ from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.settings import Settings
 from tests import builders
 from tests.pipeline.int8.quantisers import dynamic_int8, kernels_of, operators, scene_tensor, static_int8
+from tests.pipeline.int8.valgrind import needs_another_cpu, run_without_vnni
 from tests.support import DEMO, cli, runner, saved, traced_network
 
 
@@ -121,10 +118,8 @@ def test_no_two_neighbouring_weights_can_saturate_16_bits(result):
     assert min(largest) > 64  # and yet they are finer than 7 bits
 
 
+@needs_another_cpu
 def test_a_cpu_without_vnni_gives_the_same_scores(result, tmp_path):
-    """Valgrind's virtual CPU has AVX2 and no VNNI."""
-    if not (shutil.which("valgrind") and sys.platform == "linux" and "vnni" in Path("/proc/cpuinfo").read_text()):
-        pytest.skip("needs Valgrind, and a CPU with VNNI to compare with")
     image = np.asarray(make_scene(0).image, np.float32).transpose(2, 0, 1)[None] / 255
     np.save(tmp_path / "image.npy", image)
     onnx.save(result.model, tmp_path / "model.onnx")
@@ -133,7 +128,7 @@ def test_a_cpu_without_vnni_gives_the_same_scores(result, tmp_path):
         "session = ort.InferenceSession('model.onnx', options); "
         "np.save('scores.npy', session.run(['det_scores'], {'images': np.load('image.npy')})[0])"
     )
-    subprocess.run(["valgrind", "-q", "--tool=none", sys.executable, "-c", script], cwd=tmp_path, check=True)
+    run_without_vnni(script, cwd=tmp_path)
     expected = runner(result.model)(images=image)["det_scores"]
     assert expected.any()
     np.testing.assert_allclose(np.load(tmp_path / "scores.npy"), expected, atol=1e-5)

@@ -1,5 +1,8 @@
 """Files that are already int8: computed in float, or pushed down as they are."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -14,7 +17,8 @@ from nms_onnx.passes.small_weights import store_as_bytes
 from nms_onnx.pipeline.int8.agreement import count_matches
 from tests import builders
 from tests.pipeline.int8.quantisers import dynamic_int8, kernels_of, operators, scene_tensor, static_int8
-from tests.support import DEMO, runner, traced_network
+from tests.pipeline.int8.valgrind import needs_another_cpu, run_without_vnni
+from tests.support import DEMO, runner, saved, traced_network
 
 SMALL = (96, 64)
 
@@ -150,3 +154,32 @@ def test_a_float_silu_between_int8_layers_is_fused(tmp_path):
     model = static_int8(builders.yolov8(), size=SMALL, op_types_to_quantize=["Conv"])
     as_found, ours = (kernels_of(nms_onnx.append(model, pushdown=each).model, tmp_path) for each in (False, True))
     assert ours["QuickGelu"] > as_found["QuickGelu"] == 0
+
+
+def test_integer_outputs_without_their_scale_are_refused():
+    editor = Editor(static_int8(builders.yolov5(raw=True), "QOperator", SMALL))
+    dequantisers = [editor.made_by[editor.made_by[output.name].input[0]] for output in editor.outputs]
+    editor.set_outputs([node.input[0] for node in dequantisers])
+    with pytest.raises(nms_onnx.InputError, match="quantised integers, without the scale"):
+        nms_onnx.inspect(editor.finish(), head="yolov5-raw")
+
+
+@needs_another_cpu
+def test_a_cpu_without_vnni_writes_the_same_file(tmp_path):
+    """On that CPU, ONNX Runtime's usual kernels saturate with these weights, which the script checks first."""
+    path = saved(static_int8(builders.yolov8(size=(64, 64)), size=(64, 64), per_channel=True), tmp_path / "int8.onnx")
+    script = f"""
+import sys, numpy as np, nms_onnx
+from nms_onnx.core.sessions import open_session
+from nms_onnx.emit.pushdown import costs
+feeds = {{"images": np.ones((1, 3, 64, 64), np.float32)}}
+usual, exact = (open_session({str(path)!r}, threads=1, exact_int8=each).run(None, feeds)[0] for each in (False, True))
+print(np.array_equal(usual, exact))
+with costs.use_costs(costs.ALWAYS_PUSH):
+    result = nms_onnx.append({str(path)!r}, sys.argv[1])
+print(result.pushdown.applied, result.record.may_saturate)
+"""
+    here, there = tmp_path / "here.onnx", tmp_path / "there.onnx"
+    assert subprocess.check_output([sys.executable, "-c", script, here], text=True).split() == ["True"] * 3
+    assert run_without_vnni(script, there).split() == ["False", "True", "True"]
+    assert here.read_bytes() == there.read_bytes()
