@@ -12,6 +12,7 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.ir import loading, topology
+from nms_onnx.ir.quantisation import FloatTwins
 from tests import builders
 from tests.support import assert_proven, runner, saved
 
@@ -175,6 +176,12 @@ def test_scores_rounded_away_are_read_upstream(family, dequantise):
     result = nms_onnx.append(quantised_output(build(), 2.5, dequantise))
     assert "rounded the scores to steps of 2.5" in str(result.notes)
     assert_like_clean(result, build())
+
+
+def test_a_wrong_recovery_is_caught(monkeypatch):
+    monkeypatch.setattr(FloatTwins, "_clip", lambda twins, values, *_: values * 0.5)
+    with pytest.raises(nms_onnx.VerificationError, match="without its rounding"):
+        nms_onnx.inspect(quantised_output(builders.yolov8(), 2.5))
 
 
 def test_scores_that_cannot_be_recovered_are_refused():

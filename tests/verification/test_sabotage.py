@@ -9,8 +9,10 @@ from onnx import helper, numpy_helper
 
 import nms_onnx
 from nms_onnx import InputError, VerificationError
+from nms_onnx.emit import tiled
 from nms_onnx.emit.pushdown.cells import MapCells
 from nms_onnx.ir import topology
+from nms_onnx.ir.editor import Editor
 from nms_onnx.pipeline import emission
 from tests import builders
 from tests.support import cli, saved
@@ -170,6 +172,46 @@ def test_each_task_and_stage_is_covered(task, options, tensor, op_type, value, m
     model = nms_onnx.append(network, **options).model
     spoil(model, tensor, op_type, value)
     with pytest.raises(VerificationError, match=message):
+        nms_onnx.verify(network, model)
+
+
+def edited(model, name, change):
+    editor = Editor(model)
+    editor.replace(name, change(editor.detach(name)))
+    return editor.finish()
+
+
+@pytest.mark.parametrize(
+    ("tile", "change", "message"),
+    [
+        (None, lambda masks: masks.apply("Max", np.uint8(1)), "is not zero after"),
+        (None, lambda masks: masks.slice(0, 4, 2), "is missing, or is not uint8"),
+        (48, lambda masks: masks.transpose(0, 1, 3, 2), "is not the mask that its tile gave"),
+    ],
+)
+def test_finished_masks_are_covered(tile, change, message):
+    network = builders.yolov8(task="segment")
+    model = nms_onnx.append(network, input="image", masks=8, tile=tile, pushdown=False, verify=False).model
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.verify(network, edited(model, "det_masks", change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda windows: windows.slice(0, -1, 0), "the loop runs"), (lambda windows: windows + 2, "does not look at")],
+)
+def test_the_tiles_windows_are_covered(change, message, monkeypatch):
+    right = tiled.emit_windows
+    monkeypatch.setattr(tiled, "emit_windows", lambda *given: change(right(*given)))
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.append(builders.yolov8(), input="image", tile=48, pushdown=False, trim_padding=False)
+
+
+def test_a_file_whose_thresholds_were_renamed_is_said_to_be_changed():
+    network, result = sound(-2.5)
+    model = deepcopy(result.model)
+    topology.rename(model.graph, {result.record.taps.iou: "merged with another constant"})
+    with pytest.raises(VerificationError, match="Another tool, such as onnxslim"):
         nms_onnx.verify(network, model)
 
 

@@ -146,9 +146,45 @@ def test_the_rewrites_that_open_a_file_are_checked(rewrite, monkeypatch):
         nms_onnx.inspect(endings.two_stages())
 
 
-def test_a_plugin_that_cannot_be_read_is_named():
-    with pytest.raises(InputError, match=r"SomeNMS node.*Export it without NMS"):
-        nms_onnx.inspect(endings.plugin("SomeNMS")[1])
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"op_type": "SomeNMS"}, "SomeNMS node.*Export it without NMS"),
+        ({"iou_threshold": 0.5, "max_output_boxes": 9, "background_class": 1}, "neither the first nor the last"),
+        ({"iou_threshold": 0.5, "max_output_boxes": 9, "box_coding": [1, 0]}, "box_coding .* as one number"),
+    ],
+)
+def test_a_plugin_that_cannot_be_read_is_named(attributes, message):
+    with pytest.raises(InputError, match=message):
+        nms_onnx.inspect(endings.plugin(**attributes)[1])
+
+
+def test_boxes_that_are_scaled_after_a_plugin_are_refused():
+    editor = Editor(endings.plugin(iou_threshold=0.5, max_output_boxes=9)[1])
+    editor.replace("det_boxes", editor.detach("det_boxes") * 2.0)
+    with pytest.raises(InputError, match="goes on computing after"):
+        nms_onnx.inspect(editor.finish())
+
+
+def changed_after_nms(change_scores=lambda scores: scores, numbers=(0, 1, 2, 3)):
+    end = Ending()
+    scores = end.scores.transpose(0, 2, 1)
+    kept = end.nms(end.boxes, scores, 50, 0.5, 0.3)
+    boxes, labels = end.boxes.apply("GatherND", kept.take([0, 2], 1)), end.g.constant(np.array(numbers))
+    found = change_scores(scores.apply("GatherND", kept))
+    return end.model(boxes=boxes, scores=found, labels=labels.take(kept.take(1, 1)))
+
+
+def test_classes_that_are_renumbered_after_the_nms_come_out_as_the_file_gives_them():
+    model = changed_after_nms(numbers=(2, 0, 3, 1))
+    result = nms_onnx.append(model)
+    assert "left its own selection" in result.notes[0]
+    assert_same_rows(detections(result), stacked(runner(model)(images=IMAGE)))
+
+
+def test_scores_that_are_changed_after_the_nms_are_refused():
+    with pytest.raises(InputError, match="which values are the scores"):
+        nms_onnx.inspect(changed_after_nms(lambda scores: scores * scores))
 
 
 def test_two_stages_keep_their_nms_and_take_stricter_options():

@@ -12,6 +12,7 @@ from nms_onnx.cli.demo.run import find_demo_model
 from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
+from tests import builders
 
 FLOAT16 = onnx.TensorProto.FLOAT16
 IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -146,6 +147,19 @@ def test_blank_photos_are_no_evidence(tmp_path):
 def test_nodes_that_suit_no_usual_scaling_are_refused():
     with pytest.raises(InputError, match=r"input x 3 \+ 0, which suits none"):
         chosen(with_prologue(onnx.load(find_demo_model()), lambda pixels: pixels * 3.0))
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (lambda: builders.yolov8(input_type=onnx.TensorProto.UINT8), {"mean": 128}, "is uint8, which cannot hold"),
+        (lambda: builders.yolov8(task="obb"), {"fit": "stretch"}, "does not map a rotated box"),
+        (builders.pair, {"std": 255}, "only one of its mean and std|nothing says how"),
+    ],
+)
+def test_values_that_cannot_be_right_are_refused(build, options, message):
+    with pytest.raises(InputError, match=message):
+        chosen(build(), **options)
 
 
 def test_zoo_files_that_differ_from_their_family(zoo):
