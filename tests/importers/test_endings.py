@@ -7,6 +7,7 @@ import pytest
 import nms_onnx
 from nms_onnx import Detector, InputError
 from nms_onnx.cli.demo.scenes import make_scene
+from nms_onnx.importers.raw import inner_size
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declare_value
 from tests import builders
@@ -59,6 +60,22 @@ def test_boxes_in_the_pixels_of_an_inner_resize(has_nms):
     result = nms_onnx.append(model, input="image", channels="rgb", mean=0, std=255, pushdown=False)
     assert (result.head.preprocessing.fit, result.record.input.size) == ("stretch", (320, 320))
     assert_finds_the_demos_objects(result, PHOTO.repeat(2, axis=1), pixels=2)
+
+
+def test_a_wrong_removal_of_the_inner_resize_is_caught(monkeypatch):
+    editor = Editor(builders.yolov8(size=(64, 64)))
+    editor.inputs[0] = declare_value("any size", FLOAT, [1, 3, 96, 96])
+    editor.g.named(editor.tensor("any size").apply("Resize", None, None, [1, 3, 64, 64]), "images")
+    right = inner_size.declare_input
+
+    def darken(editor, network):
+        right(editor, network)
+        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
+        editor.replace(name, editor.detach(name) * 0.8)
+
+    monkeypatch.setattr(inner_size, "declare_input", darken)
+    with pytest.raises(nms_onnx.VerificationError, match="the rewritten network's output"):
+        nms_onnx.inspect(editor.finish())
 
 
 def test_a_scale_factor_is_computed_in_the_graph():

@@ -32,6 +32,10 @@ def changed(rows, change, names=("labels", "boxes", "scores")):
 TIES = {
     "tied rows swapped": changed([10, 11], lambda x: x[::-1]),
     "the last gives way to another that ties": changed([-1], lambda x: x + 7, ["labels", "boxes"]),
+    "tied rows swapped, and rounded": {
+        name: values * np.float32(1 if name == "labels" else 1 + 1e-5)
+        for name, values in changed([10, 11], lambda x: x[::-1]).items()
+    },
     "rounding": changed(slice(None), lambda x: x * (1 + 1e-5), ["boxes", "scores"]),
 }
 FAULTS = {

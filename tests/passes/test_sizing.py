@@ -9,6 +9,7 @@ from onnx import helper
 
 import nms_onnx
 from nms_onnx.ir.builder import END, FLOAT
+from nms_onnx.passes.dynamic_shapes import proof
 from nms_onnx.passes.sizing import resize_network, stride_of
 from tests import builders
 from tests.builders import FEATURES, Net
@@ -243,6 +244,19 @@ def test_what_holds_for_one_size_is_refused_but_takes_a_batch(block, reason):
         resize_network(traced, size=(256, 192))
     if block is not anchors_by_index:
         assert resize_network(traced, batch="free").input.batch is None
+
+
+def test_a_freed_network_must_give_the_files_own_outputs(monkeypatch):
+    right = proof.declare_input
+
+    def spoil(editor, network):
+        right(editor, network)
+        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
+        editor.replace(name, editor.detach(name) * 0.8)
+
+    monkeypatch.setattr(proof, "declare_input", spoil)
+    with pytest.raises(nms_onnx.InputError, match="failed the check"):
+        resize_network(traced_network(simplified(builders.yolov8())), size="free")
 
 
 def test_a_network_that_mixes_images_keeps_its_batch():

@@ -53,6 +53,13 @@ def test_misread_boxes_of_an_end_to_end_file(build, changes, monkeypatch):
         nms_onnx.append(build(), pushdown=False)
 
 
+def test_a_wrong_cut_is_caught_as_the_file_is_opened(monkeypatch):
+    right = replacing.as_rows
+    monkeypatch.setattr(replacing, "as_rows", lambda *given: right(*given) + 3.0)
+    with pytest.raises(VerificationError, match="the original finds class"):
+        nms_onnx.inspect(endings.class_offsets())
+
+
 def test_a_plugins_centres_read_as_corners(monkeypatch):
     right = plugins._attribute
     monkeypatch.setattr(plugins, "_attribute", lambda node, *names: "box_coding" not in names and right(node, *names))

@@ -14,6 +14,7 @@ from nms_onnx.emit.pushdown.cells import MapCells
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor
 from nms_onnx.pipeline import emission
+from nms_onnx.verification import checking
 from tests import builders
 from tests.support import cli, saved
 
@@ -173,6 +174,49 @@ def test_each_task_and_stage_is_covered(task, options, tensor, op_type, value, m
     spoil(model, tensor, op_type, value)
     with pytest.raises(VerificationError, match=message):
         nms_onnx.verify(network, model)
+
+
+@pytest.mark.parametrize(
+    ("task", "role", "shift", "message"),
+    [("obb", "boxes", [0, 0, 0, 0, 0.01], "the angle of"), ("pose", "extras", [0, 0, 0.01], "visibility of")],
+)
+def test_values_that_are_no_coordinates_are_compared_too(task, role, shift, message):
+    network = builders.yolov8(task=task)
+    result = nms_onnx.append(network, verify=False)
+    spoil(result.model, result.record.taps.candidates[role], "Add", np.float32(shift))
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.verify(network, result.model)
+
+
+def test_a_difference_that_only_the_untouched_file_shows(monkeypatch):
+    """As when a runtime fuses nodes wrongly, which it cannot do in the copy whose inner tensors are outputs."""
+    network, result = sound(-2.5)
+    model = deepcopy(result.model)
+    spoil(model, "det_boxes", "Add", np.float32(1))
+    right = checking.with_taps
+    monkeypatch.setattr(checking, "with_taps", lambda _, *taps: right(result.model, *taps))
+    with pytest.raises(VerificationError, match="untouched file"):
+        nms_onnx.verify(network, model)
+
+
+def test_a_network_that_never_detects_proves_nothing():
+    network = edited(builders.yolov8(), "output0", lambda rows: rows * np.float32([[1]] * 4 + [[0]] * 3))
+    with pytest.raises(VerificationError, match="proves nothing"):
+        nms_onnx.append(network, head=nms_onnx.inspect(builders.yolov8()).head)
+
+
+def test_the_merging_of_tiles_is_covered():
+    network = builders.yolov8()
+    model = nms_onnx.append(network, input="image", tile=48, pushdown=False, verify=False).model
+    with pytest.raises(VerificationError, match=r"tiles: det_boxes\["):
+        nms_onnx.verify(network, edited(model, "det_boxes", lambda boxes: boxes + 1.0))
+
+
+def test_masks_are_compared_where_nothing_passes_the_threshold():
+    network = builders.yolov8(task="segment", class_bias=-9)
+    model = nms_onnx.append(network, masks=8, pushdown=False, verify=False).model
+    with pytest.raises(VerificationError, match="from the reference's mask"):
+        nms_onnx.verify(network, edited(model, "det_masks", lambda masks: masks.transpose(0, 1, 3, 2)))
 
 
 def edited(model, name, change):
