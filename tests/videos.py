@@ -25,7 +25,7 @@ def write_video(
         stream = container.add_stream("libx264", 25, options)
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)

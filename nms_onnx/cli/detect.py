@@ -34,6 +34,14 @@ def detect(
     batch: Annotated[
         int | None, typer.Option(metavar="N", help="Photos in each run, for a model with a free batch.")
     ] = None,
+    frames: Annotated[
+        str | None,
+        typer.Option(metavar="newest|all", help="Which frames to use. [default: a camera's newest, all of a file's]"),
+    ] = None,
+    reconnect: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="How long to try a lost camera again: 0 to inf. [default: 300]"),
+    ] = None,
     provider: Providers = None,
     threads: Threads = None,
 ) -> None:
@@ -51,7 +59,16 @@ def detect(
     allow_large_photos()
     detector = Detector(model, providers=provider, threads=threads, conf=conf, iou=iou, batch=batch)
     job = Job(
-        detector, sources, context.obj, model=model, json=json, labels=labels, draw=draw, captions=not hide_labels
+        detector,
+        sources,
+        context.obj,
+        model=model,
+        json=json,
+        labels=labels,
+        draw=draw,
+        captions=not hide_labels,
+        frames=frames,
+        reconnect=reconnect,
     )
     try:
         job.run()

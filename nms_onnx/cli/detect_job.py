@@ -3,16 +3,16 @@
 import glob
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from itertools import dropwhile
+from itertools import chain, count, dropwhile
 from pathlib import Path
 
 import numpy as np
 
 from nms_onnx.cli.detect_report import Report
-from nms_onnx.cli.terminal import visible
+from nms_onnx.cli.terminal import complain, visible
 from nms_onnx.core.console import progress_bar
 from nms_onnx.core.errors import InputError, with_flags
 from nms_onnx.core.files import explain_write_errors, make_folder, refuse_overwrite
@@ -20,7 +20,7 @@ from nms_onnx.core.partial_output import write_keeping_partial
 from nms_onnx.evaluation.datasets.results import ResultsWriter, choose_ids, holds_our_results
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.draw.pictures import choose_drawing_paths, save_picture, zoom_for
-from nms_onnx.runtime.media.frames import Frame, Frames
+from nms_onnx.runtime.media.frames import Frames, may_be_live
 from nms_onnx.runtime.media.listing import Listing, is_drawn, list_media
 from nms_onnx.runtime.media.recording import Recording
 from nms_onnx.runtime.media.sources import Source, pages_of
@@ -42,10 +42,11 @@ class Job:
         labels: Path | None,
         draw: Path | None,
         captions: bool,
+        frames: str | None,
+        reconnect: float | None,
     ) -> None:
         """Each of `sources` is a path, or the label of one of `addresses`."""
         _check_split_addresses(sources, addresses)
-        self._addresses = addresses
         self.detector, self.json, self.draw, self.captions = detector, json, draw, captions
         given = [Path(source) for source in sources if source not in addresses]
         listing = list_media(given) if given else Listing([], [], "")
@@ -58,6 +59,22 @@ class Job:
             pyav()
             if labels:
                 raise InputError(f"{labels} lists photos, and {self.videos[0]} is a video. Leave out --labels.")
+        if frames is not None and not self.videos:
+            raise InputError("--frames applies to videos and cameras, and these are all photos. Leave it out.")
+        cameras = [video for video in self.videos if isinstance(video, str) or may_be_live(video)]
+        if reconnect is not None and not cameras:
+            raise InputError("--reconnect applies to cameras and streams, and these are all files. Leave it out.")
+        self._frames = {
+            video: Frames(
+                addresses[video] if isinstance(video, str) else video,
+                video if isinstance(video, str) else None,
+                frames=frames,
+                reconnect=reconnect if video in cameras else None,
+                warn=lambda text: complain(f"warning: {visible(text)}"),
+                unreadable=lambda error: self.skipped.append(with_flags(error)),
+            )
+            for video in self.videos
+        }
         others = [model, labels] if labels else [model]
         self.drawn = choose_drawing_paths(self.photos, self.videos, given, draw, others) if draw else {}
         if json and json != _STANDARD_OUTPUT:
@@ -65,6 +82,7 @@ class Job:
         self.ids = choose_ids(self.photos, detector, labels) if json else None
         self.report = Report(detector.record.settings.max_det, listing.passed_over, quiet=json == _STANDARD_OUTPUT)
         self.skipped: list[str] = []
+        self._show_results: Callable[[], object] | None = None  # gives the growing JSON file a visible name
 
     def run(self) -> None:
         with self._results() as results:
@@ -85,8 +103,7 @@ class Job:
                 self.report.add_photo(photo, found, alone=len(self.photos) + len(self.videos) == 1)
 
     def _detect_video(self, video: Path | str, results: ResultsWriter | None) -> None:
-        frames = Frames(video) if isinstance(video, Path) else Frames(self._addresses[video], video)
-        recording, skipped = None, len(self.skipped)
+        frames, recording, skipped = self._frames[video], None, len(self.skipped)
         with ExitStack() as stack:
             if self.draw:
                 path, sources = self.drawn[video], [video] if isinstance(video, Path) else []
@@ -97,30 +114,26 @@ class Job:
                     )
                 )
             show = stack.enter_context(progress_bar(visible(frames.label)))
-            for frame, pixels, found in stack.enter_context(
-                closing(self.detector.detect_in_background(self._readable(frames)))
-            ):
+            for frame, found in stack.enter_context(closing(self.detector.detect_frames(frames))):
                 if recording:
-                    picture = np.asarray(found.draw(pixels, labels=self.captions))
+                    picture = np.asarray(found.draw(frame.pixels, labels=self.captions))
                     with explain_write_errors(path):
                         recording.add(picture, frame.time or 0, frames.rate)
                 if results:
-                    results.add_frame(frames.label, frame, found)
+                    live = frames.is_live or frames.takes_newest
+                    results.add_frame(frames.label, frame, found, live)
+                    if live and self._show_results:
+                        self._show_results()
+                        self._show_results = None
                 self.report.add_frame(frames.label, frame, found)
                 show(frame.number + 1, frames.count)
-
-    def _readable(self, frames: Frames) -> Iterator[tuple[Frame, np.ndarray]]:
-        try:
-            yield from ((frame, frame.pixels) for frame in frames)
-        except InputError as error:
-            self.skipped.append(with_flags(error))
 
     @contextmanager
     def _results(self) -> Iterator[ResultsWriter | None]:
         if self.json is None or self.ids is None:
             yield None
         elif self.json == _STANDARD_OUTPUT:
-            writer = ResultsWriter(sys.stdout.buffer, self.ids)
+            writer = ResultsWriter(sys.stdout.buffer, self.ids, is_file=False)
             try:
                 yield writer
             finally:
@@ -132,8 +145,31 @@ class Job:
             with (
                 explain_write_errors(self.json),
                 write_keeping_partial(self.json, start, self.report.written, lambda: not self.skipped) as writer,
+                ExitStack() as links,
             ):
+                self._show_results = partial(links.enter_context, _link_results(Path(writer.stream.name), self.json))
                 yield writer
+
+
+@contextmanager
+def _link_results(hidden: Path, path: Path) -> Iterator[None]:
+    """Let others read a growing `hidden` file during the block, as `path` or, if that holds anything, beside it."""
+    path = path.resolve() if path.is_symlink() else path
+    names = chain([path], (path.with_stem(f"{path.stem}.live-{number}") for number in count(1)))
+    try:
+        if path.exists() and not path.stat().st_size:
+            path.unlink()
+        link = next(name for name in names if not os.path.lexists(name))
+        link.hardlink_to(hidden)
+    except OSError:  # such as on a FAT card, which has no links
+        link = hidden
+    complain(f"note: writing results to {visible(link)} as they come.")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if link != hidden and link.samefile(hidden):
+                link.unlink()
 
 
 def _without_earlier_drawings(files: Sequence[Path], draw: Path | None) -> set[Path]:

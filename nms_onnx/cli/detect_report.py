@@ -14,7 +14,8 @@ _CLASSES_SHOWN = 5
 
 @dataclass
 class _VideoTally:
-    frames: int = 0
+    frames: int = 0  # that were used
+    dropped: int = 0
     seconds: float = 0
     most: Counter[str] = field(default_factory=Counter)  # of each class, in any one frame
     capped: bool = False
@@ -40,7 +41,7 @@ class Report:
     def add_frame(self, video: str, frame: Frame, found: Detections) -> None:
         self._count(found)
         tally = self._videos.setdefault(video, _VideoTally())
-        tally.frames, tally.seconds = frame.number + 1, frame.time or 0
+        tally.frames, tally.dropped, tally.seconds = tally.frames + 1, frame.dropped, frame.time or 0
         tally.most |= _by_class(found)
         tally.capped |= found.capped
 
@@ -49,6 +50,12 @@ class Report:
             self._print_results()
         if self._passed_over:
             terminal.complain(f"note: {terminal.visible(self._passed_over)}")
+        for video, tally in self._videos.items():
+            if tally.dropped:
+                terminal.complain(
+                    f"note: dropped {tally.dropped:,} of {tally.frames + tally.dropped:,} frames of "
+                    f"{terminal.visible(video)} to stay with the newest. `--frames all` uses every one."
+                )
         seen = f"{self._seen:,} {'frames' if self._videos else 'photos'}"
         if self._capped:
             terminal.complain(

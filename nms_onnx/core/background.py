@@ -5,11 +5,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from queue import SimpleQueue
-from threading import Thread
+from threading import Condition, Thread
+from time import monotonic
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
+
+_LONGEST_HOLD = 1.0  # seconds, after which `take_newest` stops waiting for a newer item
 
 
 def map_ahead(work: Callable[[Item], Made], items: Iterable[Item], threads: int = 1) -> Generator[Made, None, None]:
@@ -73,6 +76,50 @@ def iterate_in_thread(items: Generator[Item, None, None], timeout: float | None)
             yield request.result()
     finally:
         requests.put(None)
+
+
+def take_newest(
+    items: Generator[Item, None, None], count: int, hold: Callable[[Item], float]
+) -> Generator[list[Item], None, None]:
+    """Go through `items` on another thread, and yield the newest 1 to `count` that came since the last request.
+
+    Older ones are dropped. `hold` gives the seconds for which to wait in case a newer item follows this one. The last
+    item is always yielded, and then any error is raised. Once this generator is closed, the thread closes `items` as
+    soon as it is free. Nothing waits for that.
+    """
+    newest, changed, ended = deque[Item](maxlen=count), Condition(), False
+    failures: list[Exception] = []
+
+    def collect() -> None:
+        nonlocal ended
+        with closing(items):
+            for item in _until_failure(items, failures):
+                with changed:
+                    if ended:
+                        return
+                    newest.append(item)
+                    changed.notify()
+        with changed:
+            ended = True
+            changed.notify()
+
+    Thread(target=collect, daemon=True).start()
+    try:
+        while True:
+            with changed:
+                changed.wait_for(lambda: newest or ended)
+                if not newest:
+                    break
+                deadline = monotonic() + _LONGEST_HOLD
+                while monotonic() < deadline and (seconds := hold(newest[-1])) and changed.wait(seconds):
+                    pass
+                taken = list(newest)
+                newest.clear()
+            yield taken
+    finally:
+        ended = True
+    if failures:
+        raise failures[0]
 
 
 def _until_failure(items: Iterable[Item], failures: list[Exception]) -> Iterator[Item]:

@@ -10,6 +10,7 @@ from PIL import Image
 from nms_onnx.core.errors import InputError, Message, expect
 from nms_onnx.runtime.arrays.inputs import numbers
 from nms_onnx.runtime.arrays.suppression import suppress
+from nms_onnx.runtime.coco_format import coco_entries
 from nms_onnx.runtime.draw.drawing import Marks, draw
 from nms_onnx.runtime.masks import JoinedMasks, MaskList
 from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr
@@ -154,6 +155,13 @@ class Detections:
         classes, scores = shown.classes.tolist(), shown.scores.tolist()
         marks = Marks(shown.corners, shown.rotated, classes, names, scores, shown.keypoints, shown.masks)
         return draw(marks, as_pixels(photo, is_bgr(channels)), labels, zoom)
+
+    def to_dict(self, **origin: Any) -> list[dict[str, Any]]:
+        """Return the list that `nms-onnx detect --json` writes: a dict of plain values for each detection.
+
+        Each starts with the keys in `origin`, such as `image_id=7`, since detections do not know their photo.
+        """
+        return [origin | entry for entry in coco_entries(self)]
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`, with full-size masks. Its `data` holds names, keypoints and rotated corners."""

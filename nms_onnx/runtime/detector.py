@@ -3,7 +3,9 @@
 import os
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property, partial
+from itertools import chain
 from types import NoneType
 from typing import Any, Literal, TypeVar, overload
 
@@ -101,7 +103,8 @@ class Detector:
     def __call__(self, photos: Any, *, conf: float | None = None, iou: float | None = None) -> Any:
         """The detections in a photo, or a list of them for several photos or a [B,H,W,3] array.
 
-        A photo is a path, a PIL image or a uint8 array [H,W,3]. `conf` and `iou` hold for this call only.
+        A photo is a path, a file's bytes, an open binary file, a PIL image or a uint8 array [H,W,3]. `conf` and `iou`
+        hold for this call only.
         """
         make_preprocessor(self.record, self.label)
         thresholds, read = self._for_call(conf, iou), partial(as_pixels, bgr=self._bgr)
@@ -118,18 +121,38 @@ class Detector:
         return [found for batch in batches for found in self._detect(batch, thresholds, self.session)]
 
     def video(
-        self, source: Video, *, conf: float | None = None, iou: float | None = None
+        self,
+        source: Video,
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        frames: Literal["newest", "all"] | None = None,
+        reconnect: float | None = None,
     ) -> Iterator[tuple[Frame, Detections]]:
         """Each frame with its detections, in order and in flat memory. A frame has `number`, `time` and RGB `pixels`.
 
         `source` is a video file, an address such as rtsp://camera/1, an open binary file, or a photo file of many
         pages. If it is damaged, the frames that can be read come first, and then an InputError.
+
+        A live source gives its newest frame each time, and a file gives all, unless `frames` says otherwise. A live
+        source that is lost is tried again for `reconnect` seconds, by default 300.
         """
         make_preprocessor(self.record, self.label)
-        frames = ((frame, frame.pixels) for frame in Frames(source))
-        return (
-            (frame, found) for frame, _, found in self.detect_in_background(frames, None, self._for_call(conf, iou))
-        )
+        return self.detect_frames(Frames(source, frames=frames, reconnect=reconnect), self._for_call(conf, iou))
+
+    def detect_frames(
+        self, frames: Frames, thresholds: Overrides | None = None
+    ) -> Generator[tuple[Frame, Detections], None, None]:
+        """Yield each of `frames` with its detections."""
+        batches, thresholds = frames.batches(self.batch), thresholds or self._thresholds
+        with closing(batches):
+            for batch in batches:
+                if frames.takes_newest:  # a frame that was read ahead would grow old while it waited for the model
+                    found = self._detect([frame.pixels for frame in batch], thresholds, self.session)
+                    yield from zip(batch, found, strict=True)
+                else:
+                    rest = ((frame, frame.pixels) for frame in chain(batch, chain.from_iterable(batches)))
+                    yield from ((frame, found) for frame, _, found in self.detect_in_background(rest, None, thresholds))
 
     def run(
         self, feeds: Mapping[str, np.ndarray], *, conf: float | None = None, iou: float | None = None

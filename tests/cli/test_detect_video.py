@@ -149,8 +149,12 @@ def test_squeezed_footage_is_reported_and_drawn_as_a_player_shows_it(run):
     run("detect m.onnx narrow.mp4 --json out.json --draw drawn")
     np.testing.assert_allclose(json.loads(read("out.json"))[0]["bbox"], [96, 13, 96, 51], atol=2)
     with av.open("drawn/narrow.mp4") as drawn:
-        stream = drawn.streams.video[0]
-        assert (stream.width, stream.height, stream.sample_aspect_ratio or 1) == (192, 128, 1)
+        stream = drawn.streams.video[0].codec_context
+        assert (stream.width, stream.height, stream.sample_aspect_ratio or 1) == (
+            192,
+            128,
+            1,
+        )
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")

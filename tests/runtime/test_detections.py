@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nms_onnx import Detections, InputError
-from nms_onnx.evaluation.datasets.results import encode_rle, run_lengths
 from nms_onnx.reference.preprocess import place
+from nms_onnx.runtime.coco_format import encode_rle, run_lengths
 from nms_onnx.runtime.masks import Crop, Masks
 
 

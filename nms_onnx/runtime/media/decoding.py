@@ -1,11 +1,12 @@
 """Decoding photo files with Pillow, and making up for what it would lose or refuse in the files that people have."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
@@ -37,15 +38,17 @@ _TO_PLAIN_TIFF = (
 
 
 @contextmanager
-def open_photo(path: PathLike) -> Iterator[Image.Image]:
-    """The file as a PIL image. Whatever goes wrong with it inside the block becomes an InputError."""
-    with _explain_errors(path):
+def open_photo(file: PathLike | BinaryIO, label: object = None) -> Iterator[Image.Image]:
+    """A path or a seekable file as a PIL image. Whatever goes wrong with it inside the block becomes an InputError."""
+    label = label or file
+    with _explain_errors(label):
         try:
-            opened = Image.open(path)
+            opened = Image.open(file)
         except UnidentifiedImageError as error:
-            with Path(path).open("rb") as stream:
+            with Path(file).open("rb") if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
+                stream.seek(0)
                 if stream.read(4) in _TIFF_SIGNATURES:
-                    raise InputError(f"{path} is a damaged or multispectral TIFF. {_TO_PLAIN_TIFF}") from error
+                    raise InputError(f"{label} is a damaged or multispectral TIFF. {_TO_PLAIN_TIFF}") from error
             raise
         with opened as image:
             if image.format == "EPS":  # a program, which Pillow would hand to Ghostscript

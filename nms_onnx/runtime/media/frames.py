@@ -1,54 +1,142 @@
-"""Every frame of a video, or page of a photo file, in order and one at a time."""
+"""The frames of a video or a camera, or the pages of a photo file, in order."""
 
 import errno
+import logging
 import math
 import os
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
+from threading import Event
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nms_onnx.core.addresses import is_address
-from nms_onnx.core.background import iterate_in_thread
-from nms_onnx.core.errors import InputError
+from nms_onnx.core.background import in_batches, iterate_in_thread, take_newest
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.out_of_memory import raise_if_memory_is_short
 from nms_onnx.core.process import keep_after_fork
+from nms_onnx.runtime.media import live
 from nms_onnx.runtime.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.runtime.media.listing import is_video
+from nms_onnx.runtime.media.live import DecodedFrame, DecodedFrames
 from nms_onnx.runtime.media.video import PATIENCE, FrameConverter, Video, label_of, open_video, pyav
 
+_LOG = logging.getLogger("nms_onnx")
 _USUAL_RATE = 25  # for a stream that gives neither times nor a rate
 _SHORTFALL = 1.0  # seconds by which a whole video's frames may end before its header says
 _B_FRAME = 3  # FFmpeg's number for this picture type
 _UNKNOWN_AVI_LENGTH = 2**30  # what FFmpeg puts in the header of an AVI that it streams
+_SEGMENTED = ("hls", "dash")  # these formats bring several seconds of frames at once
+_WITHOUT_TIMESTAMPS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes some up
 
 
 class Frame(NamedTuple):
-    number: int  # from 0
+    number: int  # from 0, counting those that were dropped
     time: float | None  # seconds since the first frame; None for a page
     pixels: np.ndarray  # RGB uint8 [H,W,3], as a player shows it
+    dropped: int = 0  # how many of the frames before this one were left out for a newer one
+
+
+def may_be_live(source: Video) -> bool:
+    """Return whether `source` is an address or a device. An address may still prove to be a file's."""
+    with suppress(OSError):  # whoever opens it will say what is wrong
+        return is_address(source) or (isinstance(source, str | os.PathLike) and Path(source).is_char_device())
+    return False
 
 
 class Frames:
-    """Iterates over a source's frames. If it is damaged, those that can be read come first and then an InputError."""
+    """Iterates over a source's frames. If it is damaged, those that can be read come first and then an InputError.
 
-    def __init__(self, source: Video, label: str | None = None) -> None:
+    `frames` and `reconnect` are as for `Detector.video`. `warn` is told when a connection is lost and when it is back.
+    If `unreadable` is given, it gets the InputError, which is then not raised.
+    """
+
+    def __init__(
+        self,
+        source: Video,
+        label: str | None = None,
+        *,
+        frames: str | None = None,
+        reconnect: float | None = None,
+        warn: Callable[[str], object] = _LOG.warning,
+        unreadable: Callable[[InputError], object] | None = None,
+    ) -> None:
         self.source, self.label = source, label or label_of(source)
-        self.count: int | None = None  # about how many there are, once the first has come; None if nobody knows
+        self._wanted, self._reconnect, self._warn, self._unreadable = frames, reconnect, warn, unreadable
+        if frames not in (None, "newest", "all"):
+            raise InputError(Message("{--frames} cannot be {!r}: expected newest or all.", frames))
+        if reconnect is not None:
+            if isinstance(reconnect, bool) or not isinstance(reconnect, int | float) or not reconnect >= 0:
+                raise InputError(Message("{--reconnect} cannot be {!r}: expected 0 or more seconds.", reconnect))
+            if not may_be_live(source):
+                raise self._refuse_reconnecting()
+        # These are known once the first frame has come.
+        self.count: int | None = None  # about how many frames there are; None if nobody knows
         self.rate = Fraction(_USUAL_RATE)  # frames a second, on average
+        self.is_live = False
+        self._comes_early = False  # whether frames can be read long before a player would show them
+
+    @property
+    def takes_newest(self) -> bool:
+        return self._wanted == "newest" if self._wanted else self.is_live
 
     def __iter__(self) -> Generator[Frame, None, None]:
+        return (frame for batch in self.batches(1) for frame in batch)
+
+    def batches(self, size: int) -> Generator[list[Frame], None, None]:
+        """Yield lists of `size` frames. Where the newest are taken, a list is never kept waiting to fill up."""
+        stop, used = Event(), 0
+        try:
+            for batch in self._choose(size, stop):
+                yield [
+                    Frame(number, each.time, each.convert(), number - used - index)
+                    for index, (number, each) in enumerate(batch)
+                ]
+                used += len(batch)
+        except InputError as error:
+            if self._unreadable is None:
+                raise
+            self._unreadable(error)
+        finally:
+            stop.set()
+
+    def _choose(self, size: int, stop: Event) -> Iterator[list[tuple[int, DecodedFrame]]]:
+        """Open the source, and return batches of the frames that are to be used, each with its number."""
+        rest = self._connect()
+        frames = _prepend(next(rest), rest)  # so a first connection that fails is an error
+        if self.is_live and self._reconnect != 0:
+            seconds = self._reconnect or live.RECONNECT_SECONDS
+            frames = live.reconnect_after_drops(frames, self._connect, seconds, self.label, self._warn, stop)
+        elif self._reconnect:
+            raise self._refuse_reconnecting()
+        if not self.takes_newest:
+            return in_batches(enumerate(frames), size)
+        if self._comes_early:
+            frames = live.play_in_real_time(frames, stop)
+        return take_newest((each for each in enumerate(frames)), size, lambda each: self._hold(each[1]))
+
+    def _hold(self, frame: DecodedFrame) -> float:
+        """Return the seconds to wait for a newer frame. One that is late is often the first of a backlog."""
+        step = float(1 / self.rate)
+        return step / 2 if monotonic() > frame.due + step else 0
+
+    def _refuse_reconnecting(self) -> InputError:
+        return InputError(Message("{--reconnect} is for live sources, and {} is a file. Leave it out.", self.label))
+
+    def _connect(self) -> DecodedFrames:
         source, video = self.source, keep_after_fork(self._video())
         if not isinstance(source, str | os.PathLike):
             return video
-        if not is_address(source) and not is_video(Path(source)):
+        if not is_address(source) and not self.is_live and not is_video(Path(source)):
             return self._pages(Path(source))
-        return video if os.path.isfile(source) else self._live(video)  # noqa: PTH113  (this one never raises)
+        return video if os.path.isfile(source) else self._watch(video)  # noqa: PTH113  (this one never raises)
 
-    def _live(self, video: Generator[Frame, None, None]) -> Generator[Frame, None, None]:
+    def _watch(self, video: DecodedFrames) -> DecodedFrames:
         """An address, a device or a pipe can stall, and FFmpeg does not return for Ctrl-C while it waits."""
         try:
             yield from iterate_in_thread(video, PATIENCE if is_address(self.source) else None)
@@ -57,25 +145,35 @@ class Frames:
                 f"{self.label} sent no frame for {PATIENCE} seconds. Check the camera and the network."
             ) from None
 
-    def _pages(self, path: Path) -> Generator[Frame, None, None]:
+    def _pages(self, path: Path) -> DecodedFrames:
         with open_photo(path) as image:
+            if self._wanted == "newest":
+                raise InputError(Message("{--frames newest} is for video, and {} is a photo. Leave it out.", path))
             pages = page_numbers(image)
             self.count = len(pages)
-            for number, page in enumerate(pages):
+            for page in pages:
                 image.seek(page)
-                yield Frame(number, None, pixels_of(image, path))
+                yield DecodedFrame(None, partial(np.asarray, pixels_of(image, path)))
 
-    def _video(self) -> Generator[Frame, None, None]:
+    def _video(self) -> DecodedFrames:
         with open_video(self.source, self.label) as stream:
             self.rate = stream.guessed_rate or stream.average_rate or self.rate
             converter, decoder = FrameConverter(stream, self.label), _Decoder(stream, float(1 / self.rate))
             seconds = decoder.promised_end - decoder.start
-            self.count = stream.frames % _UNKNOWN_AVI_LENGTH or round(seconds * self.rate) or None
+            has_timestamps = stream.container.format.name not in _WITHOUT_TIMESTAMPS
+            arrivals = live.Arrivals(decoder.packets(), decoder.start, has_timestamps)
+            self._find_out_if_live(stream, arrivals)
+            if not self.is_live:
+                self.count = stream.frames % _UNKNOWN_AVI_LENGTH or round(seconds * self.rate) or None
             number, damaged_at = -1, None
-            for number, frame in enumerate(decoder):
+            for number, frame in enumerate(decoder.decode(arrivals)):
                 if damaged_at is None and decoder.is_damaged:
                     damaged_at = decoder.clock.end
-                yield Frame(number, decoder.time_of(frame), converter.convert(frame))
+                if number == 0:
+                    first_due = arrivals.due
+                by_arrival = self.is_live and not has_timestamps
+                time = round(arrivals.due - first_due, 6) if by_arrival else decoder.time_of(frame)
+                yield DecodedFrame(time, converter.defer(frame), arrivals.due)
         if number < 0:
             raise InputError(f"{self.label} has no frame that can be read. Copy or record it again.")
         if decoder.is_damaged:
@@ -85,9 +183,34 @@ class Frames:
                 f"The {number + 1:,} frames that could be read were used. For the rest, copy or record it again."
             )
 
+    def _find_out_if_live(self, stream: Any, arrivals: live.Arrivals) -> None:
+        """An address or a device is live if it states no length and, over HTTP, comes no quicker than it plays."""
+        if _states_length(stream):
+            self._comes_early = True
+        elif stream.container.format.name in _SEGMENTED:
+            self.is_live, self._comes_early = may_be_live(self.source), True
+        elif may_be_live(self.source):
+            self.is_live |= arrivals.catch_up() or not self.label.lower().startswith("http")
+            self._comes_early = not self.is_live
+
+
+def _states_length(stream: Any) -> bool:
+    container, kind = stream.container, stream.container.format.name
+    if kind not in _SEGMENTED and (container.size or 0) > 0:  # a playlist's size says nothing of its video
+        return True
+    if kind == "avi" or "mp4" in kind:  # FFmpeg gives these a duration even when they are streamed
+        return bool(stream.frames % _UNKNOWN_AVI_LENGTH)
+    return (container.duration or 0) > 0
+
+
+def _prepend(first: DecodedFrame, rest: DecodedFrames) -> DecodedFrames:
+    with closing(rest):
+        yield first
+        yield from rest
+
 
 class _Decoder:
-    """Iterates over every frame of a stream that decodes, and notes whether any is damaged or missing.
+    """Decodes every frame of a stream that it can, and notes whether any is damaged or missing.
 
     `step` is the usual number of seconds between frames.
     """
@@ -111,9 +234,9 @@ class _Decoder:
                 hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))  # Matroska's
                 self.promised_end = 3600 * hours + 60 * minutes + seconds
 
-    def __iter__(self) -> Iterator[Any]:
+    def decode(self, packets: Iterable[Any]) -> Iterator[Any]:
         started, last_pts = False, -math.inf
-        for packet in self._packets():
+        for packet in packets:
             if packet is not None and packet.pts is not None:
                 self._has_display_times |= packet.pts < last_pts
                 last_pts = packet.pts
@@ -138,7 +261,7 @@ class _Decoder:
             self.clock = self._decoding_clock
         return round(self.clock.now, 6)
 
-    def _packets(self) -> Iterator[Any]:
+    def packets(self) -> Iterator[Any]:
         """Yield the picture's packets, and then None, which asks for the frames that the decoder still holds."""
         stream, count, end = self._stream, 0, self.start
         # Sound counts for the end, since WMV promises only the longest track. A cut AVI must reach its very last frame.

@@ -71,9 +71,10 @@ class Recording:
         container = pyav().open(self._name, "w", format="mp4", container_options=dict(_MP4))
         container.metadata["comment"] = DRAWN_MARK
         stream = container.add_stream("h264", rate, dict(_H264))
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        stream.time_base = stream.codec_context.time_base = _TICK
-        stream.codec_context.colorspace = _BT601
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, "yuv420p"
+        stream.time_base = encoder.time_base = _TICK
+        encoder.colorspace = _BT601
         self._stream = stream
 
 

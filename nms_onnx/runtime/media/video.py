@@ -1,8 +1,9 @@
 """Opening and decoding video through PyAV, which is imported only when there is one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,11 +61,14 @@ def open_video(source: Video, label: str | None = None) -> Iterator[Any]:
         if is_address(source):
             # This only frees a thread that was given up on. PyAV's own timeout would crash that thread at exit.
             option = "timeout" if label.lower().startswith(("rtsp", "udp")) else "rw_timeout"
-            container = av.open(source, metadata_errors="replace", container_options={option: f"{2 * PATIENCE}000000"})
+            options = {option: f"{2 * PATIENCE}000000"}
+            if label.lower().startswith("rtsp"):
+                options["rtsp_flags"] = "prefer_tcp"  # UDP loses parts of frames
+            container = av.open(source, container_options=options)
         elif isinstance(source, str | os.PathLike):  # absolute, or FFmpeg takes 12:30.mp4 for an address
-            container = av.open(str(Path(source).absolute()), metadata_errors="replace")
+            container = av.open(str(Path(source).absolute()))
         elif hasattr(source, "read"):
-            container = av.open(source, "r", metadata_errors="replace")
+            container = av.open(source, "r")
         else:
             raise InputError(f"a video is a path, an address or an open binary file, not {type(source).__name__}.")
     except (OSError, av.FFmpegError) as error:
@@ -76,7 +80,8 @@ def open_video(source: Video, label: str | None = None) -> Iterator[Any]:
         stream = container.streams.best("video")
         if stream is None or stream.codec_context is None:
             raise InputError(f"{label} has no pictures that FFmpeg can decode. Give a video or a photo.")
-        check_size(stream.width or 1, stream.height or 1, label)  # a live stream may not know its size yet
+        coded = stream.codec_context
+        check_size(coded.width or 1, coded.height or 1, label)  # a live stream may not know its size yet
         yield stream
 
 
@@ -94,7 +99,14 @@ class FrameConverter:
         self._first_coded_aspect = self._decoder.sample_aspect_ratio
 
     def convert(self, frame: Any) -> np.ndarray:
-        size, matrix = self._display_size(frame), None if frame.format.is_rgb else frame.colorspace
+        return self.defer(frame)()
+
+    def defer(self, frame: Any) -> Callable[[], np.ndarray]:
+        """Return a function that converts `frame`. Another thread may call it after the decoder has moved on."""
+        return partial(self._to_rgb, frame, self._display_size(frame))
+
+    def _to_rgb(self, frame: Any, size: tuple[int, int]) -> np.ndarray:
+        matrix = None if frame.format.is_rgb else frame.colorspace
         check_size(*size, self._label)
         if matrix == _YCGCO:  # FFmpeg has no conversion for it, so it only resamples the planes
             planes = self._reformat(frame, *size, "yuv444p", src_colorspace="ITU601", dst_colorspace="ITU601")

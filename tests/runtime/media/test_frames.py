@@ -108,8 +108,8 @@ def encode(frames, container_format, codec="libx264", *, streamed=False, sound=F
     file = io.BytesIO()
     with av.open(SimpleNamespace(write=file.write) if streamed else file, "w", container_format) as container:
         stream = container.add_stream(codec, 25, dict(B_FRAMES.get(codec, {})))
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         track = container.add_stream("pcm_s16le", 8000, layout="mono") if sound else None
         packets = [packet for pixels in frames for packet in stream.encode(av.VideoFrame.from_ndarray(pixels))]
         for number, packet in enumerate([*packets, *stream.encode()]):
