@@ -2,7 +2,8 @@
 
 import socketserver
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 
 import numpy as np
@@ -47,15 +48,21 @@ def noise(count):
 
 
 @contextmanager
-def serving(reply, stalls=False):
-    """The host and port of a server that sends `reply` to any request, and then hangs up or `stalls`."""
+def serving(reply, stalls=False, pause=0):
+    """The host and port of a server that sends `reply` to any request, and then hangs up or `stalls`.
+
+    A list of parts is sent with a `pause` in seconds after each.
+    """
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
             self.request.recv(4096)
-            self.request.sendall(reply)
-            if stalls:
-                self.request.recv(1)
+            with suppress(ConnectionError):  # the reader may leave first
+                for part in reply if isinstance(reply, list) else [reply]:
+                    self.request.sendall(part)
+                    time.sleep(pause)
+                if stalls:
+                    self.request.recv(1)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = True
@@ -64,6 +71,13 @@ def serving(reply, stalls=False):
             yield f"127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def number_of(pixels):

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 from functools import partial
@@ -30,6 +30,7 @@ from nms_onnx import Detector
 from nms_onnx.core.timing import interleave
 from nms_onnx.runtime.media.photos import find_photos, read_photo
 from nms_onnx.runtime.media.synthetic import generate_pictures
+from nms_onnx.runtime.media.video import FrameConverter
 
 BITS = 9
 CYCLE = 2**BITS  # frames, after which the pictures and the numbers in them repeat
@@ -46,6 +47,7 @@ class Server:
         self.address, self._config = f"rtsp://{self.host}/camera", folder / "mediamtx.yml"
         config = dict.fromkeys(("rtmp", "hls", "webrtc", "srt", "api", "metrics", "pprof", "playback"), False)
         config |= {"rtspAddress": self.host, "rtspTransports": ["tcp"], "paths": {"camera": {}}}
+        config["writeQueueSize"] = 8192  # packets; enough to lose none in a stall, so that numbers stay legible
         self._config.write_text(json.dumps(config))
 
     def start(self) -> None:
@@ -136,20 +138,24 @@ def serve_camera(scene: np.ndarray, rate: int) -> Iterator[tuple[Server, Camera]
             thread.join()
 
 
-def measure_lag(model: Path, threads: int, frames: str | None, seconds: float) -> None:
-    """The lag runs from when the camera takes a frame until the loop has its detections."""
-    detector, runs = Detector(model, threads=threads), []
-    detect = detector._detect
+def record_times(function: Callable, times: list[tuple[float, float]]) -> Callable:
+    """Return `function`, made to add the start and the length of each call to `times`, in seconds."""
 
     def timed(*arguments: object) -> object:
-        started = time.monotonic()
-        found = detect(*arguments)
-        runs.append(time.monotonic() - started)
-        return found
+        started, result = time.monotonic(), function(*arguments)
+        times.append((started, time.monotonic() - started))
+        return result
 
-    detector._detect = timed
-    print("| Stream | Frames used | Dropped | Model, ms | Lag, ms | In model times: median | worst | Time error, ms |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    return timed
+
+
+def measure_lag(model: Path, threads: int, frames: str | None, seconds: float) -> None:
+    """Lag ends when the loop has a frame's detections. It starts when the frame is taken, or when it is decoded."""
+    detector, runs, decoded = Detector(model, threads=threads), [], []
+    detector._detect = record_times(detector._detect, runs)
+    FrameConverter.defer = record_times(FrameConverter.defer, decoded)
+    print("| Stream | Used | Dropped | Model, ms | Lag from the camera | From the decoder | Time error, ms |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     with serve_camera(generate_pictures(1, (1280, 720), like_photos=True)[0], 30) as (server, camera):
         events = {
             "steady": lambda: None,
@@ -165,15 +171,18 @@ def measure_lag(model: Path, threads: int, frames: str | None, seconds: float) -
                 for frame, _ in results:
                     taken = camera.started + camera.number_in(frame.pixels) / camera.rate
                     zero = zero or taken - frame.time
-                    rows.append((runs[-1], time.monotonic() - taken, abs(taken - zero - frame.time)))
-                    if time.monotonic() > end:
+                    now, error = time.monotonic(), abs(taken - zero - frame.time)
+                    rows.append((runs[-1][1], now - taken, now - decoded[frame.number][0], error))
+                    if now > end:
                         break
                 timer.join()
-                run, lag, error = 1000 * np.transpose(rows)
-                print(
-                    f"| {name} | {len(rows)} | {frame.dropped - dropped} | {np.median(run):.0f} | {np.median(lag):.0f} "
-                    f"| {np.median(lag / run):.2f} | {max(lag / run):.2f} | {max(error):.0f} |"
-                )
+                run, *lags, errors = 1000 * np.transpose(rows)
+                cells = [
+                    f"{np.median(lag):.0f} ms, {np.median(lag / run):.1f}x, at worst {max(lag / run):.1f}x"
+                    for lag in lags
+                ]
+                cells = [name, len(rows), frame.dropped - dropped, round(np.median(run)), *cells, round(max(errors))]
+                print("|", " | ".join(map(str, cells)), "|")
                 dropped = frame.dropped
 
 

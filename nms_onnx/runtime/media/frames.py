@@ -31,6 +31,7 @@ _USUAL_RATE = 25  # for a stream that gives neither times nor a rate
 _SHORTFALL = 1.0  # seconds by which a whole video's frames may end before its header says
 _B_FRAME = 3  # FFmpeg's number for this picture type
 _UNKNOWN_AVI_LENGTH = 2**30  # what FFmpeg puts in the header of an AVI that it streams
+_LIVE_SCHEMES = ("rtsp", "rtmp", "rtp", "srt", "udp", "rist")  # others, such as http, carry files too
 _SEGMENTED = ("hls", "dash")  # these formats bring several seconds of frames at once
 _WITHOUT_TIMESTAMPS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes some up
 
@@ -184,13 +185,14 @@ class Frames:
             )
 
     def _find_out_if_live(self, stream: Any, arrivals: live.Arrivals) -> None:
-        """An address or a device is live if it states no length and, over HTTP, comes no quicker than it plays."""
+        """A source is live if it states no length and, where it could be a file, comes no quicker than it plays."""
         if _states_length(stream):
             self._comes_early = True
         elif stream.container.format.name in _SEGMENTED:
             self.is_live, self._comes_early = may_be_live(self.source), True
         elif may_be_live(self.source):
-            self.is_live |= arrivals.catch_up() or not self.label.lower().startswith("http")
+            always = not is_address(self.source) or self.label.lower().startswith(_LIVE_SCHEMES)
+            self.is_live |= arrivals.catch_up() or always
             self._comes_early = not self.is_live
 
 
