@@ -29,6 +29,7 @@ from nms_onnx.runtime.media.video import PATIENCE, FrameConverter, Video, label_
 _LOG = logging.getLogger("nms_onnx")
 _USUAL_RATE = 25  # for a stream that gives neither times nor a rate
 _SHORTFALL = 1.0  # seconds by which a whole video's frames may end before its header says
+_LONGEST_WAIT = 0.2  # seconds for which a late frame waits for the next
 _B_FRAME = 3  # FFmpeg's number for this picture type
 _UNKNOWN_AVI_LENGTH = 2**30  # what FFmpeg puts in the header of an AVI that it streams
 _LIVE_SCHEMES = ("rtsp", "rtmp", "rtp", "srt", "udp", "rist")  # others, such as http, carry files too
@@ -123,8 +124,8 @@ class Frames:
 
     def _hold(self, frame: DecodedFrame) -> float:
         """Return the seconds to wait for a newer frame. One that is late is often the first of a backlog."""
-        step = float(1 / self.rate)
-        return step / 2 if monotonic() > frame.due + step else 0
+        late = monotonic() - frame.due
+        return min(late / 3, _LONGEST_WAIT) if late > 1 / self.rate else 0
 
     def _refuse_reconnecting(self) -> InputError:
         return InputError(Message("{--reconnect} is for live sources, and {} is a file. Leave it out.", self.label))

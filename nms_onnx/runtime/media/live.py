@@ -17,7 +17,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0  # seconds between attempts to reconnect
 # A stream has caught up once it gains less than `_GAIN` seconds on the clock in `_STEADY` seconds.
 _GAIN, _STEADY = 0.1, 0.5
 _MOST_PACKETS, _MOST_SECONDS = 1000, 10  # a source that has not caught up after either is no camera
-_DRIFT = 0.001  # seconds for each packet by which a camera's clock may fall behind ours
+_RECOVERY = 0.02  # the share of a lasting delay that each packet writes off, as when a camera's clock is slow
 
 
 class DecodedFrame(NamedTuple):
@@ -41,7 +41,7 @@ class Arrivals:
     def __init__(self, packets: Iterator[Any], start: float, has_timestamps: bool) -> None:
         self.due = math.inf
         self._stamp, self._has_timestamps = start, has_timestamps
-        self._offset = math.inf  # our clock less the stream's, in seconds
+        self._offset = self._last_delay = math.inf  # our clock less the stream's: at best, and for the last packet
         self._packets, self._read_ahead = map(self._note_arrival, packets), deque[tuple[Any, float]]()
 
     def catch_up(self) -> bool:
@@ -65,11 +65,15 @@ class Arrivals:
             yield packet
 
     def _note_arrival(self, packet: Any) -> tuple[Any, float]:
+        now, last_stamp = monotonic(), self._stamp
         if not self._has_timestamps:
-            self._stamp, self._offset = monotonic(), 0
+            self._stamp = now
         elif packet is not None and packet.dts is not None:
             self._stamp = float(packet.dts * packet.time_base)
-        self._offset = min(self._offset + _DRIFT, monotonic() - self._stamp)
+        delay = now - self._stamp
+        if self._last_delay - delay < (self._stamp - last_stamp) / 2:  # it is not catching up
+            self._offset += _RECOVERY * (delay - self._offset)
+        self._offset, self._last_delay = min(self._offset, delay), delay
         return packet, self._stamp
 
 
@@ -96,18 +100,19 @@ def reconnect_after_drops(
     Times go on across the gap, by our clock. Raises InputError if no attempt gives a frame within `seconds` of a drop,
     and ends without another attempt once `stop` is set.
     """
-    last, lost_at, pause = None, None, _FIRST_PAUSE
+    lost_at, pause = None, _FIRST_PAUSE
+    time, origin = 0.0, math.inf  # the last frame's time, and what our clock showed at time 0
     while True:
         shift, problem = 0.0, f"{label} ended its stream."
         try:
             with closing(frames):
                 for frame in frames:
-                    if last and lost_at:
-                        gap = max(frame.due - last.due, _DRIFT)
-                        warn(f"{label} is back, after {gap:.1f} s without frames.")
-                        shift, lost_at, pause = (last.time or 0) + gap, None, _FIRST_PAUSE
-                    last = frame._replace(time=round((frame.time or 0) + shift, 6))
-                    yield last
+                    if lost_at:
+                        shift, lost_at, pause = max(frame.due - origin, time + 0.001), None, _FIRST_PAUSE
+                        warn(f"{label} is back, after {shift - time:.1f} s without frames.")
+                    time = round((frame.time or 0) + shift, 6)
+                    origin = min(origin, frame.due - time)
+                    yield frame._replace(time=time)
         except InputError as error:
             problem = str(error)
         if not lost_at and not stop.is_set():

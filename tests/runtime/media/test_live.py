@@ -98,6 +98,12 @@ def test_frames_are_due_when_they_were_taken_whatever_held_them_up(monkeypatch):
     assert dues == [(number, pytest.approx(100 + number / 25, abs=0.03)) for number in range(200)]
 
 
+def test_a_delay_that_stays_is_written_off(monkeypatch):
+    arrivals = arrivals_of(monkeypatch, lambda time: time + (time > 1))
+    late = [live.monotonic() - arrivals.due for _ in islice(arrivals, 250)]
+    assert (late[30] > 0.8, late[-1] < 0.04) == (True, True)
+
+
 def test_pauses_grow_and_start_again_and_times_span_the_gap(monkeypatch):
     pauses, said = [], []
     monkeypatch.setattr(live, "monotonic", lambda: 1 + sum(pauses))
