@@ -215,8 +215,8 @@ def measure_batches(model: Path, threads: int, folder: Path) -> None:
             detector(photos[start : start + detector.batch])
 
     calls = {str(size): partial(detect_all, Detector(model, threads=threads, batch=size)) for size in (1, 2, 4, 8)}
-    print("| Batch | ms for each photo | Speed |\n|--:|--:|--:|")
-    for size, timing in interleave(calls, [photos] * 15, warmup=1).items():
+    print("| Batch | CPU ms for each photo | Speed |\n|--:|--:|--:|")
+    for size, timing in interleave(calls, [photos] * 15, warmup=1, clock=time.process_time).items():
         print(f"| {size} | {timing.median_ms / len(photos):.1f} | {timing.ratio:.2f}x |")
 
 

@@ -16,7 +16,7 @@ from nms_onnx.runtime.media.video import pyav
 
 _TICK = Fraction(1, 90_000)  # of a second; every usual frame rate is a whole number of these
 _BT601 = 6  # FFmpeg's number for the colours that it converts RGB to. Unless told, players assume others for HD.
-_H264 = {"preset": "superfast", "crf": "21"}
+_H264 = {"preset": "superfast", "crf": "21", "bf": "0"}  # with B-frames, an MP4 of uneven times can lose frames
 # Until it is finished, the file is a series of fragments of one second, which play even if the rest is never written.
 _MP4 = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "1000000"}
 
@@ -41,7 +41,8 @@ class Recording:
             frame.pts = self._last_tick = max(round(time / _TICK), self._last_tick + 1)
             frame.time_base = _TICK
             try:
-                self._stream.container.mux(self._stream.encode(frame))
+                # No Python code runs between the two steps, so Ctrl-C cannot lose a packet that later frames need.
+                list(map(self._stream.container.mux, map(self._stream.encode, [frame])))
             except OSError:
                 self._has_failed = True
                 raise
