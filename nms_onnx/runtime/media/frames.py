@@ -110,7 +110,7 @@ class Frames:
     def _choose(self, size: int, stop: Event) -> Iterator[list[tuple[int, DecodedFrame]]]:
         """Open the source, and return batches of the frames that are to be used, each with its number."""
         rest = self._connect()
-        frames = _prepend(next(rest), rest)  # so a first connection that fails is an error
+        frames = keep_after_fork(_prepend(next(rest), rest))  # so a first connection that fails is an error
         if self.is_live and self._reconnect != 0:
             seconds = self._reconnect or live.RECONNECT_SECONDS
             frames = live.reconnect_after_drops(frames, self._connect, seconds, self.label, self._warn, stop)
@@ -131,7 +131,7 @@ class Frames:
         return InputError(Message("{--reconnect} is for live sources, and {} is a file. Leave it out.", self.label))
 
     def _connect(self) -> DecodedFrames:
-        source, video = self.source, keep_after_fork(self._video())
+        source, video = self.source, self._video()
         if not isinstance(source, str | os.PathLike):
             return video
         if not is_address(source) and not self.is_live and not is_video(Path(source)):
