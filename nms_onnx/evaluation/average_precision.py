@@ -10,8 +10,8 @@ import numpy as np
 
 from nms_onnx.evaluation.coco_matching import IGNORED, MIN_OVERLAP, RIGHT, WRONG, ImageEval
 from nms_onnx.evaluation.datasets.dataset import Objects
-from nms_onnx.evaluation.datasets.results import coco_boxes
 from nms_onnx.evaluation.overlaps import IouType
+from nms_onnx.runtime.coco_format import coco_boxes
 from nms_onnx.runtime.detections import Detections
 
 _THRESHOLDS = np.linspace(MIN_OVERLAP, 0.95, 10)

@@ -9,8 +9,8 @@ import numpy as np
 from nms_onnx.core.errors import InputError
 from nms_onnx.evaluation.coco_matching import MIN_OVERLAP, ImageEval
 from nms_onnx.evaluation.datasets.dataset import DataSet, Objects, Outline, RunLengths, Size
-from nms_onnx.evaluation.datasets.results import coco_boxes
 from nms_onnx.reference import probiou
+from nms_onnx.runtime.coco_format import coco_boxes
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.head import Head
 

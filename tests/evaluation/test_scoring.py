@@ -13,8 +13,8 @@ from nms_onnx.evaluation import average_precision
 from nms_onnx.evaluation.average_precision import Scorer, summarise
 from nms_onnx.evaluation.coco_matching import RIGHT, WRONG, ImageEval
 from nms_onnx.evaluation.datasets.dataset import DataSet, Objects
-from nms_onnx.evaluation.datasets.results import coco_boxes
 from nms_onnx.evaluation.overlaps import BOXES, ROTATED, choose_iou_types, overlaps_of, pair_up
+from nms_onnx.runtime.coco_format import coco_boxes
 from nms_onnx.runtime.masks import Crop
 from nms_onnx.spec.tasks import TASKS
 

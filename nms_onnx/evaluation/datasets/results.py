@@ -13,7 +13,6 @@ from nms_onnx.core.files import PathLike
 from nms_onnx.evaluation.datasets.coco import read_coco
 from nms_onnx.evaluation.datasets.dataset import Id
 from nms_onnx.evaluation.datasets.matching import match_categories
-from nms_onnx.runtime.coco_format import coco_boxes as coco_boxes
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.media.frames import Frame
