@@ -31,7 +31,7 @@ def find_family(traced: TracedModel, finding: Finding) -> Family:
     if not finding.form.traits.shared_ending or finding.preprocessing_given:
         return Family(finding.preprocessings, bool(finding.preprocessings))
     matches = match_signatures({name for name, holds in _find_features(traced, finding).items() if holds})
-    usual = {replace(forms[0], may_trim=False, trim_multiple=1) for forms in matches}
+    usual = {replace(forms[0], may_trim=None, trim_multiple=1) for forms in matches}
     return Family(tuple(dict.fromkeys(form for forms in matches for form in forms)), len(usual) == 1)
 
 
@@ -49,6 +49,7 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
         "queries": flow.has_queries,
         "needs_nms": finding.form.needs_nms,
         "background": head.scores.background != "none",
+        "keypoints_or_angles": head.task.has_keypoints or head.task.rotated,
         "one_output": len(head.outputs) == 1 and "classes" in head.fields,
         "ultralytics_metadata": traced.metadata.get("author") == "Ultralytics",
         "box_and_class_rows": any(len(y) == 3 and x[1] == 4 < y[1] and x[2] > 4 for x, y in joins),

@@ -31,6 +31,7 @@ from nms_onnx.passes.sizing import resize_like
 from nms_onnx.pipeline.emission import emit_model, verify_result
 from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
+from nms_onnx.pipeline.trimming import try_trimming
 from nms_onnx.spec.keywords import AppendOptions, BuildOptions
 from nms_onnx.spec.names import NamesSource, number_classes, read_numbered_names
 from nms_onnx.spec.record import Record
@@ -221,7 +222,7 @@ def _plainer_settings(settings: Settings) -> Iterator[Settings]:
 
 
 def _write_detector(detector: ImportedDetector, request: Request) -> Result:
-    detector = prepare_detector(detector)
+    detector = prepare_detector(try_trimming(detector, request.evidence))
     if request.calibration:
         from nms_onnx.pipeline.int8.quantise import quantise  # ONNX Runtime's quantiser is slow to import
 

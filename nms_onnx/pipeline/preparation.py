@@ -23,6 +23,10 @@ from nms_onnx.spec.head import Head
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.settings import Settings
 
+_KEPT_PADDING = Message(
+    "kept the padding, since nothing shows that this model finds as much without it; {--trim-padding True} is quicker"
+)
+
 
 def prepare_detector(detector: ImportedDetector) -> ImportedDetector:
     """The detector at its final size and batch, with its layers rewritten for speed."""
@@ -84,7 +88,7 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
     if settings.tile:
         network, settings = _prepare_for_tiles(network, head, settings)
     is_trimmed = False
-    if _wants_trimming(network, head, settings):
+    if wants_trimming(network, head, settings):
         try:
             trimmed = _trim(network, head, settings) if _may_trim(head, settings) else None
         except CannotResize as error:
@@ -95,11 +99,7 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
             network = network.with_note(f"kept the padding, since the network runs at one size only: {error.reason}")
         else:
             is_trimmed = trimmed is not None
-            network = trimmed or network.with_note(
-                Message(
-                    "kept the padding, since such models lose up to 1 AP without it; {--trim-padding True} is quicker"
-                )
-            )
+            network = trimmed or network.with_note(_KEPT_PADDING)
     if settings.input == "image" and not is_trimmed:
         network = resize_network(network, network.input.size)
     if network.proto is not detector.network.proto:
@@ -113,7 +113,8 @@ def _may_trim(head: Head, settings: Settings) -> bool:
     return bool(settings.trim_padding or (head.preprocessing and head.preprocessing.may_trim))
 
 
-def _wants_trimming(network: TracedModel, head: Head, settings: Settings) -> bool:
+def wants_trimming(network: TracedModel, head: Head, settings: Settings) -> bool:
+    """Whether the options call for trimming, whatever it does to accuracy. Raises InputError if they rule it out."""
     asked = settings.trim_padding
     if head.preprocessing is None or head.preprocessing.fit == "stretch":
         if asked:

@@ -120,7 +120,7 @@ class Preprocessing(Section, frozen=True):
     std: Annotated[tuple[Positive, ...], Meta(min_length=1, max_length=3)]
     fit: Fit
     pad: Byte = 0
-    may_trim: bool = True  # False where trimming the padding was measured to cost accuracy, so it is not the default
+    may_trim: bool | None = None  # whether padding is trimmed by default. None: only where photos show no loss
     trim_multiple: Annotated[int, Meta(ge=1, le=1024)] = 1  # trim only to a multiple of this, where the size is one
 
     def __post_init__(self) -> None:

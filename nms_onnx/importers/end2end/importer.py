@@ -116,8 +116,9 @@ def _make_finding(tail: Tail, cut: Cut, preset: HeadSource | None) -> Finding:
     name = "final rows" if cut.kept else "detr" if tail.flow.has_queries else "boxes and scores"
     form = Form(replace(cut.head, name=name), Traits(shared_ending=True), needs_nms=cut.needs_nms)
     if preset is not None and not (named := read_forms(preset)[0]).traits.shared_ending:
+        is_plain = cut.needs_nms and not (cut.head.task.has_keypoints or cut.head.task.rotated)
         usual, *others = (
-            steps if cut.needs_nms else replace(steps, may_trim=False)
+            steps if is_plain else replace(steps, may_trim=None)
             for steps in filter(None, [named.head.preprocessing, *named.other_preprocessing])
         )
         form = Form(replace(form.head, preprocessing=usual), other_preprocessing=tuple(others))

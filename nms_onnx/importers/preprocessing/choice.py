@@ -31,7 +31,7 @@ KEYS = ("channels", "mean", "std", "fit", "pad")  # those that are also options
 _SCALING_PHOTOS = (8, 32)  # a few photos rule out most scalings, and more are run only for those that are left
 _HEAD_PHOTOS = (16, 128)  # anchor sets show only on objects at a photo's edge, which can take many
 _LEAST_PHOTOS_FOR_FIT = 16  # the channel order and the fit change the detections far less than the scaling does
-_PLAIN = Preprocessing("rgb", (0,), (1,), "letterbox", may_trim=False)
+_PLAIN = Preprocessing("rgb", (0,), (1,), "letterbox")
 _FITS: tuple[Fit, ...] = ("letterbox", "stretch")  # to try where nothing is known. Rotated boxes allow only the first.
 
 Ranking = dict[Preprocessing, Support]  # strongest first

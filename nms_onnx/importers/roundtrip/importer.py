@@ -14,6 +14,7 @@ from onnx import GraphProto, helper
 from nms_onnx.core.errors import InputError, Message, RunError, VerificationError
 from nms_onnx.core.out_of_memory import raise_if_out_of_memory
 from nms_onnx.importers.detector import ImportedDetector, Origin
+from nms_onnx.importers.families import is_preset, preset_forms
 from nms_onnx.importers.preprocessing.choice import KEYS, Choice
 from nms_onnx.importers.raw.importer import import_raw
 from nms_onnx.importers.request import Request
@@ -65,7 +66,8 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
         record.kept.refuse_beyond(settings, request.options, written.label)
     names = request.names or (read_numbered_names(record.names) if record.names else None)
     own_head = request.head is None
-    request = dataclasses.replace(request, head=record.head if own_head else request.head, names=names)
+    head = _with_family_trimming(record.head) if record.revision == 1 else record.head
+    request = dataclasses.replace(request, head=head if own_head else request.head, names=names)
     original = Original(
         network, unreadable="that is our own file, whose network was checked against it" * bool(record.kept) or None
     )
@@ -73,6 +75,16 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
     sources = {key: "you" if key in request.options else "the file" for key in KEYS}
     choice = Choice(imported.head.preprocessing, sources) if own_head else imported.choice
     return dataclasses.replace(imported, choice=choice, kept=record.kept, is_int8=record.int8)
+
+
+def _with_family_trimming(head: Head) -> Head:
+    """Heads from before format 3 do not say that they may be trimmed, so the preset of the same name is asked."""
+    if head.preprocessing is None or not is_preset(head.name):
+        return head
+    allowed = replace(head.preprocessing, may_trim=True)
+    forms = [form.head for form in preset_forms(head.name) if form.head.task == head.task]
+    is_safe = head.preprocessing.may_trim is None and any(form.preprocessing == allowed for form in forms)
+    return replace(head, preprocessing=allowed) if is_safe else head
 
 
 @contextmanager
