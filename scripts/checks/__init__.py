@@ -1,0 +1,1 @@
+"""Checks that written models work with other runtimes, processors and programs."""

@@ -1,0 +1,1 @@
+"""Programs that generate source code, constants and models for the project."""
