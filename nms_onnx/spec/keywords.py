@@ -1,4 +1,4 @@
-"""The options as typed keywords. scripts/write_keywords.py writes this from Settings: do not edit it."""
+"""The options as typed keywords. scripts/tools/write_keywords.py writes this: do not edit it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict

@@ -1,4 +1,4 @@
-"""What Ultralytics' `YOLO("out.onnx")` needs of a packed model. scripts/check_ultralytics.py tries each case."""
+"""What Ultralytics' `YOLO("out.onnx")` needs of a packed model. scripts/checks/ultralytics.py tries each case."""
 
 from collections.abc import Mapping
 from math import gcd

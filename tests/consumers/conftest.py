@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from scripts import accelerators
-from scripts.engines import ENGINES, missing
+from scripts.checks import simulators
+from scripts.checks.runtime_adapters import ENGINES, missing
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +11,7 @@ def require():
     """Skips the test where something is not installed, or fails it if NMS_ONNX_REQUIRE_ALL is set."""
 
     def check(name):
-        if reason := (accelerators.missing if name in accelerators.PLUGINS else missing)(name):
+        if reason := (simulators.missing if name in simulators.PLUGINS else missing)(name):
             (pytest.fail if os.environ.get("NMS_ONNX_REQUIRE_ALL") else pytest.skip)(reason)
 
     return check

@@ -8,7 +8,7 @@ import nms_onnx
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.verification.cases import generate_boxes
-from scripts.accelerators import found_again, mobile_partitions, place
+from scripts.checks.simulators import found_again, mobile_partitions, place
 from tests.emit.accelerated import CASES, FRAME, TASKS, accelerated
 from tests.support import runner
 

@@ -15,10 +15,10 @@ from PIL import Image
 
 import nms_onnx
 from nms_onnx.cli.demo.scenes import NAMES, make_scene
-from scripts.engines import HERE, NODE_MODULES
+from scripts.checks.runtime_adapters import CONSUMERS, NODE_MODULES
 from tests.builders import yolov8
 
-ROOT = HERE.parents[1]
+ROOT = CONSUMERS.parents[1]
 HOSTILE = [f'<img src=x onerror="throw 1">\n"猫" &amp; {name}' for name in NAMES]
 
 
@@ -59,7 +59,7 @@ def visit(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/"
-        command = ["node", HERE / "browser.mjs", shutil.which("chromium"), url, json.dumps(list(steps.values()))]
+        command = ["node", CONSUMERS / "browser.mjs", shutil.which("chromium"), url, json.dumps(list(steps.values()))]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=180)
         server.shutdown()
     assert done.returncode == 0, done.stderr

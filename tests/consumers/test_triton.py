@@ -1,4 +1,4 @@
-"""Each config is parsed with tritonclient's schema and compared with its model. scripts/check_triton.py serves them."""
+"""Each config is parsed with tritonclient's schema and checked against its model. scripts/checks/triton.py runs it."""
 
 import errno
 import json

@@ -15,8 +15,8 @@ from tests.support import ROOT
 
 
 def test_the_keywords_follow_the_settings():
-    script = runpy.run_path(str(ROOT / "scripts" / "write_keywords.py"))
-    assert script["PATH"].read_text(encoding="utf-8") == script["text"](), "run scripts/write_keywords.py"
+    script = runpy.run_path(str(ROOT / "scripts" / "tools" / "write_keywords.py"))
+    assert script["PATH"].read_text(encoding="utf-8") == script["text"](), "run python -m scripts.tools.write_keywords"
 
 
 def test_a_type_checker_sees_wrong_options(tmp_path):

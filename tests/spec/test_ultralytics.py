@@ -1,4 +1,4 @@
-"""What Ultralytics reads from a packed model. scripts/check_ultralytics.py runs Ultralytics itself."""
+"""What Ultralytics reads from a packed model. scripts/checks/ultralytics.py runs Ultralytics itself."""
 
 import pytest
 from onnx import TensorProto

@@ -22,7 +22,7 @@ USUAL_THRESHOLD = 0.25
 
 @dataclass(frozen=True)
 class CostModel:
-    """The defaults are what scripts/measure_costs.py prints, rounded: ONNX Runtime 1.32 on one Zen 5 thread."""
+    """The defaults are what scripts/tools/measure_costs.py prints, rounded: ONNX Runtime 1.32 on one Zen 5 thread."""
 
     node: float = 1.5  # to run any small node, once the network has emptied the caches
     value: float = 1 / 8_000  # one pass over one value
