@@ -6,9 +6,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import onnxruntime as ort
 
 from nms_onnx import Detector, Result
+from nms_onnx.core.sessions import open_session
 from scripts.benchmarks.harness import read_frames
 
 BLANK = np.zeros((64, 64, 3), np.uint8)
@@ -19,19 +19,10 @@ def read_bgr_frames(zoo: Path, size: tuple[int, int], count: int) -> list[np.nda
     return [np.ascontiguousarray(frame[..., ::-1]) for frame in read_frames(zoo, size, count)]
 
 
-def _session_options(threads: int) -> ort.SessionOptions:
-    """Options under which a session's threads sleep after each run, and so leave the cores to the next in turn."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
-
-
 @contextmanager
 def supply_session(model: Path, threads: int) -> Iterator[None]:
     """Ultralytics has no option for threads, so it is handed a session when it opens `model` inside this block."""
-    session = ort.InferenceSession(model, _session_options(threads), providers=["CPUExecutionProvider"])
-    with mock.patch("onnxruntime.InferenceSession", return_value=session) as opened:
+    with mock.patch("onnxruntime.InferenceSession", return_value=open_session(model, threads=threads)) as opened:
         yield
     opened.assert_called()
 
@@ -50,5 +41,4 @@ def open_ultralytics(model: Path, threads: int) -> Predictor:
 
 
 def open_ours(model: Path | Result, threads: int) -> Predictor:
-    with mock.patch("onnxruntime.SessionOptions", return_value=_session_options(threads)):
-        return Detector(model, threads=threads, channels="bgr")
+    return Detector(model, threads=threads, channels="bgr")
