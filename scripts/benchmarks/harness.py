@@ -110,9 +110,9 @@ def call_in_new_process(function: Callable, *arguments: object) -> Any:
         return pool.apply(function, arguments)
 
 
-def resident_megabytes() -> float:
-    """The memory that this process holds now."""
-    return _read_megabytes(_STATUS.read_text(), "VmRSS")
+def resident_megabytes(process: int | str = "self") -> float:
+    """The memory that a process, given by its number, holds now."""
+    return _read_megabytes(Path(f"/proc/{process}/status").read_text(), "VmRSS")
 
 
 def _read_megabytes(status: str, key: str) -> float:

@@ -1,14 +1,13 @@
 """Lag and memory on a live RTSP stream, and what a batch gains on a CPU.
 
-    python scripts/benchmarks/live.py lag MODEL [--frames all]
-    python scripts/benchmarks/live.py memory MODEL
-    python scripts/benchmarks/live.py batch MODEL PHOTOS
+    python -m scripts.benchmarks.live lag MODEL [--frames all]
+    python -m scripts.benchmarks.live memory MODEL
+    python -m scripts.benchmarks.live batch MODEL PHOTOS
 
 MODEL comes from `nms-onnx append`; for `batch` it needs `--batch free`. The first two need mediamtx on PATH, which they
 run on 127.0.0.1. The camera writes each frame's number into its picture, so its age is known whatever the reader says.
 """
 
-import argparse
 import json
 import signal
 import socket
@@ -31,6 +30,7 @@ from nms_onnx.core.timing import interleave
 from nms_onnx.runtime.media.photos import find_photos, read_photo
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.media.video import FrameConverter
+from scripts.benchmarks.harness import make_parser, print_header, print_row, resident_megabytes
 
 BITS = 9
 CYCLE = 2**BITS  # frames, after which the pictures and the numbers in them repeat
@@ -154,8 +154,7 @@ def measure_lag(model: Path, threads: int, frames: str | None, seconds: float) -
     detector, runs, decoded = Detector(model, threads=threads), [], []
     detector._detect = record_times(detector._detect, runs)
     FrameConverter.defer = record_times(FrameConverter.defer, decoded)
-    print("| Stream | Used | Dropped | Model, ms | Lag from the camera | From the decoder | Time error, ms |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print_header("Stream", "Used", "Dropped", "Model, ms", "Lag from the camera", "From the decoder", "Time error, ms")
     with serve_camera(generate_pictures(1, (1280, 720), like_photos=True)[0], 30) as (server, camera):
         events = {
             "steady": lambda: None,
@@ -181,8 +180,7 @@ def measure_lag(model: Path, threads: int, frames: str | None, seconds: float) -
                     f"{np.median(lag):.0f} ms, {np.median(lag / run):.1f}x, at worst {max(lag / run):.1f}x"
                     for lag in lags
                 ]
-                cells = [name, len(rows), frame.dropped - dropped, round(np.median(run)), *cells, round(max(errors))]
-                print("|", " | ".join(map(str, cells)), "|")
+                print_row(name, len(rows), frame.dropped - dropped, round(np.median(run)), *cells, round(max(errors)))
                 dropped = frame.dropped
 
 
@@ -191,15 +189,14 @@ def measure_memory(model: Path, threads: int, count: int) -> None:
     with serve_camera(generate_pictures(1, (640, 360), like_photos=True)[0], 100) as (server, camera):
         command = [sys.executable, "-m", "nms_onnx", "detect", model, server.address, "--threads", str(threads)]
         events = [partial(server.stall, 2), partial(camera.unplug, 1), partial(server.restart, 1)]
-        print("| Frames used | Frames received | Memory, MB |\n|--:|--:|--:|")
+        print_header("Frames used", "Frames received", "Memory, MB", text=0)
         with subprocess.Popen([*command, "--json", "-"], stdout=subprocess.PIPE) as process:
             used, last = 0, -1
             for line in process.stdout:
                 if line.startswith(b"{") and (number := json.loads(line.rstrip(b",\n"))["frame"]) > last:
                     used, last = used + 1, number
                     if used % (count // 10) == 0:
-                        pages = int(Path(f"/proc/{process.pid}/statm").read_text().split()[1])
-                        print(f"| {used:,} | {number + 1:,} | {pages * 4096 / 1e6:.1f} |", flush=True)
+                        print_row(f"{used:,}", f"{number + 1:,}", f"{resident_megabytes(process.pid):.1f}")
                         if used < count:
                             threading.Thread(target=events[used // (count // 10) % len(events)]).start()
                         else:
@@ -215,13 +212,13 @@ def measure_batches(model: Path, threads: int, folder: Path) -> None:
             detector(photos[start : start + detector.batch])
 
     calls = {str(size): partial(detect_all, Detector(model, threads=threads, batch=size)) for size in (1, 2, 4, 8)}
-    print("| Batch | CPU ms for each photo | Speed |\n|--:|--:|--:|")
+    print_header("Batch", "CPU ms for each photo", "Speed", text=0)
     for size, timing in interleave(calls, [photos] * 15, warmup=1, clock=time.process_time).items():
-        print(f"| {size} | {timing.median_ms / len(photos):.1f} | {timing.ratio:.2f}x |")
+        print_row(size, f"{timing.median_ms / len(photos):.1f}", f"{timing.ratio:.2f}x")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__, zoo=False)
     commands = parser.add_subparsers(required=True)
     lag, memory, batch = (commands.add_parser(name) for name in ("lag", "memory", "batch"))
     for command, measure in ((lag, measure_lag), (memory, measure_memory), (batch, measure_batches)):
