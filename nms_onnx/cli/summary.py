@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split
     from nms_onnx.spec.record import Record
+    from nms_onnx.spec.settings import Settings
     from nms_onnx.verification.report import Verification
 
 Facts = Iterator[tuple[str, object]]
@@ -97,7 +98,9 @@ def _pixels(result: "Result") -> Facts:
         yield "Pixels", "not known. For `detect`, give --channels, --mean, --std and --fit"
         return
     if settings.input == "image":
-        yield "Pixels", f"give it {settings.frame_format.upper()} frames as they are; it prepares them as {steps}"
+        name = settings.frame_format.upper() + f" ({settings.colour_space})" * settings.format.is_yuv
+        yield "Pixels", f"give it {name} frames as they are; it prepares them as {steps}"
+        yield from (("Frames", step) for step in _geometry(settings))
     else:
         yield "Pixels", f"your code must prepare photos as {steps}; `detect` and Detector do"
     by_source = defaultdict(list)
@@ -107,6 +110,19 @@ def _pixels(result: "Result") -> Facts:
         yield "Pixels", f"these steps come from {next(iter(by_source))}"
     elif by_source:
         yield "Pixels", "; ".join(f"{', '.join(keys)} from {source}" for source, keys in by_source.items())
+
+
+def _geometry(settings: "Settings") -> Iterator[str]:
+    if settings.padded_rows:
+        yield "reads the first `width` pixels of each row"
+    if settings.rotate:
+        degrees = "`rotation`" if settings.rotate == "free" else settings.rotate
+        yield f"turns them {degrees} degrees clockwise, and gives results in the upright frame's pixels"
+    if settings.region:
+        numbers = settings.geometry.region or ()
+        points = " ".join(f"{x:g},{y:g}" for x, y in zip(numbers[::2], numbers[1::2], strict=True))
+        shape = f"the polygon {points}" if settings.geometry.polygon else f"the box {points.replace(' ', ',')}"
+        yield f"looks only in {shape if numbers else '`region`'}, in fractions of the upright frame"
 
 
 def _selection(record: "Record") -> str:

@@ -12,6 +12,7 @@ MAX_MASK_SIDE = 512
 MAX_MASK_BYTES = 2**28  # of det_masks, for one image
 MAX_TILE_SIDE = 4096
 MAX_TILES = 4096  # in one frame
+MAX_POLYGON_POINTS = 256  # of a region; every candidate is tested against every edge
 MAX_BATCH = 1024
 MAX_NETWORK_SIDE = 8192
 MAX_NETWORK_PIXELS = 2**28  # batch x height x width

@@ -8,10 +8,10 @@ from onnx import ModelProto
 from nms_onnx import __version__
 from nms_onnx.emit.decode import Decoded, decode, score_bound
 from nms_onnx.emit.filter import emit_thresholds
+from nms_onnx.emit.frames import declare_frame_inputs
 from nms_onnx.emit.image import (
     Placement,
     boxes_to_source,
-    declare_frames,
     drop_outside,
     emit_image_input,
     points_to_source,
@@ -23,7 +23,7 @@ from nms_onnx.emit.reading import Extent, Reader, Rows
 from nms_onnx.emit.stages import Source, emit_selection
 from nms_onnx.emit.tiled import emit_tile_loop
 from nms_onnx.importers.raw.shapes import level_boxes
-from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.quantisation import has_integer_layers
 from nms_onnx.ir.tracing import TracedModel
@@ -32,7 +32,7 @@ from nms_onnx.spec import record as metadata
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
-from nms_onnx.spec.tiles import tile_settings
+from nms_onnx.spec.tiles import VIEW_LIMIT, tile_settings
 
 MakeReader = Callable[[Builder, TracedModel, Head, Extent], Reader]
 
@@ -95,7 +95,9 @@ def _take_frames(editor: Editor, settings: Settings, head: Head, network: Networ
     with editor.g.stage("image"):
         tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network, is_tile)
     editor.replace(network.name, tensor)
-    editor.inputs.insert(position, declare_frames(settings, batch))
+    editor.inputs[position:position] = declare_frame_inputs(settings, batch)
+    if is_tile and settings.region:
+        editor.cut(VIEW_LIMIT, INT64, [2])
     return placement
 
 

@@ -3,44 +3,46 @@
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto
+from onnx import TensorProto
 
 from nms_onnx.emit.decode import Decoded, move_points
+from nms_onnx.emit.filter import total
+from nms_onnx.emit.frames import Crop, Pair, at_least_one, convert_colours, locate_crop, read_crop
 from nms_onnx.emit.resampling import plan_side, resample_by_rows, resample_if_needed, resample_planes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
-from nms_onnx.ir.editor import declare_value
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.targets import Target
+from nms_onnx.spec.tiles import VIEW_LIMIT
 
 
 class Placement(NamedTuple):
     """Where the frame lies in the network's input, as (x, y) in whole pixels."""
 
-    source: tuple[Dim, Dim]
-    resized: tuple[Dim, Dim]
-    margin: tuple[Dim, Dim]
-    padded: tuple[Dim, Dim]  # the size of that input
-
-
-def declare_frames(settings: Settings, batch: int | str) -> ValueInfoProto:
-    width, height = settings.frame or ("frame_width", "frame_height")
-    return declare_value(IMAGE_INPUT, TensorProto.UINT8, [batch, height, width, len(settings.frame_format)])
+    source: Pair
+    resized: Pair
+    margin: Pair
+    padded: Pair  # the size of that input
+    crop: Crop | None = None  # where `source` is only a part of the frame
+    polygon: tuple[float, ...] | None = None
 
 
 def emit_image_input(
     g: Builder, settings: Settings, steps: Preprocessing, network: NetworkInput, is_tile: bool
 ) -> tuple[Tensor, Placement]:
-    """The network's input, computed from `image` [B,H,W,3 or 4]."""
-    image, colours = g.tensor(IMAGE_INPUT), settings.frame_format
-    batch = network.batch or image.dim(0)
-    placement = _place(g, settings.frame or (image.dim(2), image.dim(1)), network, steps.fit)
-    across, down = (plan_side(*pair, settings.antialias) for pair in zip(*placement[:2], strict=True))
-    resample = resample_by_rows if settings.device.tuned_for_cpu_kernels else resample_planes
-    planes = (resample_if_needed if is_tile else resample)(image, batch, len(colours), across, down)
-    planes = _in_order(planes, colours, steps.channels if network.channels == 3 else "rgb", settings.device)
-    if steps.fit != "stretch":
+    """The network's input, computed from `image`."""
+    image = g.tensor(IMAGE_INPUT)
+    batch, crop = network.batch or image.dim(0), locate_crop(g, settings)
+    placement = _place(g, crop, settings, network, steps.fit, is_tile)
+    if settings.takes_plain_frames:
+        across, down = (plan_side(*pair, settings.antialias) for pair in zip(*placement[:2], strict=True))
+        resample = resample_by_rows if settings.device.tuned_for_cpu_kernels else resample_planes
+        planes = (resample_if_needed if is_tile else resample)(image, batch, len(settings.frame_format), across, down)
+    else:
+        planes = read_crop(image, settings, batch, crop, placement.resized)
+    planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb")
+    if steps.fit != "stretch" or settings.region:
         planes = _pad(planes, batch, placement, steps.pad, settings.device)
     width, height = placement.padded
     planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network)
@@ -49,17 +51,8 @@ def emit_image_input(
     return planes if network.axes[0] == "n" else planes.squeeze(0), placement
 
 
-def _in_order(planes: Tensor, given: str, wanted: str, device: Target) -> Tensor:
-    if given == wanted:
-        return planes
-    order = [given.index(colour) for colour in wanted]
-    if device.arithmetic_only:
-        return planes.g.concat([planes.slice(channel, channel + 1, 1) for channel in order], 1)
-    return planes.take(order, 1)
-
-
 def _pad(planes: Tensor, batch: Dim, placement: Placement, value: int, device: Target) -> Tensor:
-    _, (new_width, new_height), (left, top), (width, height) = placement
+    _, (new_width, new_height), (left, top), (width, height) = placement[:4]
     right, bottom = width - new_width - left, height - new_height - top
     if not device.arithmetic_only:
         return planes.pad([0, 0, top, left], [0, 0, bottom, right], float(value))
@@ -78,24 +71,34 @@ def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Di
     return g.concat([*border(before), planes, *border(after)], axis)
 
 
-def _place(g: Builder, source: tuple[Dim, Dim], network: NetworkInput, fit: Fit) -> Placement:
-    bound = network.size
-    if fit == "stretch":
-        return Placement(source, bound, (0, 0), bound)
+def _place(g: Builder, crop: Crop, settings: Settings, network: NetworkInput, fit: Fit, is_tile: bool) -> Placement:
+    bound, whole = network.whole_size or network.size, crop.frame
+    if is_tile and settings.region:
+        limit = g.tensor(VIEW_LIMIT)
+        whole = g.smaller(whole[0], limit.slice(0, 1, 0)), g.smaller(whole[1], limit.slice(1, 2, 0))
+
+    def fitted(own: int) -> Dim:
+        if fit == "stretch":
+            return bound[own]
+        return g.smaller(_scale(g, whole[own], bound[1 - own], whole[1 - own]), bound[own])
 
     def resized(own: int) -> Dim:
-        rounded = (source[own] * (2 * bound[1 - own]) + source[1 - own]) // (source[1 - own] * 2)
-        at_least_one = 0 - g.smaller(0 - rounded, -1)
-        return g.smaller(at_least_one, bound[own])
+        return _scale(g, crop.size[own], fitted(own), whole[own]) if settings.region else fitted(own)
 
     def padded(own: int) -> Dim:
         stride = network.stride
-        return (resized(own) + (stride - 1)) // stride * stride if stride else bound[own]
+        return (resized(own) + (stride - 1)) // stride * stride if stride else network.size[own]
 
     def margin(own: int) -> Dim:
         return (padded(own) - resized(own)) // 2 if fit == "letterbox" else 0
 
-    return Placement(source, *((side(0), side(1)) for side in (resized, margin, padded)))
+    content, start, size = ((side(0), side(1)) for side in (resized, margin, padded))
+    return Placement(crop.size, content, start, size, crop if settings.region else None, settings.geometry.polygon)
+
+
+def _scale(g: Builder, length: Dim, numerator: Dim, denominator: Dim) -> Dim:
+    """The nearest whole length, in integers, since runtimes round a division of floats each in their own way."""
+    return at_least_one(g, (length * (2 * numerator) + denominator) // (denominator * 2))
 
 
 def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput) -> Tensor:
@@ -112,7 +115,7 @@ def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput) -> T
 
 
 def drop_outside(decoded: Decoded, rotated: bool, placement: Placement) -> Decoded:
-    """Give negative scores to the boxes that lie in the padding, or outside the network's input altogether."""
+    """Give negative scores to the boxes that lie in the padding, outside the network's input, or off the polygon."""
     g, boxes = decoded.boxes.g, decoded.boxes
     size, start = (g.vector(*pair).cast(FLOAT) for pair in (placement.resized, placement.margin))
     if rotated:
@@ -124,6 +127,10 @@ def drop_outside(decoded: Decoded, rotated: bool, placement: Placement) -> Decod
         gaps = core - g.concat([start + size, start * -1.0], 0)
     # CoreML and NNAPI have no comparison, so this is a steep ramp, whose top still fits in float16.
     penalty = gaps.apply("Clip", 0.0, 1.0) @ np.full((4, 1), 2.0**13, np.float32)
+    if placement.crop and placement.polygon:
+        in_frame = boxes_to_source(boxes, rotated, placement)
+        is_inside = stands_in_polygon(in_frame, rotated, placement.polygon, placement.crop.frame)
+        penalty = penalty + (1.0 - is_inside.cast(FLOAT)) * 2.0**13
     return decoded._replace(scores=decoded.scores - penalty)
 
 
@@ -144,17 +151,42 @@ def rotate_extent(sides: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def points_to_source(points: Tensor, width: int, placement: Placement) -> Tensor:
     """`points` [n,P,width] in the frame's pixels."""
-    source, resized, margin = (points.g.vector(*pair).cast(FLOAT) for pair in placement[:3])
-    return move_points(points, width, lambda xy: (xy - margin) * (source / resized))
+    return move_points(points, width, lambda xy: _to_frame(_to_crop(xy, placement), placement))
+
+
+def _to_crop(xy: Tensor, placement: Placement) -> Tensor:
+    source, resized, margin = (xy.g.vector(*pair).cast(FLOAT) for pair in placement[:3])
+    return (xy - margin) * (source / resized)
+
+
+def _to_frame(xy: Tensor, placement: Placement) -> Tensor:
+    return xy + xy.g.vector(*placement.crop.origin).cast(FLOAT) if placement.crop else xy
 
 
 def boxes_to_source(boxes: Tensor, rotated: bool, placement: Placement) -> Tensor:
-    """Corners [n,4] in the frame's pixels and clipped to it, or rotated boxes [n,5] in its pixels."""
+    """Corners [n,4] in the frame's pixels and clipped to what was shown, or rotated boxes [n,5] in its pixels."""
     g = boxes.g
     source, resized = g.vector(*placement.source).cast(FLOAT), g.vector(*placement.resized).cast(FLOAT)
     if not rotated:
-        corners = points_to_source(boxes.reshape(-1, 2, 2), 2, placement)
-        return corners.apply("Relu").apply("Min", source).reshape(-1, 4)
+        corners = _to_crop(boxes.reshape(-1, 2, 2), placement)
+        return _to_frame(corners.apply("Relu").apply("Min", source), placement).reshape(-1, 4)
     scale = (source / resized).take(resized.apply("ArgMax", axis=0, keepdims=1))  # of the side that was not rounded
     centres = points_to_source(boxes.slice(0, 2, 1), 2, placement)
     return g.concat([centres, boxes.slice(2, 4, 1) * scale, boxes.slice(4, 5, 1)], 1)
+
+
+def stands_in_polygon(boxes: Tensor, rotated: bool, polygon: tuple[float, ...], frame: Pair) -> Tensor:
+    """bool [n,1]: whether the middle of each box's lower edge, in the pixels of `frame`, is inside `polygon`."""
+    g, starts = boxes.g, np.array(polygon, np.float32).reshape(-1, 2)
+    if rotated:
+        cos, sin = (boxes.slice(4, 5, 1).apply(name) for name in ("Cos", "Sin"))
+        points = boxes.slice(0, 2, 1) + rotate_extent(boxes.slice(2, 4, 1), cos, sin) * np.array([0, 0.5], np.float32)
+    else:
+        points = boxes @ np.array([[0.5, 0], [0, 0], [0.5, 0], [0, 1]], np.float32)
+    points, ends = points / g.vector(*frame).cast(FLOAT), np.roll(starts, -1, axis=0)
+    x, y = points.slice(0, 1, 1), points.slice(1, 2, 1).apply("Min", starts[:, 1].max(keepdims=True))
+    # The winding number counts the edges to the point's right: those that run down, less those that run up.
+    crossings = g.op("Less", starts[:, 1], y).cast(FLOAT) - g.op("Less", ends[:, 1], y).cast(FLOAT)
+    across, down = ((ends - starts) * np.sign(ends - starts)[:, 1:]).T
+    is_right = (x - starts[:, 0]) * down < (y - starts[:, 1]) * across
+    return total(crossings * is_right.cast(FLOAT), len(starts)).apply("Abs") > 0.5

@@ -39,10 +39,12 @@ def _final_rows(g: Builder, settings: Settings) -> tuple[Tensor, Tensor, Tensor]
 def _weights(boxes: Tensor, axis: int, placement: Placement, cells: Dim, side: int) -> Tensor:
     """[B,n,S,cells]: how much each cell along an axis (0 is x) adds to each of a mask's samples."""
     g = boxes.g
-    source, resized, margin, padded = (g.vector(pair[axis]).cast(FLOAT) for pair in placement)
+    source, resized, margin, padded = (g.vector(pair[axis]).cast(FLOAT) for pair in placement[:4])
     length = g.vector(cells).cast(FLOAT)
     start, stop = boxes.slice(axis, axis + 1, 2), boxes.slice(axis + 2, axis + 3, 2)
     in_frame = start + (stop - start) * ((np.arange(side, dtype=np.float32) + 0.5) / side)
+    if placement.crop:
+        in_frame = in_frame - g.vector(placement.crop.origin[axis]).cast(FLOAT)
     in_cells = (in_frame * (resized / source) + margin) * (length / padded) - 0.5
     position = in_cells.apply("Relu").apply("Min", length - 1.0).unsqueeze(3)
     return (1.0 - (position - g.arange(cells).cast(FLOAT)).apply("Abs")).apply("Relu")

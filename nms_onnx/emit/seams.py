@@ -8,9 +8,8 @@ import numpy as np
 from nms_onnx.emit.decode import move_points
 from nms_onnx.emit.filter import Candidates
 from nms_onnx.emit.image import rotate_extent
-from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
+from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Tensor
 from nms_onnx.spec.head import Head
-from nms_onnx.spec.record import IMAGE_INPUT
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.tiles import CUT_BONUS, CUT_PENALTY, INSET, MOSTLY_SHOWN, SAME_OBJECT, SURER, tile_steps
 
@@ -32,9 +31,9 @@ class _Columns(NamedTuple):
     box: Sequence[Tensor]  # empty unless rotated
 
 
-def emit_windows(g: Builder, settings: Settings) -> Tensor:
-    """int64 [views,4]: left, top, right and bottom of the whole frame, and of each tile if there are several."""
-    frame, steps = g.tensor(IMAGE_INPUT).apply("Shape").take([2, 1]), np.array(tile_steps(settings), np.int64)
+def emit_windows(frame: Tensor, settings: Settings) -> Tensor:
+    """int64 [views,4]: left, top, right and bottom of a `frame` (width, height), and of its tiles if it has several."""
+    g, steps = frame.g, np.array(tile_steps(settings), np.int64)
     spare = frame - np.array(settings.tile, np.int64)
     spare = spare * (spare > 0).cast(INT64)
     moves = (spare + (steps - 1)) // steps

@@ -6,8 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
+from nms_onnx.core.limits import MAX_PHOTO_SIDE
 from nms_onnx.emit.filter import Candidates, Thresholds, emit_thresholds
-from nms_onnx.emit.image import declare_frames
+from nms_onnx.emit.frames import Crop, declare_frame_inputs, locate_crop
+from nms_onnx.emit.image import stands_in_polygon
 from nms_onnx.emit.masks import declare_masks
 from nms_onnx.emit.outputs import emit_outputs, finish_model
 from nms_onnx.emit.seams import emit_windows, move_to_frame, seam_scores, view_scores
@@ -18,7 +20,7 @@ from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_SCORES, edge_reach
+from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_LIMIT, VIEW_REGION, VIEW_SCORES, edge_reach, names_in_loop
 
 
 def emit_tile_loop(tile_model: ModelProto, tile_record: Record, settings: Settings) -> tuple[ModelProto, Record]:
@@ -32,33 +34,56 @@ def emit_tile_loop(tile_model: ModelProto, tile_record: Record, settings: Settin
 
     # The tiles and the merging read the same thresholds, which stay outside the loop where they can be fed.
     shared = {old.conf: taps.conf, old.iou: taps.iou, str(old.class_conf): str(stored)}
-    editor.inputs = [
-        declare_frames(settings, 1) if value.name == IMAGE_INPUT else value
-        for value in editor.inputs
-        if value.name not in shared
-    ]
-    tile_graph = _extract_graph(editor, shared)
+    position = [value.name for value in editor.inputs].index(IMAGE_INPUT)
+    replaced = {IMAGE_INPUT, VIEW_LIMIT, *tile_record.settings.geometry_inputs, *shared}
+    editor.inputs = [value for value in editor.inputs if value.name not in replaced]
+    editor.inputs[position:position] = declare_frame_inputs(settings, 1)
+    tile_graph = _extract_graph(editor, shared, names_in_loop(settings))
     with g.stage("windows"):
-        windows = emit_windows(g, settings)
-    pool, origins = _loop(windows, tile_graph, record)
+        crop = None if settings.takes_plain_frames else locate_crop(g, settings)
+        windows = _windows(g, crop, settings)
+    pool, origins = _loop(windows, crop, tile_graph, record)
     with g.stage("views"):
         scores = view_scores(pool, origins, windows, head.task.rotated, settings.agnostic)
     with g.stage("merge"):
-        outputs = _merge(pool._replace(scores=g.named(scores, VIEW_SCORES)), thresholds, head, settings)
+        scores = g.named(scores, VIEW_SCORES)
+        if crop and (polygon := settings.geometry.polygon):  # only now, since a box outside may overrule its pieces
+            scores = scores * stands_in_polygon(pool.boxes, head.task.rotated, polygon, crop.frame).cast(FLOAT)
+        outputs = _merge(pool._replace(scores=scores), thresholds, head, settings)
     return finish_model(editor, outputs, record), record
 
 
-def _extract_graph(editor: Editor, shared: dict[str, str]) -> GraphProto:
+def _extract_graph(editor: Editor, shared: dict[str, str], renamed: dict[str, str]) -> GraphProto:
     """The editor's nodes and weights as a graph. Runtimes prepare only the weights that lie beside their nodes."""
     fed = {value.name for value in editor.inputs}
     weights = [tensor for name, tensor in editor.weights.items() if name not in fed and name not in shared]
     graph = helper.make_graph(editor.nodes, "tile", [], [], weights)
     editor.nodes, editor.weights = [], {name: tensor for name, tensor in editor.weights.items() if name in fed}
-    topology.rename(graph, IN_LOOP | shared)
+    topology.rename(graph, renamed | shared)
     return graph
 
 
-def _loop(windows: Tensor, tile_graph: GraphProto, record: Record) -> tuple[Candidates, Tensor]:
+def _windows(g: Builder, crop: Crop | None, settings: Settings) -> Tensor:
+    """int64 [views,4] in the upright frame's pixels. Only the region is tiled."""
+    if crop is None:
+        return emit_windows(g.tensor(IMAGE_INPUT).apply("Shape").take([2, 1]), settings)
+    return emit_windows(g.vector(*crop.size), settings) + g.vector(*crop.origin, *crop.origin)
+
+
+def _show_view(run: Tensor, windows: Tensor, crop: Crop | None, settings: Settings) -> None:
+    """Name the inputs of the model for one tile, in the loop's body."""
+    g, window = run.g, windows.take(run)
+    if crop is None:
+        pixels = g.tensor(IMAGE_INPUT).apply("Slice", window.slice(0, 2, 0), window.slice(2, 4, 0), [2, 1])
+        g.named(pixels.reshape(1, 0, 0, len(settings.frame_format)), IN_LOOP[IMAGE_INPUT])
+        return
+    assert settings.tile
+    g.named(window.cast(FLOAT) / g.vector(*crop.frame, *crop.frame).cast(FLOAT), VIEW_REGION)
+    is_overview = run.equals(0) & (windows.dim(0) > 1)
+    g.named(g.where(is_overview, [MAX_PHOTO_SIDE] * 2, list(settings.tile)), VIEW_LIMIT)
+
+
+def _loop(windows: Tensor, crop: Crop | None, tile_graph: GraphProto, record: Record) -> tuple[Candidates, Tensor]:
     """Every view's detections, and their origins. Each table starts with a blank row, and so is never empty."""
     assert record.head
     g, starts = windows.g, [np.zeros((1, 2), np.float32), *_blank_rows(record.head, record.settings)]
@@ -67,9 +92,7 @@ def _loop(windows: Tensor, tile_graph: GraphProto, record: Record) -> tuple[Cand
     run, go_on = g.fresh_name("run"), g.fresh_name("go_on")
     tables = [after.tensor(g.fresh_name("so_far")) for _ in starts]
     with before.stage("cut"):
-        window = before.tensor(windows.name).take(before.tensor(run))
-        crop = before.tensor(IMAGE_INPUT).apply("Slice", window.slice(0, 2, 0), window.slice(2, 4, 0), [2, 1])
-        before.named(crop.reshape(1, 0, 0, len(record.settings.frame_format)), IN_LOOP[IMAGE_INPUT])
+        _show_view(before.tensor(run), before.tensor(windows.name), crop, record.settings)
     with after.stage("seams"):
         grown = _append_tile(tables, after.tensor(run), after.tensor(windows.name), record)
         goes_on = after.tensor(go_on).apply("Identity")
@@ -104,7 +127,9 @@ def _append_tile(tables: Sequence[Tensor], run: Tensor, windows: Tensor, record:
     g, head = run.g, record.head
     assert head and record.input
     count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
-    found = move_to_frame(_read_tile(g, count, head), windows.take(run), head)
+    found = _read_tile(g, count, head)
+    if record.settings.takes_plain_frames:
+        found = move_to_frame(found, windows.take(run), head)
     scores, origins = seam_scores(found, run, windows, edge_reach(record.settings, record.input), head.task.rotated)
     return [g.concat(pair, 0) for pair in zip(tables, (origins, *found._replace(scores=scores)), strict=False)]
 

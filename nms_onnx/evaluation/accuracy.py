@@ -125,7 +125,7 @@ class _Evaluation:
         settings = self.settings
         classes_compete = settings.class_conf and (settings.agnostic or found.capped or settings.tile)
         if classes_compete or found.inexact or METHODS[settings.method].blends_boxes:
-            return self._deployed_detector(pixels)
+            return self._deployed_detector.detect_upright(pixels)
         passing = found.scores > self.thresholds[found.classes]
         return replace(found[passing], capped=found.capped and bool(passing.all()))
 
@@ -175,7 +175,7 @@ class _Evaluation:
         )
 
     def _list_notes(self, ap50: float | None) -> Iterator[str]:
-        yield from (*self.data.notes, *self.classes.notes, *self.model.notes)
+        yield from (*self.data.notes, *self.classes.notes, *self.model.list_notes())
         extra, kept = self.model.head.task.extra, self.model.record.kept
         if extra and len(self.scorers) == 1:
             yield f"only upright boxes are scored, since the labels have no {extra} like the model's."

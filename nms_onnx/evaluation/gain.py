@@ -51,7 +51,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
         photo = (
             read_photo(find_sources(images, 1)[0])
             if images
-            else generate_pictures(1, settings.frame or _USUAL_FRAME)[0]
+            else generate_pictures(1, settings.upright_frame or _USUAL_FRAME)[0]
         )
         found = load(original)
         if KEY in metadata_of(found.proto):
@@ -71,7 +71,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
 def _preprocessor(found: LoadedModel, ours: Preprocessor) -> Preprocessor:
     network = describe_input(found.proto)
     if network.free_size:  # its user can choose the same shape
-        network = replace(network, size=ours.network.size, stride=ours.network.stride)
+        network = replace(network, size=ours.network.whole_size or ours.network.size, stride=ours.network.stride)
     elif min(network.size) <= 32 < min(ours.network.size):
         raise InputError("its declared size is only a placeholder.")
     return Preprocessor(network, ours.steps)
@@ -79,9 +79,8 @@ def _preprocessor(found: LoadedModel, ours: Preprocessor) -> Preprocessor:
 
 def _call(loaded: LoadedModel, preprocessor: Preprocessor, photo: np.ndarray) -> Callable[[int], object]:
     session = open_session(loaded.proto.SerializeToString(), threads=1)
-    feeds = {preprocessor.name: preprocessor.stack([preprocessor.prepare(photo)[0]])}
-    if len(session.get_inputs()) > 1:
-        feeds |= other_feeds(loaded.proto, preprocessor.network.batch or 1)
+    feeds = preprocessor.make_feeds([preprocessor.prepare(photo)[0]])
+    feeds |= other_feeds(loaded.proto, preprocessor.network.batch or 1, *feeds)
     run = partial(run_session, session, feeds, loaded.label)
     return lambda _: run()
 

@@ -46,6 +46,11 @@ class EvalModel:
         assert self.record.head
         return self.record.head
 
+    def list_notes(self) -> tuple[str, ...]:
+        """Return what bears on reading its figures."""
+        has_region = bool(self.record.settings.geometry.region)
+        return *self.notes, *["it looks only in its region, so labels outside that count as missed."] * has_region
+
     @cached_property
     def can_be_rebuilt(self) -> bool:
         """In some files of the first release only the thresholds can be changed."""

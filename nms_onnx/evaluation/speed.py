@@ -55,12 +55,12 @@ class _TimedModel:
         self._name, self._preprocessor, self._sizes = name, preprocessor, list[tuple[int, int]]()
         model, folder = loaded.proto.SerializeToString(), loaded.data_folder
         self._session = open_session(model, providers=providers, threads=threads, data_folder=folder)
-        self._others = other_feeds(loaded.proto, batch) if len(self._session.get_inputs()) > 1 else {}
+        self._others = other_feeds(loaded.proto, batch, *preprocessor.input_names)
 
     def feeds(self, photos: Sequence[np.ndarray]) -> Feeds:
         batch, size = batch_for(self._preprocessor, photos)
         self._sizes.append(size)
-        return {self._preprocessor.name: batch, **self._others}
+        return batch | self._others
 
     def run(self, feeds: Mapping[str, Feeds]) -> None:
         run_session(self._session, feeds[self._name], self._name)
@@ -132,7 +132,7 @@ def make_preprocessors(
             if size:  # the same pixels for all, with no padding trimmed
                 network = replace(network, size=size, stride=None)
             elif example and name not in ours:
-                network = replace(network, size=example.network.size)
+                network = replace(network, size=example.network.whole_size or example.network.size)
         if size not in (None, network.size):
             width, height = network.size
             raise InputError(
@@ -144,8 +144,8 @@ def make_preprocessors(
     return preprocessors
 
 
-def batch_for(preprocessor: Preprocessor, photos: Sequence[np.ndarray]) -> tuple[np.ndarray, tuple[int, int]]:
-    """Return the model's input for `photos`, and the (width, height) at which its network then runs."""
+def batch_for(preprocessor: Preprocessor, photos: Sequence[np.ndarray]) -> tuple[Feeds, tuple[int, int]]:
+    """Return the model's feeds for `photos`, and the (width, height) at which its network then runs."""
     height, width = photos[0].shape[:2]
     if preprocessor.settings.input == "image":
         width, height = preprocessor.settings.frame or (width, height)
@@ -153,7 +153,7 @@ def batch_for(preprocessor: Preprocessor, photos: Sequence[np.ndarray]) -> tuple
     if preprocessor.settings.input == "image" or preprocessor.network.stride:  # the input's shape follows the photos'
         photos = [photo if photo.shape == photos[0].shape else _resize_like(photo, photos[0]) for photo in photos]
     inputs, routes = zip(*map(preprocessor.prepare, photos), strict=True)
-    return preprocessor.stack(inputs), (routes[0].graphs or routes[0].ours).padded
+    return preprocessor.make_feeds(inputs), (routes[0].graphs or routes[0].ours).padded
 
 
 def _resize_like(photo: np.ndarray, other: np.ndarray) -> np.ndarray:

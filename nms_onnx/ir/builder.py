@@ -110,6 +110,16 @@ class Builder:
         inner._stage = self._stage
         return inner
 
+    def branch(self, condition: "Tensor", yes: "Tensor", no: "Tensor") -> "Tensor":
+        """An If between two float tensors, each of which was made in a subgraph of its own."""
+        first, second = (
+            helper.make_graph(
+                x.g.nodes, self.fresh_name("branch"), [], [helper.make_tensor_value_info(x.name, FLOAT, None)]
+            )
+            for x in (yes, no)
+        )
+        return self.op("If", condition, then_branch=first, else_branch=second)
+
     def as_loop_body(self, inputs: Mapping[str, int], outputs: Sequence[tuple["Tensor", int]]) -> GraphProto:
         """This subgraph, given element types. A loop's step number and condition are scalars; the rest are [B,n]."""
 

@@ -91,11 +91,11 @@ def forget_output_shapes(editor: Editor) -> None:
             output.type.tensor_type.ClearField("shape")
 
 
-def other_feeds(model: ModelProto, batch: int, image: str | None = None) -> dict[str, np.ndarray]:
-    """Ones for each required input but the one named `image`, which by default is found from the inputs' shapes."""
-    image, feeds = image or _image_input(model)[0].name, {}
+def other_feeds(model: ModelProto, batch: int, *fed: str) -> dict[str, np.ndarray]:
+    """Ones for each required input but those `fed`: by default the image, which is found from the inputs' shapes."""
+    fed, feeds = fed or (_image_input(model)[0].name,), {}
     for value in required_inputs(model):
-        if value.name != image:
+        if value.name not in fed:
             shape = [size or (batch if axis == 0 else 1) for axis, size in enumerate(declared_shape(value))]
             limits.enforce(f"the size of input {value.name!r}", prod(shape), limits.MAX_OTHER_INPUT_VALUES)
             if value.type.tensor_type.elem_type not in helper.get_all_tensor_dtypes():

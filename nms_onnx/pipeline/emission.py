@@ -49,8 +49,9 @@ def verify_result(result: Result, detector: ImportedDetector, photos: Sequence[S
     """`result` with its verification. With `--input image`, photos in which nothing is found are refused."""
     report = verify_appended(detector.network, result.loaded, result.record, photos, OnnxRuntime(), detector.original)
     if photos and report.best_score <= min(detector.settings.conf, Settings().conf):
+        where = " in the region" * bool(detector.settings.geometry.region)
         problem = (
-            f"the {len(photos)} photos give no detections (best score {report.best_score:.3f}) when prepared as "
+            f"the {len(photos)} photos give no detections{where} (best score {report.best_score:.3f}) when prepared as "
             f"{detector.head.preprocessing or 'RGB / 255'}"
         )
         if detector.settings.input == "image":

@@ -13,12 +13,13 @@ from nms_onnx.emit.outputs import check_layout
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.raw.recognition import recognise
 from nms_onnx.importers.request import Request
+from nms_onnx.ir import topology
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
 from nms_onnx.passes.sizing import resize_network, round_size_up, stride_of
 from nms_onnx.passes.speed import optimise
-from nms_onnx.reference.preprocess import place
-from nms_onnx.reference.tiles import windows
+from nms_onnx.reference.preprocess import place_region
+from nms_onnx.reference.tiles import region_windows
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.settings import Settings
@@ -50,6 +51,10 @@ def refuse_unusable_options(detector: ImportedDetector, request: Request) -> Non
             settings.max_det * settings.masks**2,
             limits.MAX_MASK_BYTES,
         )
+    if settings.geometry_inputs:
+        for name in topology.all_names(detector.network.proto.graph) & settings.geometry_inputs.keys():
+            template = "{} adds the input {!r}, but {} has a tensor of that name. Rename it, or leave the option out."
+            raise InputError(Message(template, settings.geometry_inputs[name], name, detector.network.label))
     for key, reason in _idle_reasons(detector, request).items():
         if reason and key in given:
             value = given[key] if isinstance(given[key], bool | str) else None
@@ -62,7 +67,7 @@ def _idle_reasons(detector: ImportedDetector, request: Request) -> Mapping[str, 
     steps, kept_classes = head.preprocessing, set(settings.classes or settings.class_conf)
     has_nms_inside = detector.kept and detector.kept.iou is not None
     return {
-        "pad": steps and steps.fit == "stretch" and "a photo that is stretched has no padding",
+        "pad": steps and steps.fit == "stretch" and not settings.region and "a photo that is stretched has no padding",
         "channels": network.channels == 1 and settings.channels == "bgr" and "the network takes one channel",
         "multi_label": settings.multi_label and "class_id" in head.fields and "the file gives each box one class",
         "class_conf": settings.class_conf.keys() - kept_classes
@@ -110,12 +115,12 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
 
 
 def _may_trim(head: Head, settings: Settings) -> bool:
-    return bool(settings.trim_padding or (head.preprocessing and head.preprocessing.may_trim))
+    return bool(settings.trim_padding or settings.region or (head.preprocessing and head.preprocessing.may_trim))
 
 
 def _wants_trimming(network: TracedModel, head: Head, settings: Settings) -> bool:
     asked = settings.trim_padding
-    if head.preprocessing is None or head.preprocessing.fit == "stretch":
+    if head.preprocessing is None or (head.preprocessing.fit == "stretch" and not settings.region):
         if asked:
             raise InputError(
                 Message("{--trim-padding True} needs photos that are padded. Give {--fit letterbox}, or leave it out.")
@@ -144,9 +149,11 @@ def _trim(network: TracedModel, head: Head, settings: Settings) -> TracedModel:
     bound = free.input.size
     if gcd(*bound) % head.preprocessing.trim_multiple == 0:
         stride = lcm(stride, head.preprocessing.trim_multiple)
-    if settings.frame and not settings.tile:
-        size = place(settings.frame, bound, head.preprocessing.fit, stride).padded
+    if (frame := settings.upright_frame) and not (settings.tile or "free" in (settings.rotate, settings.region)):
+        region = settings.geometry.region
+        size = place_region(frame, replace(free.input, stride=stride), head.preprocessing.fit, region).padded
         trimmed = resize_network(network if network.input.size == size else free, size, quietly=True)
+        trimmed = dataclasses.replace(trimmed, input=replace(trimmed.input, whole_size=bound if region else None))
         note = f"trimmed the padding: the network runs at {size[0]}x{size[1]}"
     else:
         trimmed = dataclasses.replace(free, input=replace(free.input, stride=stride))
@@ -162,8 +169,8 @@ def _prepare_for_tiles(network: TracedModel, head: Head, settings: Settings) -> 
     """A network with a batch of one, and a method that merges what several tiles find."""
     assert settings.tile
     limits.enforce(Message("the longer side of {--tile}"), max(settings.tile), limits.MAX_TILE_SIDE)
-    if settings.frame:
-        windows(settings.frame, settings)  # refuses too many
+    if frame := settings.upright_frame:
+        region_windows(frame, settings, settings.geometry.region)  # refuses too many
     if settings.batch not in (None, 1):
         raise InputError(Message("{--tile} takes one frame at a time, so that memory stays flat. Leave out {--batch}."))
     if head.task.has_masks and not settings.masks:

@@ -104,6 +104,8 @@ def why_unbatched(model: ModelProto, record: Record) -> str | None:
         return Message(
             "one threshold would serve every request in a batch. Write it without {--runtime-thresholds True}."
         )
+    for name, option in record.settings.geometry_inputs.items():
+        return Message("one `{}` would serve every request in a batch. Write it without {}.", name, option)
     if record.input and record.input.batch and record.settings.device.needs_constant_shapes:
         return Message(
             "{--target=} fixes the batch. Write it with {--target gpu} {--batch free}.", record.settings.target

@@ -15,7 +15,7 @@ def finish_mask(
     logits = np.tensordot(coefficients, prototypes, 1)
     cells = np.array(logits.shape[::-1])
     centres = box[:2] + (box[2:] - box[:2]) * (np.arange(side)[:, None] + 0.5) / side
-    x, y = ((centres / placement.scale + placement.margin) * cells / placement.padded - 0.5).T
+    x, y = (((centres - placement.origin) / placement.scale + placement.margin) * cells / placement.padded - 0.5).T
     narrow = np.array([np.interp(x, np.arange(len(row)), row) for row in logits])
     sampled = np.array([np.interp(y, np.arange(len(column)), column) for column in narrow.T]).T
     with np.errstate(over="ignore"):

@@ -11,8 +11,10 @@ import numpy as np
 
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.limits import MAX_TILES
+from nms_onnx.reference.frames import locate_region
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.overlap import in_own_axes, rotate_extent
+from nms_onnx.spec.frames import WHOLE_FRAME
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.tiles import CUT_BONUS, CUT_PENALTY, INSET, MOSTLY_SHOWN, SAME_OBJECT, SURER, tile_steps
 
@@ -44,6 +46,15 @@ def windows(frame: tuple[int, int], settings: Settings) -> list[Window]:
         )
     tiles = [Window(left, top, right, bottom) for top, bottom in rows for left, right in columns]
     return [Window(0, 0, *frame), *tiles] if count > 1 else tiles
+
+
+def region_windows(frame: tuple[int, int], settings: Settings, region: tuple[float, ...] | None) -> list[Window]:
+    """The same for a region of the frame, in the frame's pixels."""
+    part = locate_region(frame, region or WHOLE_FRAME)
+    x, y = part.origin
+    return [
+        Window(left + x, top + y, right + x, bottom + y) for left, top, right, bottom in windows(part.size, settings)
+    ]
 
 
 def _spans(length: int, tile: int, step: int) -> list[tuple[int, int]]:

@@ -14,17 +14,20 @@ from nms_onnx.core.errors import InputError, expect
 from nms_onnx.core.files import PathLike
 from nms_onnx.core.sessions import CPU, run_session
 from nms_onnx.reference.preprocess import place
+from nms_onnx.runtime.buffers import Picture, is_batch_of_buffers, read_geometry, read_picture
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.loading import open_model, record_of, source_of
 from nms_onnx.runtime.media.frames import Frame, Frames
-from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr, is_photo
+from nms_onnx.runtime.media.photos import Photo, is_bgr, is_photo
 from nms_onnx.runtime.media.video import Video
 from nms_onnx.runtime.outputs import read_detections
 from nms_onnx.runtime.preprocessor import Route, batch_size, make_preprocessor
 from nms_onnx.runtime.thresholds import Overrides, plan_thresholds
+from nms_onnx.spec.frames import Geometry
 from nms_onnx.spec.record import IMAGE_INPUT
 
 Tag = TypeVar("Tag")
+Pixels = TypeVar("Pixels", bound=Picture)
 
 _WORTH_PAIRING = 48  # runs that repay opening a second session
 
@@ -65,6 +68,8 @@ class Detector:
         self.batch = batch_size(self.record.input.batch if self.record.input else None, batch, self.label)
         self._thresholds = plan_thresholds(self.record, conf, iou, self.label)
         self._feeds = {name: _copy_if_array(value) for name, value in (feeds or {}).items()}
+        for name in self._feeds.keys() & self.record.settings.geometry_inputs.keys():
+            raise InputError(f"{name} belongs to each frame, and not in `feeds`. Call detector(frame, {name}=...).")
         self._input_names = [tensor.name for tensor in self.session.get_inputs()]
         self._output_names = [tensor.name for tensor in self.session.get_outputs()]
         self._reopen = partial(
@@ -92,30 +97,57 @@ class Detector:
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
-        self, photos: Photo, *, conf: float | None = None, iou: float | None = None
+        self,
+        photos: Photo,
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        rotation: int | None = None,
+        width: int | None = None,
+        region: Sequence[float] | None = None,
     ) -> Detections: ...
     @overload
     def __call__(
-        self, photos: Iterable[Photo], *, conf: float | None = None, iou: float | None = None
+        self,
+        photos: Iterable[Photo],
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        rotation: int | None = None,
+        width: int | None = None,
+        region: Sequence[float] | None = None,
     ) -> list[Detections]: ...
-    def __call__(self, photos: Any, *, conf: float | None = None, iou: float | None = None) -> Any:
+    def __call__(
+        self,
+        photos: Any,
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        rotation: int | None = None,
+        width: int | None = None,
+        region: Sequence[float] | None = None,
+    ) -> Any:
         """The detections in a photo, or a list of them for several photos or a [B,H,W,3] array.
 
         A photo is a path, a PIL image or a uint8 array [H,W,3]. `conf` and `iou` hold for this call only.
+
+        An array in the model's own frame format is a camera's buffer. `rotation`, `width` and `region` say how to read
+        it, where the model leaves that free. Any other photo is upright unless `rotation` is given.
         """
-        make_preprocessor(self.record, self.label)
-        thresholds, read = self._for_call(conf, iou), partial(as_pixels, bgr=self._bgr)
-        if is_photo(photos):
-            return self._detect([read(photos)], thresholds, self.session)[0]
+        settings = make_preprocessor(self.record, self.label).settings
+        thresholds, geometry = self._for_call(conf, iou), read_geometry(settings, self.label, rotation, width, region)
+        read = partial(read_picture, settings=settings, geometry=geometry, bgr=self._bgr, is_upright=rotation is None)
+        if is_photo(photos) and not is_batch_of_buffers(photos, settings):
+            return self._detect([read(photos)], thresholds, self.session, geometry)[0]
         reads_ahead = isinstance(photos, Sequence | np.ndarray) and len(photos) > self.batch
         count = len(photos) if reads_ahead else None
         if (reads_ahead or self.batch > 1) and not isinstance(photos, list | tuple | np.ndarray):
             photos = map(_copy_if_array, photos)  # taking the next photo may refill the array of this one
         if reads_ahead:
-            results = self.detect_in_background(enumerate(map(read, photos)), count, thresholds)
+            results = self.detect_in_background(enumerate(map(read, photos)), count, thresholds, geometry)
             return [found for _, _, found in results]
         batches = in_batches(map(read, photos), self.batch)
-        return [found for batch in batches for found in self._detect(batch, thresholds, self.session)]
+        return [found for batch in batches for found in self._detect(batch, thresholds, self.session, geometry)]
 
     def video(
         self, source: Video, *, conf: float | None = None, iou: float | None = None
@@ -142,8 +174,8 @@ class Detector:
         if network is None:
             count = len(feeds["boxes"])
         elif self.record.settings.input == "image":
-            count = len(feeds[IMAGE_INPUT])
-            route = Route(graphs=make_preprocessor(self.record, self.label).placement_in_graph(feeds[IMAGE_INPUT]))
+            count, preprocessor = len(feeds[IMAGE_INPUT]), make_preprocessor(self.record, self.label)
+            route = Route(graphs=preprocessor.with_feeds(feeds).placement_in_graph(np.asarray(feeds[IMAGE_INPUT])))
         else:
             sides = dict(zip(network.axes, np.shape(feeds[network.name]), strict=True))
             count, size = sides.get("n", 1), (sides["w"], sides["h"])
@@ -151,21 +183,30 @@ class Detector:
         return [thresholds.apply(read_detections(outputs, image, self.record, route)) for image in range(count)]
 
     def detect_in_background(
-        self, photos: Iterable[tuple[Tag, np.ndarray]], count: int | None = None, thresholds: Overrides | None = None
-    ) -> Generator[tuple[Tag, np.ndarray, Detections], None, None]:
-        """Adds its detections to each of `count` tagged RGB arrays.
+        self,
+        photos: Iterable[tuple[Tag, Pixels]],
+        count: int | None = None,
+        thresholds: Overrides | None = None,
+        geometry: Geometry | None = None,
+    ) -> Generator[tuple[Tag, Pixels, Detections], None, None]:
+        """Adds its detections to each of `count` tagged buffers or upright RGB arrays.
 
         The model runs while the next ones are read, so each must be an array of its own.
         """
         long = count is None or count >= _WORTH_PAIRING * self.batch
         session, runs = self._pairing if long else (self.session, 1)
 
-        def detect(batch: list[tuple[Tag, np.ndarray]]) -> list[tuple[Tag, np.ndarray, Detections]]:
+        def detect(batch: list[tuple[Tag, Pixels]]) -> list[tuple[Tag, Pixels, Detections]]:
             tags, pixels = zip(*batch, strict=True)
-            return list(zip(tags, pixels, self._detect(pixels, thresholds or self._thresholds, session), strict=True))
+            found = self._detect(pixels, thresholds or self._thresholds, session, geometry)
+            return list(zip(tags, pixels, found, strict=True))
 
         for results in map_ahead(detect, in_batches(photos, self.batch), runs):
             yield from results
+
+    def detect_upright(self, pixels: np.ndarray) -> Detections:
+        """The detections in an upright RGB photo [H,W,3], even if the model's own buffers have that shape."""
+        return self._detect([pixels], self._thresholds, self.session)[0]
 
     @cached_property
     def _pairing(self) -> tuple[Any, int]:
@@ -185,8 +226,10 @@ class Detector:
         conf, iou = self._conf if conf is None else conf, self._iou if iou is None else iou
         return plan_thresholds(self.record, conf, iou, self.label)
 
-    def _detect(self, photos: Sequence[np.ndarray], thresholds: Overrides, session: Any) -> list[Detections]:
-        preprocessor = make_preprocessor(self.record, self.label)
+    def _detect(
+        self, photos: Sequence[Picture], thresholds: Overrides, session: Any, geometry: Geometry | None = None
+    ) -> list[Detections]:
+        preprocessor = make_preprocessor(self.record, self.label)._replace(given=geometry)
         for photo in photos:
             preprocessor.check_shape(photo, self.label)
         inputs, routes = zip(*map(preprocessor.prepare, photos), strict=True)
@@ -195,8 +238,8 @@ class Detector:
             alike[array.shape].append(index)
         found: dict[int, Detections] = {}
         for indices in alike.values():
-            stacked = preprocessor.stack([inputs[index] for index in indices])
-            outputs = self._run({**thresholds.feeds, preprocessor.name: stacked}, session)
+            feeds = preprocessor.make_feeds([inputs[index] for index in indices])
+            outputs = self._run({**thresholds.feeds, **feeds}, session)
             for image, index in enumerate(indices):
                 found[index] = thresholds.apply(read_detections(outputs, image, self.record, routes[index]))
         return [found[index] for index in range(len(photos))]

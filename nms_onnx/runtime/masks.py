@@ -80,7 +80,7 @@ class Masks(_InBoxes):
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.placements[0].source if self.placements else self.network
+        return self.placements[0].whole if self.placements else self.network
 
     def _pixels(self, index: int, left: int, top: int, right: int, bottom: int) -> np.ndarray:
         x, y = self._cell_positions(0, left, right), self._cell_positions(1, top, bottom)
@@ -94,8 +94,8 @@ class Masks(_InBoxes):
     def _cell_positions(self, axis: int, start: int, stop: int) -> np.ndarray:
         """Where pixels `start:stop` of an axis (0 is x) lie among the prototypes' cells."""
         position = np.arange(start, stop) + 0.5
-        for source, resized, margin, _ in self.placements:
-            position = position * (resized[axis] / source[axis]) + margin[axis]
+        for each in self.placements:
+            position = (position - each.origin[axis]) * (each.resized[axis] / each.source[axis]) + each.margin[axis]
         return _among_cells(position / self.network[axis], self.prototypes.shape[2 - axis])
 
 

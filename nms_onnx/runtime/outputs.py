@@ -54,7 +54,7 @@ def _masks(
     placements = [placement for placement in route if placement]
     if "det_masks" in outputs:
         covered = route.ours.points_to_source(boxes.reshape(-1, 2, 2)).reshape(-1, 4) if route.ours else boxes
-        size = placements[0].source if placements else record.input.size
+        size = placements[0].whole if placements else record.input.size
         return FinishedMasks(covered, outputs["det_masks"][image, : len(boxes)].copy(), size)
     if coefficients is None:
         return None

@@ -3,15 +3,17 @@
 The results are those of `reference.preprocess`, but no photo is copied, and the floats stay in the cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.reference.preprocess import Placement, place
-from nms_onnx.reference.tiles import windows
+from nms_onnx.reference.preprocess import Placement, place, place_region
+from nms_onnx.reference.tiles import region_windows
+from nms_onnx.runtime.buffers import Buffer, Picture, check_buffer, encode_photo, measure_picture
+from nms_onnx.spec.frames import REGION_INPUT, WHOLE_FRAME, WIDTH_INPUT, Geometry
 from nms_onnx.spec.head import LUMA, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.spec.settings import Settings, parse_settings
@@ -26,6 +28,13 @@ class Route(NamedTuple):
     ours: Placement | None = None
     graphs: Placement | None = None
 
+    @property
+    def outline(self) -> np.ndarray | None:
+        """float32 [N,2]: the corners, in the photo's pixels, of the region that the model looked in, if it has one."""
+        if self.graphs is None or self.graphs.region is None:
+            return None
+        return self.ours.points_to_source(self.graphs.region.outline) if self.ours else self.graphs.region.outline
+
     def in_our_padding(self, boxes: np.ndarray) -> np.ndarray:
         """Whether each of `boxes`, in the network's pixels, lies in padding that the graph cannot know of."""
         if self.ours is None:
@@ -39,31 +48,66 @@ class Preprocessor(NamedTuple):
     network: NetworkInput
     steps: Preprocessing
     settings: Settings = Settings()
+    given: Geometry | None = None  # for this call, in place of the settings' own
 
     @property
     def name(self) -> str:
         return IMAGE_INPUT if self.settings.input == "image" else self.network.name
 
-    def prepare(self, photo: np.ndarray) -> tuple[np.ndarray, Route]:
-        """An RGB uint8 photo [H,W,3] as the model's input, a batch of one. A `frame[..., ::-1]` view is as quick."""
-        size = photo.shape[1], photo.shape[0]
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """Those that `make_feeds` gives values for."""
+        return self.name, *self.settings.geometry_inputs
+
+    @property
+    def geometry(self) -> Geometry:
+        geometry = self.given or self.settings.geometry
+        return geometry._replace(region=geometry.region or WHOLE_FRAME) if self.settings.region else geometry
+
+    @property
+    def frame(self) -> tuple[int, int] | None:
+        """The upright (width, height) of every frame, where that is fixed."""
+        return self.settings.frame and self.geometry.turn(self.settings.frame)
+
+    def with_feeds(self, feeds: Mapping[str, np.ndarray]) -> "Preprocessor":
+        """This one, with the geometry that a caller has put in `feeds`."""
+        values = {name: np.ravel(feeds[name]).tolist() for name in self.settings.geometry_inputs}
+        given: dict[str, Any] = {
+            name: tuple(each) if name == REGION_INPUT else each[0] for name, each in values.items()
+        }
+        return self._replace(given=self.geometry._replace(**given))
+
+    def prepare(self, photo: Picture) -> tuple[np.ndarray, Route]:
+        """An upright RGB uint8 photo [H,W,3], or a camera's buffer, as the model's input: a batch of one.
+
+        A `frame[..., ::-1]` view is as quick.
+        """
+        if isinstance(photo, Buffer):
+            return photo.data[None], Route(None, self.placement_in_graph(photo.data))
+        size, ours = (photo.shape[1], photo.shape[0]), None
         if self.settings.input == "tensor":
             placement = self._place(size)
             return to_tensor(photo, placement, self.steps, self.network, self.settings.antialias), Route(placement)
-        ours = None
-        if self.settings.frame not in (None, size):
+        spare = np.negative(size) % self.geometry.turn(self.settings.format.multiple)
+        if self.frame not in (None, size):
             photo, ours = self._fit_to_frame(photo)
-        frame = _in_format(photo, self.settings.frame_format)[None]
-        return frame, Route(ours, self.placement_in_graph(frame))
+        elif spare.any():  # YUV has even sides, so the last column or row is repeated
+            photo = np.pad(photo, [(0, spare[1]), (0, spare[0]), (0, 0)], "edge")
+            ours = Placement(size, size, (0, 0), (photo.shape[1], photo.shape[0]))
+        buffer = encode_photo(photo, self.settings, self.geometry)
+        return buffer[None], Route(ours, self.placement_in_graph(buffer))
 
-    def placement_in_graph(self, frames: np.ndarray) -> Placement:
-        return self._place((frames.shape[2], frames.shape[1]))
+    def placement_in_graph(self, buffer: np.ndarray) -> Placement:
+        return place_region(self._upright_size(buffer), self.network, self.steps.fit, self.geometry.region)
 
-    def check_shape(self, photo: np.ndarray, label: object) -> None:
+    def check_shape(self, photo: Picture, label: object) -> None:
         """Refuse a photo that needs too many tiles, or that would be padded into the fixed frame and shrunk with it."""
-        size, frame = (photo.shape[1], photo.shape[0]), self.settings.frame
+        if isinstance(photo, Buffer):
+            check_buffer(photo.data, self.settings, self.geometry, label)
+        size = self._upright_size(photo.data) if isinstance(photo, Buffer) else (photo.shape[1], photo.shape[0])
+        frame = self.frame
         if self.settings.tile:
-            windows(frame or size, self.settings)
+            region_windows(frame or size, self.settings, self.geometry.region)
         if frame is None or self.settings.tile:
             return
         longer = int(size[1] > size[0])  # rounding tells least on this side
@@ -76,17 +120,31 @@ class Preprocessor(NamedTuple):
                 + Message("Run `nms-onnx append` without {--frame}.")
             )
 
+    def make_feeds(self, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """The model's feeds for prepared inputs of one shape."""
+        feeds, geometry = {self.name: self.stack(inputs)}, self.geometry
+        for name in self.settings.geometry_inputs:
+            if name == REGION_INPUT:
+                feeds[name] = np.array(geometry.region, np.float32)
+            else:
+                width = measure_picture(inputs[0], self.settings, geometry)[0]
+                feeds[name] = np.array([width if name == WIDTH_INPUT else geometry.rotation], np.int64)
+        return feeds
+
     def stack(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """Prepared inputs of one shape as a batch. The last is repeated to fill a fixed batch."""
         filled = [*inputs, *[inputs[-1]] * ((self.network.batch or 0) - len(inputs))]
         return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
     def _place(self, size: tuple[int, int]) -> Placement:
-        return place(size, self.network.size, self.steps.fit, self.network.stride)
+        return place(size, self.network.whole_size or self.network.size, self.steps.fit, self.network.stride)
+
+    def _upright_size(self, buffer: np.ndarray) -> tuple[int, int]:
+        return self.geometry.turn(measure_picture(buffer, self.settings, self.geometry))
 
     def _fit_to_frame(self, photo: np.ndarray) -> tuple[np.ndarray, Placement]:
-        assert self.settings.frame
-        placement = place((photo.shape[1], photo.shape[0]), self.settings.frame, self.steps.fit)
+        assert self.frame
+        placement = place((photo.shape[1], photo.shape[0]), self.frame, self.steps.fit)
         planes = resize_and_pad(photo, placement, self.steps.pad, self.settings.antialias)
         return np.rint(planes, out=planes).astype(np.uint8).transpose(1, 2, 0), placement
 
@@ -115,16 +173,6 @@ def batch_size(fixed: int | None, wanted: int | None, label: object) -> int:
     if fixed and wanted not in (None, fixed):
         raise InputError(f"batch cannot be {wanted}: {label} has a fixed batch of {fixed}. Export it with a free one.")
     return fixed or wanted or 1
-
-
-def _in_format(photo: np.ndarray, frame_format: str) -> np.ndarray:
-    ordered = photo[..., ::-1] if frame_format.startswith("bgr") else photo
-    if len(frame_format) == 3 and ordered.flags.c_contiguous:
-        return ordered
-    frame = np.full((*photo.shape[:2], len(frame_format)), 255, np.uint8)
-    for channel in range(3):  # several times faster than one copy whose inner loop is three bytes long
-        frame[..., channel] = ordered[..., channel]
-    return frame
 
 
 def to_tensor(

@@ -42,8 +42,16 @@ class AppendOptions(BuildOptions, total=False):
     """image: uint8 frames of any size in, boxes in their pixels out."""
     frame: str | int | Sequence[int] | None
     """Fix the frames' size."""
-    frame_format: Literal["bgr", "bgra", "rgb", "rgba"] | None
-    """The frames' channel order. OpenCV's is bgr."""
+    frame_format: Literal["bgr", "bgra", "grey", "i420", "nv12", "nv21", "rgb", "rgba", "yuyv"] | None
+    """How the frames hold their pixels. OpenCV's are bgr."""
+    colour_space: Literal["bt601", "bt709", "jpeg"] | None
+    """Of YUV frames. jpeg is Android's, with the full range."""
+    padded_rows: bool | None
+    """Add the input `width`, for rows that are longer than the picture."""
+    rotate: Literal[90, 180, 270, "free", "off"] | None
+    """Degrees clockwise that make the frames upright."""
+    region: str | Sequence[float] | Sequence[Sequence[float]] | None
+    """Look only in this box or polygon, in fractions of the upright frame."""
     trim_padding: bool | None
     """Spend no time on the padding around a frame. [default: on where it is safe]"""
     antialias: bool | None

@@ -73,6 +73,16 @@ def _sides(value: Any) -> Any:
     return [sides[0], sides[0]] if len(sides) == 1 else sides
 
 
+def _rotation(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else _word(value)
+
+
+def _region(value: Any) -> Any:
+    if _word(value) == "free":
+        return "free"
+    return [_number(number) for point in items(value, ";") for number in items(point, r"[,\s]")]
+
+
 def _classes(value: Any) -> list[str]:
     return [str(item) for item in items(value)]
 
@@ -102,6 +112,12 @@ CLASS_THRESHOLDS = Spelling(
     "str | Mapping[Any, float]",
     "expected CLASS=THRESHOLD, such as person=0.5, with a threshold from 0 to 1",
     repeats=True,
+)
+ROTATION = Spelling(_rotation, 'Literal[90, 180, 270, "free", "off"]', "expected 90, 180, 270 or 'free'")
+REGION = Spelling(
+    _region,
+    "str | Sequence[float] | Sequence[Sequence[float]]",
+    "expected X1,Y1,X2,Y2 in fractions of the upright frame, three or more X,Y points, or 'free'",
 )
 BY_CHANNEL = Spelling(
     _numbers, "str | float | Sequence[float]", "expected one plain number or three, such as 255, for pixels of 0 to 255"

@@ -37,6 +37,8 @@ class NetworkInput(Section, frozen=True, omit_defaults=False):
     free_size: bool
     # Where set, photos are padded only to a multiple of it, and `size` is an upper bound.
     stride: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
+    # Where `size` was cut to fit a region: the size that the whole frame would have been fitted into.
+    whole_size: tuple[NetworkSide, NetworkSide] | None = None
 
 
 class Taps(Section, frozen=True, omit_defaults=False):

@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option
-from nms_onnx.spec import options
+from nms_onnx.spec import frames, options
+from nms_onnx.spec.frames import ColourSpaceName, FormatName, FrameFormat, Geometry
 from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.options import OptionInfo, Topic
@@ -20,7 +21,8 @@ Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
 OFF = "off"  # given for an option that a file of ours was written with, it takes that option back
-_MAY_BE_OFF = ("frame", "tile", "masks", "size", "batch")
+CAMERA_OPTIONS = ("frame_format", "colour_space", "padded_rows", "rotate", "region")  # how a frame is read
+_MAY_BE_OFF = ("frame", "tile", "masks", "size", "batch", *CAMERA_OPTIONS)
 _TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -95,8 +97,29 @@ class Settings(Section, frozen=True, omit_defaults=False):
         OptionInfo(Topic.FRAMES, "Fix the frames' size.", "WxH|off", options.PHOTO_SIZE),
     ] = None
     frame_format: Annotated[
-        Literal["rgb", "bgr", "rgba", "bgra"], OptionInfo(Topic.FRAMES, "The frames' channel order. OpenCV's is bgr.")
+        FormatName, OptionInfo(Topic.FRAMES, "How the frames hold their pixels. OpenCV's are bgr.")
     ] = "rgb"
+    colour_space: Annotated[
+        ColourSpaceName, OptionInfo(Topic.FRAMES, "Of YUV frames. jpeg is Android's, with the full range.")
+    ] = "bt601"
+    padded_rows: Annotated[
+        bool, OptionInfo(Topic.FRAMES, "Add the input `width`, for rows that are longer than the picture.")
+    ] = False
+    rotate: Annotated[
+        Literal[90, 180, 270, "free"] | None,
+        OptionInfo(
+            Topic.FRAMES, "Degrees clockwise that make the frames upright.", "90|180|270|free|off", options.ROTATION
+        ),
+    ] = None
+    region: Annotated[
+        tuple[float, ...] | Literal["free"] | None,
+        OptionInfo(
+            Topic.FRAMES,
+            "Look only in this box or polygon, in fractions of the upright frame.",
+            "X1,Y1,X2,Y2|'X,Y X,Y X,Y'|free|off",
+            options.REGION,
+        ),
+    ] = None
     trim_padding: Annotated[
         bool | None,
         OptionInfo(Topic.FRAMES, "Spend no time on the padding around a frame. [default: on where it is safe]"),
@@ -152,6 +175,36 @@ class Settings(Section, frozen=True, omit_defaults=False):
         return None if self.batch == "free" else self.batch
 
     @property
+    def format(self) -> FrameFormat:
+        return frames.FORMATS[self.frame_format]
+
+    @property
+    def geometry(self) -> Geometry:
+        """The part of it that is fixed. What is free is left upright and whole."""
+        rotation = self.rotate if isinstance(self.rotate, int) else 0
+        return Geometry(None, rotation, None if self.region == "free" else self.region)
+
+    @property
+    def geometry_inputs(self) -> dict[str, Option]:
+        """The inputs that say how to read each frame, and the option that adds each."""
+        inputs = {
+            frames.WIDTH_INPUT: Option("padded_rows", True),
+            frames.ROTATION_INPUT: Option("rotate", "free"),
+            frames.REGION_INPUT: Option("region", "free"),
+        }
+        return {name: option for name, option in inputs.items() if getattr(self, option.key) == option.value}
+
+    @property
+    def upright_frame(self) -> tuple[int, int] | None:
+        """`frame` after a fixed rotation."""
+        return self.frame and self.geometry.turn(self.frame)
+
+    @property
+    def takes_plain_frames(self) -> bool:
+        """Whether a frame is an ordinary array of colours, all of which is used as it is."""
+        return "r" in self.format.channels and not (self.padded_rows or self.rotate or self.region)
+
+    @property
     def mentioned_classes(self) -> list[int]:
         """Those that `classes` or `class_conf` name, once they are numbers."""
         return [int(number) for number in (*(self.classes or ()), *self.class_conf)]
@@ -164,6 +217,10 @@ class Settings(Section, frozen=True, omit_defaults=False):
     def __post_init__(self) -> None:
         if self.input != "image" and (self.frame or self.frame_format != "rgb"):
             raise InputError(Message("{--frame} and {--frame-format} describe the image input. Add {--input image}."))
+        if self.input != "image" and not self.takes_plain_frames:
+            raise InputError(
+                Message("{--padded-rows}, {--rotate} and {--region} describe the image input. Add {--input image}.")
+            )
         if self.input != "image" and self.tile:
             raise InputError(Message("{--tile} cuts up a camera frame. Add {--input image}."))
         if self.tile and self.device.caps_candidates:
@@ -188,6 +245,29 @@ class Settings(Section, frozen=True, omit_defaults=False):
             )
         if self.frame and self.frame[0] * self.frame[1] > limits.MAX_PHOTO_PIXELS:
             raise InputError(Message("{--frame} is past the limit of {:,} pixels.", limits.MAX_PHOTO_PIXELS))
+        if not self.takes_plain_frames:
+            self._check_camera_options()
+
+    def _check_camera_options(self) -> None:
+        region = self.geometry.region
+        if region is not None and (problem := frames.region_problem(region)):
+            raise InputError(Message("{--region} cannot be {}: {}.", ",".join(f"{x:g}" for x in region), problem))
+        if self.frame and (problem := self.format.size_problem(self.frame)):
+            raise InputError(Message("{--frame} cannot be {}x{}: {} {}.", *self.frame, self.frame_format, problem))
+        if not self.device.caps_candidates:
+            return
+        for option in self.geometry_inputs.values():
+            template = "{} lets an input change shapes that {--target=} needs constant. {}, or use {--target cpu}."
+            advice = "Hand it rows without padding" if option.key == "padded_rows" else "Give a fixed value"
+            raise InputError(Message(template, option, self.target, advice))
+        if not self.frame:
+            raise InputError(
+                Message(
+                    "{--target=} reads YUV, grey, rotated or cropped frames only at constant shapes. Give the "
+                    "camera's size, such as {--frame 1280x720}.",
+                    self.target,
+                )
+            )
 
 
 TYPES: dict[str, Any] = get_type_hints(Settings, include_extras=True)
@@ -212,8 +292,11 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
         defaults = {**defaults, "max_det": max(defaults.get("max_det", 0), _TILED_MAX_DET)}
     if defaults.get("method") == "none" and ("iou" in given or "overlap" in given or given.get("agnostic")):
         defaults = {**defaults, "method": "greedy"}  # saying how to suppress is asking for suppression
-    values: dict[str, Any] = {key: None if value == OFF else value for key, value in {**defaults, **given}.items()}
-    settings = Settings(**values)
+    settings = Settings(**{key: value for key, value in {**defaults, **given}.items() if value != OFF})
+    if not settings.format.is_yuv:
+        if given.get("colour_space", OFF) != OFF:
+            raise InputError(Message("{--colour-space} applies to YUV frames. Add, say, {--frame-format nv12}."))
+        settings = msgspec.structs.replace(settings, colour_space=Settings().colour_space)
     if given.keys() & {"candidates", "rounds"} and not settings.device.caps_candidates:
         raise InputError(
             Message("{--candidates} and {--rounds} apply to {--target gpu} and npu. The cpu target has no such cap.")
@@ -262,6 +345,8 @@ def parse_shape(shape: Any) -> tuple[int, int, int]:
 def _read_option(key: str, value: Any) -> Any:
     spelling = OPTIONS[key].spelling
     if key in _MAY_BE_OFF and (value is False or str(value).strip().lower() in (OFF, "none")):
+        return OFF
+    if key == "rotate" and str(value).strip() == "0":
         return OFF
     try:
         return msgspec.convert(spelling.read(options.plain(value)), TYPES[key], strict=False)

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from nms_onnx.spec.frames import REGION_INPUT
 from nms_onnx.spec.methods import GREEDY, NONE
 from nms_onnx.spec.record import IMAGE_INPUT, OUTPUT_NAMES, NetworkInput
 from nms_onnx.spec.settings import Settings
@@ -20,10 +21,21 @@ SEAM_SCORES, VIEW_SCORES = "tiles/seam_scores", "tiles/view_scores"
 IN_LOOP = {name: f"tile/{name}" for name in (IMAGE_INPUT, *OUTPUT_NAMES)}
 
 
+# A plain frame is cut up for that model. Any other is handed over whole, with each view as its region, and with this
+# input: a (width, height) to which the frame counts as cut when its scale is chosen. For a tile, that is its size.
+VIEW_REGION, VIEW_LIMIT = "tile/region", "tile/limit"
+
+
 def tile_settings(settings: Settings) -> Settings:
     """Those of the model for one tile. A method that changes scores or boxes is applied only once, in merging."""
     method = settings.method if settings.method == GREEDY.name else NONE.name
-    return replace(settings, tile=None, frame=None, layout="tensors", method=method)
+    region = None if settings.takes_plain_frames else "free"
+    return replace(settings, tile=None, frame=None, layout="tensors", method=method, region=region)
+
+
+def names_in_loop(settings: Settings) -> dict[str, str]:
+    """The inputs and outputs of the model for one tile that have other names inside the loop."""
+    return IN_LOOP if settings.takes_plain_frames else IN_LOOP | {IMAGE_INPUT: IMAGE_INPUT, REGION_INPUT: VIEW_REGION}
 
 
 def tile_steps(settings: Settings) -> tuple[int, int]:

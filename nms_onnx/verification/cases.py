@@ -19,10 +19,14 @@ from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.preprocessor import Preprocessor
+from nms_onnx.spec.frames import ROTATIONS, WIDTH_INPUT, Geometry
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
-from nms_onnx.spec.record import NetworkInput, Record
+from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
+from nms_onnx.spec.settings import Settings
 
 _FRAME_SIZES = ((1403, 789), (333, 500))  # wide and tall, neither a round ratio, and one large enough to be averaged
+_REGIONS = ((0.21, 0.13, 0.83, 0.72), (0.97, 0.4, 0.99, 0.43), (0.0, 0.31, 0.55, 1.0), (0.37, 0.0, 1.0, 0.61))
+ROW_PADDING = 22  # pixels
 _SMALL_BATCH = 4
 _CAMERA_SIZES = ((640, 480), (704, 576), (1280, 720), (1080, 1920), (3840, 2160))
 _EXTREME_SIZES = ((1, 1), (3, 2), (2, 3001), (9001, 17))
@@ -34,7 +38,7 @@ class Case(NamedTuple):
     label: str
     feeds: Feeds
     batch: int
-    frames: Sequence[np.ndarray] = ()  # RGB, with --input image
+    geometry: Geometry | None = None  # with --input image
     blank: bool = False
 
 
@@ -47,19 +51,51 @@ def stretch(photo: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def make_case(
-    label: str, pixels: list[np.ndarray], written: LoadedModel, record: Record, network: NetworkInput | None = None
+    label: str,
+    pixels: list[np.ndarray],
+    written: LoadedModel,
+    record: Record,
+    network: NetworkInput | None = None,
+    geometry: Geometry | None = None,
+    padding: int = 0,
 ) -> Case:
-    """RGB pictures as the input of a written model. `network` stands in for the record's, to give another size."""
+    """Upright RGB pictures as the input of a written model. `network` stands in for the record's, to give another size.
+
+    `geometry` has the values for what the model leaves free, and `padding` is added to each row where it allows that.
+    """
     network, takes_frames = network or record.input, record.settings.input == "image"
     assert network is not None
+    preprocessor = Preprocessor(network, steps_of(record), record.settings, geometry)
     if takes_frames or network.stride:  # a batch has one shape
-        size = record.settings.frame or (pixels[0].shape[1], pixels[0].shape[0])
+        size = preprocessor.frame or (pixels[0].shape[1], pixels[0].shape[0])
         pixels = [stretch(photo, size) for photo in pixels]
-    preprocessor, batch = Preprocessor(network, steps_of(record), record.settings), network.batch or len(pixels)
-    feeds = {preprocessor.name: preprocessor.stack([preprocessor.prepare(photo)[0] for photo in pixels])}
-    return Case(
-        label, feeds | other_feeds(written.proto, batch, preprocessor.name), batch, pixels if takes_frames else []
-    )
+    inputs = [preprocessor.prepare(photo)[0] for photo in pixels]
+    feeds, batch, geometry = preprocessor.make_feeds(inputs), network.batch or len(pixels), preprocessor.geometry
+    if record.settings.padded_rows:
+        geometry = geometry._replace(width=feeds[WIDTH_INPUT].item())
+        feeds[IMAGE_INPUT] = _pad_rows(feeds[IMAGE_INPUT], padding, record.settings.frame_format)
+    return Case(label, feeds | other_feeds(written.proto, batch, *feeds), batch, geometry if takes_frames else None)
+
+
+def _pad_rows(buffers: np.ndarray, pixels: int, frame_format: str) -> np.ndarray:
+    """A batch of buffers with noise after each row. Two rows of I420's chroma share one row of its buffer."""
+    noise = np.random.default_rng(0).integers(0, 256, (*buffers.shape[:2], pixels, *buffers.shape[3:]), np.uint8)
+    padded = np.concatenate([buffers, noise], axis=2)
+    if frame_format == "i420":
+        height, half = buffers.shape[1] * 2 // 3, buffers.shape[2] // 2
+        chroma = padded[:, height:]
+        chroma[..., half + pixels // 2 : 2 * half + pixels // 2] = buffers[:, height:, half:]
+        chroma[..., half : half + pixels // 2] = noise[:, height:, : pixels // 2]
+    return padded
+
+
+def list_geometries(settings: Settings) -> list[Geometry]:
+    """Values for what a model leaves free: every rotation, and regions in the middle, at the edges and tiny."""
+    if not settings.geometry_inputs:
+        return []
+    rotations = ROTATIONS[::-1] if settings.rotate == "free" else [settings.geometry.rotation] * len(_REGIONS)
+    regions = _REGIONS if settings.region == "free" else [settings.geometry.region] * len(_REGIONS)
+    return list(dict.fromkeys(Geometry(None, *pair) for pair in zip(rotations, regions, strict=True)))
 
 
 def list_frame_sizes(network: NetworkInput) -> list[tuple[int, int]]:
@@ -79,7 +115,7 @@ def detector_cases(
     photos: Sequence[Source],
     frame_sizes: Sequence[tuple[int, int]],
 ) -> Iterator[Case]:
-    """The photos if there are any; then a blank frame, and generated pictures at each batch and size that is free.
+    """The photos if there are any; then a blank frame, and generated pictures for each value that is left free.
 
     Last comes the first photo, or a generated picture, at each of `frame_sizes`.
     """
@@ -102,6 +138,10 @@ def detector_cases(
         if len(photos) >= len(pixels):
             pixels = [read_photo(path) for path in photos[: len(pixels)]]
         yield case(f"a batch of {len(pixels)} at {other.size[0]}x{other.size[1]}", pixels, network=other)
+    for number, geometry in enumerate(list_geometries(record.settings)):
+        pixels = generate_pictures(step, _FRAME_SIZES[number % 2], seed=2)
+        label = f"a generated picture with rotation {geometry.rotation} and region {geometry.region}"
+        yield case(label, pixels, geometry=geometry, padding=ROW_PADDING)
     for width, height in track(frame_sizes, "Trying frame sizes"):
         photo = read_photo(photos[0]) if photos else generate_pictures(1, _FRAME_SIZES[1])[0]
         yield case(f"a frame of {width}x{height}", [stretch(photo, (width, height))])

@@ -16,9 +16,9 @@ from nms_onnx.ir.running import Feeds, SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.decode import Decoded, decode
 from nms_onnx.reference.masks import finish_mask
-from nms_onnx.reference.preprocess import Placement, place, preprocess
+from nms_onnx.reference.preprocess import Placement, place, preprocess_frame
 from nms_onnx.runtime.outputs import read_rows
-from nms_onnx.spec.record import NetworkInput, Record
+from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
 from nms_onnx.verification.cases import Case, steps_of
 from nms_onnx.verification.checking import Checker
@@ -60,8 +60,8 @@ class DetectorChecker(Checker):
     def observe(self, case: Case) -> Observation:
         """Run both models, and check the network's input and the mask prototypes on the way."""
         outputs, name = self.run(case, self.record.settings), self.input.name
-        image = outputs[name] if case.frames else case.feeds[name]
-        placement = _compare_network_input(image, case, self.record, self.report) if case.frames else None
+        image = outputs[name] if case.geometry else case.feeds[name]
+        placement = compare_network_input(image, case, self.record, self.report) if case.geometry else None
         if self._run_network is None:
             return Observation(outputs, image, placement, None)
         feeds = {name: image, **other_feeds(self.network.proto, case.batch)}
@@ -118,12 +118,16 @@ def size_of(tensor: np.ndarray, network: NetworkInput) -> tuple[int, int]:
     return tensor.shape[network.axes.index("w")], tensor.shape[network.axes.index("h")]
 
 
-def _compare_network_input(got: np.ndarray, case: Case, record: Record, report: Verification) -> Placement:
+def compare_network_input(
+    got: np.ndarray, case: Case, record: Record, report: Verification, limit: tuple[int, int] | None = None
+) -> Placement:
+    """Raise VerificationError unless `got` is what the reference makes of the case's frames. `limit` is a tile's."""
     steps, network = steps_of(record), record.input
-    assert network
+    assert network and case.geometry
     std = np.array(steps.std, np.float32).reshape(-1, *[1, 1] * network.axes.endswith("chw"))
-    for image, frame in enumerate(case.frames):
-        expected, placement = preprocess(frame, steps, network, record.settings.antialias)
+    for image, buffer in enumerate(buffers := case.feeds[IMAGE_INPUT]):
+        if not image or not np.array_equal(buffer, buffers[image - 1]):  # a fixed batch is filled with repeats
+            expected, placement = preprocess_frame(buffer, case.geometry, record.settings, steps, network, limit)
         ours = got[image : image + 1] if network.axes[0] == "n" else got
         if ours.shape != expected.shape:
             raise VerificationError(f"the network's input has shape {list(ours.shape)}, not {list(expected.shape)}.")

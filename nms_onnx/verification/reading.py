@@ -50,7 +50,7 @@ def check_reading(checker: DetectorChecker, original: Original, photos: Sequence
     record, report = checker.record, checker.report
     if record.kept:
         checker = _with_relaxed_selection(checker, (record.kept.conf or 0) * _KEPT_CONF_SHARE, original)
-    frame, size = record.settings.frame, checker.input.size
+    frame, size = record.settings.upright_frame, checker.input.whole_size or checker.input.size
     size = place(frame, size, steps_of(record).fit).resized if frame else size  # so that no picture is scaled
     pairs = picture_pairs(size)
     picture, moved = next(pairs)

@@ -47,7 +47,7 @@ def verify_appended(
         tolerance = FLOAT32._replace(score=(_ROOT_OF_SIGMOID_ERROR, FLOAT32.score[1]))
     if record.settings.tile:
         report = verify_appended(network, *one_tile(written, record), photos, runtime, original, same_network)
-        check_merging(network, written, record, photos, runtime, tolerance, report)
+        check_merging(written, record, photos, runtime, tolerance, report)
         look_in_tiles(network, written, record, photos, runtime, report)
         return report
     inputs = f"{len(photos)} photo{'s' * (len(photos) > 1)} and generated input" if photos else "generated input"

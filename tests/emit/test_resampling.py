@@ -76,8 +76,8 @@ def test_detectors_preprocessing_follows_the_reference(steps, network, antialias
 
 
 def test_padding_stops_at_the_next_multiple_of_the_stride():
-    assert place((1280, 720), (640, 640), "letterbox", 32)[1:] == ((640, 360), (0, 12), (640, 384))
-    assert place((480, 640), (640, 640), "top-left", 64)[1:] == ((480, 640), (0, 0), (512, 640))
+    assert place((1280, 720), (640, 640), "letterbox", 32)[1:4] == ((640, 360), (0, 12), (640, 384))
+    assert place((480, 640), (640, 640), "top-left", 64)[1:4] == ((480, 640), (0, 0), (512, 640))
 
 
 def test_a_photo_is_not_padded_into_a_frame_and_then_padded_again():

@@ -21,7 +21,7 @@ def random_masks(size, fit, count=6):
 @pytest.mark.parametrize("size", [(301, 117), (90, 203), (9, 7), (1, 1)])
 def test_crops_equal_masks_interpolated_over_the_whole_photo(size, fit):
     masks = random_masks(size, fit)
-    _, resized, margin, _ = masks.placements[0]
+    resized, margin = masks.placements[0][1:3]
     x, y = (np.arange(side) + 0.5 for side in size)
     across, down = ((at * resized[i] / size[i] + margin[i]) / 4 - 0.5 for i, at in enumerate((x, y)))
     for (x1, y1, x2, y2), weights, mask in zip(masks.boxes, masks.coefficients, masks.full(), strict=True):

@@ -103,7 +103,11 @@ def _search(model: EvalModel, data: DataSet, fixed: Mapping[str, Any], goal: Goa
         return ScoredOptions({**options, "class_conf": class_conf}, search.count(options).quality())
 
     before = score({"conf": own.conf, "class_conf": own.class_conf, **get_nms_options(own)})
-    tuned, held_out, notes = score(search.find_best()), search.cross_validate(), [*data.notes, *classes.notes]
+    tuned, held_out, notes = (
+        score(search.find_best()),
+        search.cross_validate(),
+        [*data.notes, *classes.notes, *model.list_notes()],
+    )
     if held_out is None:
         notes.append(f"with fewer than {FOLDS} photos none can be held out, so the gain may be chance.")
     elif goal == Goal() and (held_out.f1 or 0) <= (before.quality.f1 or 0):

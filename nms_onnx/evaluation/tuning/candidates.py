@@ -158,7 +158,7 @@ def _run_model(
         for _, group in groupby(batch, lambda pair: pair[1].shape if preprocessor.settings.input == "image" else None):
             paths, pixels = zip(*group, strict=True)
             inputs, routes = zip(*map(preprocessor.prepare, pixels), strict=True)
-            outputs = run_session(session, {preprocessor.name: preprocessor.stack(inputs)}, model.name)
+            outputs = run_session(session, preprocessor.make_feeds(inputs), model.name)
             found = _read_candidates(model.record, conf, dict(zip(roles, outputs, strict=True)))
             results += map(RawDetections, paths, map(_size, pixels), found, routes)
         return results

@@ -26,7 +26,7 @@ from nms_onnx.passes.canonicalise import canonicalise
 from nms_onnx.spec.head import Head, Section
 from nms_onnx.spec.names import read_numbered_names
 from nms_onnx.spec.record import IMAGE_INPUT, KEY, Record
-from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.settings import CAMERA_OPTIONS, Settings
 from nms_onnx.verification.original import Original
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.verify import verify_appended
@@ -35,7 +35,7 @@ RECIPE_KEY = "nms_onnx_source"  # it follows the record's format number
 # --layout packed sets these.
 _CONSUMER_KEYS = ("task", "names", "imgsz", "stride", "batch", "channels", "kpt_shape", "head", "end2end")
 _MOST_SPARE_BYTES = 2**31
-_FRAME_OPTIONS = ("frame", "frame_format", "tile")
+_FRAME_OPTIONS = ("frame", "tile", *CAMERA_OPTIONS)
 
 
 class _Recipe(Section, frozen=True):

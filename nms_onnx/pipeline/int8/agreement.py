@@ -67,12 +67,14 @@ class ComparedModel:
         self.settings = record.settings
         self._detector = Detector(
             with_confidence(loaded.proto, record, CONFIDENCE).SerializeToString(),
-            feeds=other_feeds(loaded.proto, record.input.batch or 1, make_preprocessor(record, loaded.label).name),
+            feeds=other_feeds(
+                loaded.proto, record.input.batch or 1, *make_preprocessor(record, loaded.label).input_names
+            ),
             data_folder=loaded.data_folder,
         )
 
     def __call__(self, pixels: np.ndarray) -> Detections:
-        found = self._detector(pixels)
+        found = self._detector.detect_upright(pixels)
         return found[found.scores > CONFIDENCE]  # --class-conf may be lower
 
 
@@ -114,9 +116,9 @@ def split_photos(photos: Sequence[Source], detections: Sequence[int]) -> PhotoSp
 def read_as_frame(photo: Source, settings: Settings) -> np.ndarray:
     """The photo's pixels, cut to the shape of `--frame` if the model takes no other."""
     pixels = read_photo(photo)
-    if settings.frame is None or settings.tile:
+    if settings.upright_frame is None or settings.tile:
         return pixels
-    width, height = settings.frame
+    width, height = settings.upright_frame
     scale = min(pixels.shape[1] / width, pixels.shape[0] / height)
     return centre_of(pixels, (max(1, round(width * scale)), max(1, round(height * scale))))
 

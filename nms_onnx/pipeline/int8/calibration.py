@@ -15,6 +15,7 @@ from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pipeline.int8.agreement import centre_of, read_as_frame
 from nms_onnx.pipeline.int8.choice import CLIPPERS, REARRANGERS
+from nms_onnx.reference.preprocess import preprocess_frame
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.preprocessor import Preprocessor
 from nms_onnx.spec.head import Preprocessing
@@ -38,7 +39,7 @@ def calibrate(
     convolved = {node.input[0]: None for node in nodes if node.op_type == "Conv"}
     taps = [(name, kind) for name in tensors for kind in ("ReduceMin", "ReduceMax")]
     taps += [(name, "GlobalAveragePool") for name in convolved]
-    inputs = (preprocessor.stack([preprocessor.prepare(view)[0]]) for view in _views(photos, settings))
+    inputs = (preprocessor.stack([view]) for view in _views(photos, preprocessor, settings))
     means = _means(traced, taps, inputs)
     ranges = {name: (means[name, "ReduceMin"].item(), means[name, "ReduceMax"].item()) for name in tensors}
     if broken := [name for name, extremes in ranges.items() if not np.isfinite(extremes).all()]:
@@ -57,13 +58,18 @@ def calibrate(
     return Calibration(ranges, {name: means[name, "GlobalAveragePool"][0].ravel() for name in convolved})
 
 
-def _views(photos: Sequence[Source], settings: Settings) -> Iterator[np.ndarray]:
-    """What the network is shown of each photo: the whole, and a tile if it detects in tiles."""
+def _views(photos: Sequence[Source], plain: Preprocessor, settings: Settings) -> Iterator[np.ndarray]:
+    """The network's inputs for each photo: the whole or its region, and a tile if it detects in tiles."""
+    camera = plain._replace(settings=settings)
     for photo in track(photos, "Calibrating"):
         pixels = read_as_frame(photo, settings)
-        yield pixels
+        if settings.takes_plain_frames:
+            yield plain.prepare(pixels)[0]
+        else:
+            buffer = camera.prepare(pixels)[0][0]
+            yield preprocess_frame(buffer, camera.geometry, settings, camera.steps, camera.network)[0]
         if settings.tile:
-            yield centre_of(pixels, settings.tile)
+            yield plain.prepare(centre_of(pixels, settings.tile))[0]
 
 
 def _means(

@@ -106,11 +106,11 @@ def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[Impo
 
 def check_agreement(float_network: TracedModel, written: LoadedModel, record: Record, photos: Sequence[Source]) -> str:
     """A sentence on how a saved int8 model agrees with its original. Raises VerificationError if it does so badly."""
-    assert record.head is not None
+    assert record.head and record.input
     if not photos:
         return Message("the int8 network itself was not compared with the original. Give photos with {--images}.")
     original = float_network
-    model, float_record = append_nms(float_network, record.head, record.settings, None)
+    model, float_record = append_nms(replace(float_network, input=record.input), record.head, record.settings, None)
     float_model = ComparedModel(original.with_proto(model), float_record)
     agreement = compare(float_model, ComparedModel(written, record), photos)
     if agreement.is_bad:
@@ -203,5 +203,5 @@ def _time(float_model: Result, int8_model: Result, original: LoadedModel, photos
     }
     spread = [photos[run * len(photos) // _TIMED_RUNS] for run in range(_TIMED_RUNS)]
     inputs = (preprocessor.prepare(read_as_frame(photo, preprocessor.settings))[0] for photo in track(spread, "Timing"))
-    feeds = ({preprocessor.name: preprocessor.stack([each])} for each in inputs)
+    feeds = (preprocessor.make_feeds([each]) for each in inputs)
     return list(interleave(calls, feeds, warmup=1, clock=cpu_time).values())

@@ -1,0 +1,200 @@
+"""Reading a camera's buffer: which of its pixels the network is shown, and those pixels shrunk, upright and in colour.
+
+Nothing is done at the frame's full size. Padding, cropping, mirroring and shared chroma only change which bytes the
+resampler reads, and colours are converted and axes swapped once the picture is small.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto
+
+from nms_onnx.emit import resampling
+from nms_onnx.emit.resampling import Side, Storage
+from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor
+from nms_onnx.ir.editor import declare_value
+from nms_onnx.spec.frames import COLOUR_SPACES, REGION_INPUT, ROTATION_INPUT, ROTATIONS, WIDTH_INPUT, Plane, bounds_of
+from nms_onnx.spec.record import IMAGE_INPUT
+from nms_onnx.spec.settings import Settings
+
+Pair = tuple[Dim, Dim]  # (x, y) in whole pixels
+
+
+class Crop(NamedTuple):
+    """The part of a frame that the network is shown."""
+
+    buffer: Pair  # the size with any row padding
+    picture: Pair  # and without it
+    turns: Dim  # quarter turns clockwise that make the picture upright
+    frame: Pair  # its size then
+    origin: Pair  # in that upright frame
+    size: Pair
+
+
+def declare_frame_inputs(settings: Settings, batch: int | str) -> list[ValueInfoProto]:
+    """`image`, and the inputs that say how to read it. Those hold for the whole batch."""
+    width, height = settings.frame or ("frame_width", "frame_height")
+    shape = settings.format.shape("row_length" if settings.padded_rows else width, height)
+    others = [
+        declare_value(name, FLOAT, [4]) if name == REGION_INPUT else declare_value(name, INT64, [1])
+        for name in settings.geometry_inputs
+    ]
+    return [declare_value(IMAGE_INPUT, TensorProto.UINT8, [batch, *shape]), *others]
+
+
+def locate_crop(g: Builder, settings: Settings) -> Crop:
+    """A run fails here if the inputs do not describe a frame."""
+    buffer, picture = _measure(g, settings)
+    turns: Dim = settings.geometry.rotation // 90
+    if settings.rotate == "free":
+        degrees = g.tensor(ROTATION_INPUT)
+        is_known = degrees.equals(list(ROTATIONS)).cast(FLOAT).sum(0) > 0.0
+        turns = _require(degrees, is_known, "rotation must be 0, 90, 180 or 270") // 90
+    frame = _swap_if(turns % 2, picture)
+    if settings.region is None:
+        return Crop(buffer, picture, turns, frame, (0, 0), frame)
+    corners = _region_corners(g, settings.geometry.region, frame)
+    left, top = (g.smaller(corners[axis], frame[axis] - 1) for axis in (0, 1))
+    size = at_least_one(g, corners[2] - left), at_least_one(g, corners[3] - top)
+    return Crop(buffer, picture, turns, frame, (left, top), size)
+
+
+def at_least_one(g: Builder, length: Dim) -> Dim:
+    return 0 - g.smaller(0 - length, -1)
+
+
+def _measure(g: Builder, settings: Settings) -> tuple[Pair, Pair]:
+    """The size of the buffer, and of the picture in it."""
+    if settings.frame and not settings.padded_rows:
+        return settings.frame, settings.frame
+    image, name = g.tensor(IMAGE_INPUT), settings.frame_format
+    stored, height = image.dim(2), image.dim(1)
+    if settings.format.depth is None:
+        height = _require(height, (height % 3).equals(0), f"{name} needs an even height, and 3 rows for every 2")
+        height = height // 3 * 2
+    if settings.format.is_yuv:
+        stored = _require(stored, (stored % 2).equals(0), f"{name} needs an even width")
+    if not settings.padded_rows:
+        return (stored, height), (stored, height)
+    width = g.tensor(WIDTH_INPUT)
+    width = _require(width, (width > 0) & ~(width > stored), "width must be from 1 to the length of the buffer's rows")
+    if settings.frame:
+        fixed_width, fixed_height = settings.frame
+        is_fixed = width.equals(fixed_width)
+        stored = _require(stored, is_fixed, f"width must be {fixed_width}, since this model's frame size is fixed")
+        return (stored, fixed_height), settings.frame
+    if settings.format.is_yuv:
+        width = _require(width, (width % 2).equals(0), f"width must be even for {name}")
+    return (stored, height), (width, height)
+
+
+def _require(values: Tensor, holds: Tensor, rule: str, count: int = 1) -> Tensor:
+    """`values` [count], or a failed run unless `holds` [1]. Runtimes quote the name of the node, which is the rule.
+
+    ONNX has no assertion. An impossible Reshape fails everywhere, whereas OpenVINO lets a Gather read out of bounds.
+    """
+    g = values.g
+    with g.stage(f"check: {rule}"):
+        checked = values.apply("Reshape", (~holds).cast(INT64) + count)
+    return checked.take(list(range(count)))  # whose length shape inference knows again
+
+
+def _region_corners(g: Builder, fixed: tuple[float, ...] | None, frame: Pair) -> list[Dim]:
+    """x1, y1, x2 and y2, each rounded to the nearest pixel."""
+    if fixed is None:
+        fractions = g.tensor(REGION_INPUT)
+        low, high = fractions.slice(0, 2, 0), fractions.slice(2, 4, 0)
+        is_sound = (low < high) & ~(low < 0.0) & ~(high > 1.0)
+        rule = "region must be x1, y1, x2, y2 in fractions from 0 to 1, and not empty"
+        fractions = _require(fractions, is_sound.cast(FLOAT).sum(0) > 1.0, rule, 4)
+    elif isinstance(frame[0], int):
+        pixels = np.array(bounds_of(fixed), np.float32) * np.array(frame * 2, np.float32)
+        return [round(value) for value in pixels.tolist()]
+    else:
+        fractions = g.constant(np.array(bounds_of(fixed), np.float32))
+    corners = (fractions * g.vector(*frame, *frame).cast(FLOAT)).apply("Round").cast(INT64)
+    return [corners.slice(index, index + 1, 0) for index in range(4)]
+
+
+def _choose(flag: Dim, yes: Dim, no: Dim) -> Dim:
+    """`yes` where `flag` is 1, and `no` where it is 0."""
+    return (yes if flag else no) if isinstance(flag, int) else flag * (yes - no) + no
+
+
+def _swap_if(flag: Dim, pair: Pair) -> Pair:
+    return _choose(flag, pair[1], pair[0]), _choose(flag, pair[0], pair[1])
+
+
+def read_crop(image: Tensor, settings: Settings, batch: Dim, crop: Crop, resized: Pair) -> Tensor:
+    """Float [B,C,h,w]: the crop, upright and at the size `resized`. C is the format's channels, in its order."""
+    is_swapped, is_mirrored = crop.turns % 2, (crop.turns // 2, (crop.turns + 1) // 2 % 2)
+    origin, size, after = (_swap_if(is_swapped, pair) for pair in (crop.origin, crop.size, resized))
+    sides, starts = [], []
+    for axis, mirrored in enumerate(is_mirrored):  # from here on, along the buffer's own axes
+        sides.append(resampling.plan_side(size[axis], after[axis], settings.antialias))
+        starts.append(_choose(mirrored, crop.picture[axis] - origin[axis] - size[axis], origin[axis]))
+    planes = [
+        _read_plane(image, plane, settings, batch, crop.buffer, sides, starts, is_mirrored)
+        for plane in settings.format.planes
+    ]
+    return _transpose_if(is_swapped, image.g.concat(planes, 1))
+
+
+def _read_plane(
+    image: Tensor,
+    plane: Plane,
+    settings: Settings,
+    batch: Dim,
+    buffer: Pair,
+    sides: list[Side],
+    starts: list[Dim],
+    is_mirrored: Pair,
+) -> Tensor:
+    """Float [B,C,h,w]: one plane, resampled along `sides`, whose pixels begin at `starts` in the buffer."""
+    layout, channels, starts = settings.format, len(plane.channels), list(starts)
+    pair_bytes = plane.row_bytes(2)  # two pixels have a whole number of bytes in every plane
+    rows = buffer[1] if layout.depth else buffer[1] * 3 // pair_bytes
+    first_row, row_bytes = plane.start and buffer[1] // 2 * plane.start, buffer[0] * pair_bytes // 2
+    if settings.region and settings.device.tuned_for_cpu_kernels:  # only the region's columns become floats
+        left, right = starts[0] // 2, (starts[0] + sides[0].before + 1) // 2
+        start, stop = left * pair_bytes, image.g.smaller(right * pair_bytes, row_bytes)
+        top, bottom = (y // plane.shared_by[1] for y in (starts[1], starts[1] + sides[1].before - 1))
+        corners = image.g.vector(first_row + top, start), image.g.vector(first_row + bottom + 1, stop)
+        image = image.reshape(batch, rows, -1).apply("Slice", *corners, [1, 2])
+        starts = [starts[0] - left * 2, starts[1] - top * plane.shared_by[1]]
+        rows, first_row, row_bytes = bottom + 1 - top, 0, stop - start
+    x, y = (
+        (_choose(mirrored, start + side.before - 1, start), 1 - mirrored * 2)
+        for side, start, mirrored in zip(sides, starts, is_mirrored, strict=True)
+    )
+    across = sides[0]._replace(storage=Storage(row_bytes // channels, *x, plane.shared_by[0], plane.step, plane.offset))
+    down = sides[1]._replace(storage=Storage(rows, *y, plane.shared_by[1], offset=first_row))
+    if not settings.device.tuned_for_cpu_kernels:
+        return resampling.resample_planes(image, batch, channels, across, down)
+    # Each band holds about as many floats as one of an RGB frame does.
+    band_count = -(-resampling.BANDS * pair_bytes // (6 * plane.shared_by[1]))
+    return resampling.resample_by_rows(image, batch, channels, across, down, band_count)
+
+
+def _transpose_if(flag: Dim, planes: Tensor) -> Tensor:
+    if isinstance(flag, int):
+        return planes.transpose(0, 1, 3, 2) if flag else planes
+    yes, no = (planes.g.subgraph().tensor(planes.name) for _ in range(2))
+    return planes.g.branch(flag > 0, yes.transpose(0, 1, 3, 2), no.apply("Identity"))
+
+
+def convert_colours(planes: Tensor, settings: Settings, wanted: str) -> Tensor:
+    """`planes` [B,C,h,w] in the channels of the frame's format, as the colours `wanted`, such as "bgr"."""
+    given = settings.format.channels
+    if settings.format.is_yuv:
+        space = COLOUR_SPACES[settings.colour_space]
+        matrix = np.linalg.inv(space.matrix)[["rgb".index(colour) for colour in wanted]]
+        weights, bias = matrix[:, ["yuv".index(channel) for channel in given]], -matrix @ space.black
+        colours = planes.apply("Conv", weights.astype(np.float32)[..., None, None], bias.astype(np.float32))
+        return colours.apply("Clip", 0.0, 255.0)
+    if given == wanted:
+        return planes
+    order = [0 if given == "y" else given.index(colour) for colour in wanted]
+    if settings.device.arithmetic_only:
+        return planes.g.concat([planes.slice(channel, channel + 1, 1) for channel in order], 1)
+    return planes.take(order, 1)
