@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
-from nms_onnx.emit import resampling
-from nms_onnx.emit.resampling import Side, Storage
+from nms_onnx.emit.resampling import Side, Storage, plan_side, resample_by_rows, resample_planes
 from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor
 from nms_onnx.ir.editor import declare_value
 from nms_onnx.spec.frames import COLOUR_SPACES, REGION_INPUT, ROTATION_INPUT, ROTATIONS, WIDTH_INPUT, Plane, bounds_of
@@ -29,6 +28,22 @@ class Crop(NamedTuple):
     frame: Pair  # its size then
     origin: Pair  # in that upright frame
     size: Pair
+
+
+class _Span(NamedTuple):
+    """The pixels that a crop covers along one of the buffer's own axes."""
+
+    start: Dim
+    is_mirrored: Dim  # 1 where they are read from the last to the first, and otherwise 0
+    side: Side
+
+    @property
+    def last(self) -> Dim:
+        return self.start + self.side.before - 1
+
+    def stored_in(self, length: Dim, shared_by: int, step: int, offset: Dim) -> Side:
+        first, direction = _choose(self.is_mirrored, self.last, self.start), 1 - self.is_mirrored * 2
+        return self.side._replace(storage=Storage(length, first, direction, shared_by, step, offset))
 
 
 def declare_frame_inputs(settings: Settings, batch: int | str) -> list[ValueInfoProto]:
@@ -79,11 +94,11 @@ def _measure(g: Builder, settings: Settings) -> tuple[Pair, Pair]:
     width = g.tensor(WIDTH_INPUT)
     width = _require(width, (width > 0) & ~(width > stored), "width must be from 1 to the length of the buffer's rows")
     if settings.frame:
-        fixed_width, fixed_height = settings.frame
-        is_fixed = width.equals(fixed_width)
-        stored = _require(stored, is_fixed, f"width must be {fixed_width}, since this model's frame size is fixed")
-        return (stored, fixed_height), settings.frame
-    if settings.format.is_yuv:
+        fixed = settings.frame[0]
+        width = _require(width, width.equals(fixed), f"width must be {fixed}, since this model's frame size is fixed")
+        if not settings.tile:  # the picture's size is then a constant, so the check has to hang on the buffer's
+            return (stored + width - fixed, settings.frame[1]), settings.frame
+    elif settings.format.is_yuv:
         width = _require(width, (width % 2).equals(0), f"width must be even for {name}")
     return (stored, height), (width, height)
 
@@ -91,12 +106,12 @@ def _measure(g: Builder, settings: Settings) -> tuple[Pair, Pair]:
 def _require(values: Tensor, holds: Tensor, rule: str, count: int = 1) -> Tensor:
     """`values` [count], or a failed run unless `holds` [1]. Runtimes quote the name of the node, which is the rule.
 
-    ONNX has no assertion. An impossible Reshape fails everywhere, whereas OpenVINO lets a Gather read out of bounds.
+    ONNX has no assertion, so the values are written over themselves, or out of bounds where the rule is broken.
+    OpenVINO would let a Gather read out of bounds, and after an impossible Reshape its next runs go wrong.
     """
-    g = values.g
-    with g.stage(f"check: {rule}"):
-        checked = values.apply("Reshape", (~holds).cast(INT64) + count)
-    return checked.take(list(range(count)))  # whose length shape inference knows again
+    places = (~holds).cast(INT64) * count + np.arange(count, dtype=np.int64)
+    with values.g.stage(f"check: {rule}"):
+        return values.apply("ScatterElements", places, values)
 
 
 def _region_corners(g: Builder, fixed: tuple[float, ...] | None, frame: Pair) -> list[Dim]:
@@ -106,7 +121,7 @@ def _region_corners(g: Builder, fixed: tuple[float, ...] | None, frame: Pair) ->
         low, high = fractions.slice(0, 2, 0), fractions.slice(2, 4, 0)
         is_sound = (low < high) & ~(low < 0.0) & ~(high > 1.0)
         rule = "region must be x1, y1, x2, y2 in fractions from 0 to 1, and not empty"
-        fractions = _require(fractions, is_sound.cast(FLOAT).sum(0) > 1.0, rule, 4)
+        fractions = _require(fractions, is_sound.slice(0, 1, 0) & is_sound.slice(1, 2, 0), rule, 4)
     elif isinstance(frame[0], int):
         pixels = np.array(bounds_of(fixed), np.float32) * np.array(frame * 2, np.float32)
         return [round(value) for value in pixels.tolist()]
@@ -129,69 +144,59 @@ def read_crop(image: Tensor, settings: Settings, batch: Dim, crop: Crop, resized
     """Float [B,C,h,w]: the crop, upright and at the size `resized`. C is the format's channels, in its order."""
     is_swapped, is_mirrored = crop.turns % 2, (crop.turns // 2, (crop.turns + 1) // 2 % 2)
     origin, size, after = (_swap_if(is_swapped, pair) for pair in (crop.origin, crop.size, resized))
-    sides, starts = [], []
-    for axis, mirrored in enumerate(is_mirrored):  # from here on, along the buffer's own axes
-        sides.append(resampling.plan_side(size[axis], after[axis], settings.antialias))
-        starts.append(_choose(mirrored, crop.picture[axis] - origin[axis] - size[axis], origin[axis]))
-    planes = [
-        _read_plane(image, plane, settings, batch, crop.buffer, sides, starts, is_mirrored)
-        for plane in settings.format.planes
+    spans = [
+        _Span(_choose(mirrored, length - start - count, start), mirrored, plan_side(count, new, settings.antialias))
+        for length, start, count, new, mirrored in zip(crop.picture, origin, size, after, is_mirrored, strict=True)
     ]
-    return _transpose_if(is_swapped, image.g.concat(planes, 1))
+    g, may_swap, parts = image.g, settings.rotate in (90, 270, "free"), []
+    for plane in settings.format.planes:
+        rows, across, down = _find_plane(image, plane, settings, batch, crop.buffer, *spans)
+        if settings.device.tuned_for_cpu_kernels:
+            bands = max(plane.row_bytes(2) // plane.shared_by[1], 1)  # each about as large as one of an RGB frame's
+            parts.append(resample_by_rows(rows, batch, len(plane.channels), across, down, bands, may_swap))
+        else:
+            small = resample_planes(rows, batch, len(plane.channels), across, down)
+            parts.append(small.transpose(0, 1, 3, 2) if may_swap else small)
+    planes = g.concat(parts, 1)
+    if isinstance(is_swapped, int):
+        return planes
+    yes, no = (g.subgraph().tensor(planes.name) for _ in range(2))
+    return g.branch(is_swapped > 0, yes.apply("Identity"), no.transpose(0, 1, 3, 2))
 
 
-def _read_plane(
-    image: Tensor,
-    plane: Plane,
-    settings: Settings,
-    batch: Dim,
-    buffer: Pair,
-    sides: list[Side],
-    starts: list[Dim],
-    is_mirrored: Pair,
-) -> Tensor:
-    """Float [B,C,h,w]: one plane, resampled along `sides`, whose pixels begin at `starts` in the buffer."""
-    layout, channels, starts = settings.format, len(plane.channels), list(starts)
+def _find_plane(
+    image: Tensor, plane: Plane, settings: Settings, batch: Dim, buffer: Pair, across: _Span, down: _Span
+) -> tuple[Tensor, Side, Side]:
+    """A tensor that holds the crop's part of `plane`, and its two sides, which say where in that tensor it lies."""
+    g, (columns_shared, rows_shared) = image.g, plane.shared_by
     pair_bytes = plane.row_bytes(2)  # two pixels have a whole number of bytes in every plane
-    rows = buffer[1] if layout.depth else buffer[1] * 3 // pair_bytes
-    first_row, row_bytes = plane.start and buffer[1] // 2 * plane.start, buffer[0] * pair_bytes // 2
-    if settings.region and settings.device.tuned_for_cpu_kernels:  # only the region's columns become floats
-        left, right = starts[0] // 2, (starts[0] + sides[0].before + 1) // 2
-        start, stop = left * pair_bytes, image.g.smaller(right * pair_bytes, row_bytes)
-        top, bottom = (y // plane.shared_by[1] for y in (starts[1], starts[1] + sides[1].before - 1))
-        corners = image.g.vector(first_row + top, start), image.g.vector(first_row + bottom + 1, stop)
+    rows, row_bytes = buffer[1] if settings.format.depth else buffer[1] * 3 // pair_bytes, buffer[0] * pair_bytes // 2
+    first_row = plane.start and buffer[1] // 2 * plane.start
+    if settings.region and settings.device.tuned_for_cpu_kernels:  # or every column would become floats
+        left, right = across.start // 2, (across.last + 2) // 2
+        start, stop = left * pair_bytes, g.smaller(right * pair_bytes, row_bytes)
+        top, bottom = down.start // rows_shared, down.last // rows_shared + 1
+        corners = g.vector(first_row + top, start), g.vector(first_row + bottom, stop)
         image = image.reshape(batch, rows, -1).apply("Slice", *corners, [1, 2])
-        starts = [starts[0] - left * 2, starts[1] - top * plane.shared_by[1]]
-        rows, first_row, row_bytes = bottom + 1 - top, 0, stop - start
-    x, y = (
-        (_choose(mirrored, start + side.before - 1, start), 1 - mirrored * 2)
-        for side, start, mirrored in zip(sides, starts, is_mirrored, strict=True)
+        across, down = across._replace(start=across.start % 2), down._replace(start=down.start - top * rows_shared)
+        rows, row_bytes, first_row = bottom - top, stop - start, 0
+    cells = row_bytes // len(plane.channels)
+    return (
+        image,
+        across.stored_in(cells, columns_shared, plane.step, plane.offset),
+        down.stored_in(rows, rows_shared, 1, first_row),
     )
-    across = sides[0]._replace(storage=Storage(row_bytes // channels, *x, plane.shared_by[0], plane.step, plane.offset))
-    down = sides[1]._replace(storage=Storage(rows, *y, plane.shared_by[1], offset=first_row))
-    if not settings.device.tuned_for_cpu_kernels:
-        return resampling.resample_planes(image, batch, channels, across, down)
-    # Each band holds about as many floats as one of an RGB frame does.
-    band_count = -(-resampling.BANDS * pair_bytes // (6 * plane.shared_by[1]))
-    return resampling.resample_by_rows(image, batch, channels, across, down, band_count)
 
 
-def _transpose_if(flag: Dim, planes: Tensor) -> Tensor:
-    if isinstance(flag, int):
-        return planes.transpose(0, 1, 3, 2) if flag else planes
-    yes, no = (planes.g.subgraph().tensor(planes.name) for _ in range(2))
-    return planes.g.branch(flag > 0, yes.transpose(0, 1, 3, 2), no.apply("Identity"))
-
-
-def convert_colours(planes: Tensor, settings: Settings, wanted: str) -> Tensor:
-    """`planes` [B,C,h,w] in the channels of the frame's format, as the colours `wanted`, such as "bgr"."""
+def convert_colours(planes: Tensor, settings: Settings, wanted: str, size: Pair) -> Tensor:
+    """`planes` [B,C,h,w] of `size` (w, h), from the channels of the frame's format to `wanted`, such as "bgr"."""
     given = settings.format.channels
     if settings.format.is_yuv:
         space = COLOUR_SPACES[settings.colour_space]
         matrix = np.linalg.inv(space.matrix)[["rgb".index(colour) for colour in wanted]]
         weights, bias = matrix[:, ["yuv".index(channel) for channel in given]], -matrix @ space.black
-        colours = planes.apply("Conv", weights.astype(np.float32)[..., None, None], bias.astype(np.float32))
-        return colours.apply("Clip", 0.0, 255.0)
+        colours = planes.g.op("MatMul", weights.astype(np.float32), planes.reshape(0, 3, -1))
+        return (colours + bias.astype(np.float32)[:, None]).apply("Clip", 0.0, 255.0).reshape(0, 3, *size[::-1])
     if given == wanted:
         return planes
     order = [0 if given == "y" else given.index(colour) for colour in wanted]

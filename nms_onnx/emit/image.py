@@ -41,7 +41,7 @@ def emit_image_input(
         planes = (resample_if_needed if is_tile else resample)(image, batch, len(settings.frame_format), across, down)
     else:
         planes = read_crop(image, settings, batch, crop, placement.resized)
-    planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb")
+    planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb", placement.resized)
     if steps.fit != "stretch" or settings.region:
         planes = _pad(planes, batch, placement, steps.pad, settings.device)
     width, height = placement.padded

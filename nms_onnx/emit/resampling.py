@@ -7,7 +7,7 @@ import numpy as np
 from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor, is_one
 
 # The frame becomes float a band of rows at a time, which keeps 1080p in the cache and 8K out of a gigabyte.
-BANDS = 8
+_BANDS = 8
 
 
 class Storage(NamedTuple):
@@ -35,9 +35,12 @@ def plan_side(before: Dim, after: Dim, antialias: bool) -> Side:
 
 
 def resample_by_rows(
-    image: Tensor, batch: Dim, channels: int, across: Side, down: Side, band_count: int = BANDS
+    image: Tensor, batch: Dim, channels: int, across: Side, down: Side, band_count: int = _BANDS, swap: bool = False
 ) -> Tensor:
-    """Float [B,C,h,w] from uint8 [B,H,W,C], for CPUs: they gather and add whole rows quicker than they run Resize."""
+    """Float [B,C,h,w] from uint8 [B,H,W,C], for CPUs: they gather and add whole rows quicker than they run Resize.
+
+    With `swap` it is [B,C,w,h], which costs less.
+    """
     keeps_size = isinstance(across.before, int) and (across.before, down.before) == (across.after, down.after)
     if keeps_size and not across.storage:
         return image.transpose(0, 3, 1, 2).cast(FLOAT)
@@ -51,9 +54,13 @@ def resample_by_rows(
         shorter = row_weights.take(number) @ lines.take(rows.take(number), 1).cast(FLOAT)  # [B,band,1,W x C]
         turned = shorter.reshape(batch, band, -1).transpose(0, 2, 1).reshape(batch, width, -1)
         narrower = column_weights @ turned.take(columns, 1)  # [B,w,1,C x band]
-        upright = narrower.reshape(batch, across.after, -1).transpose(0, 2, 1)
-        bands.append(upright.reshape(batch, channels, band, across.after))
-    return g.concat(bands, 2).slice(0, down.after, 2)
+        if swap:
+            bands.append(narrower.reshape(batch, across.after, channels, band).transpose(0, 2, 1, 3))
+        else:
+            upright = narrower.reshape(batch, across.after, -1).transpose(0, 2, 1)
+            bands.append(upright.reshape(batch, channels, band, across.after))
+    axis = 3 if swap else 2
+    return g.concat(bands, axis).slice(0, down.after, axis) if band_count > 1 else bands[0]
 
 
 def resample_if_needed(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
@@ -87,16 +94,19 @@ def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
     # A side that keeps its length has no share for the second pixel, and half the work.
     needed = g.vector(side.samples) * 2 - g.vector(side.before).equals(g.vector(side.after)).cast(INT64)
     pixels, weights = g.concat([first, second], 1).cast(INT64).slice(0, needed, 1), weights.slice(0, needed, 1)
-    return _locate(pixels, weights.unsqueeze(1), side.storage) if side.storage else (pixels, weights.unsqueeze(1))
+    if side.storage:
+        pixels, weights = _locate(pixels, weights, side.storage)
+    return pixels, weights.unsqueeze(1)
 
 
 def _locate(pixels: Tensor, weights: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:
-    """The same taps as places in the image. Those that read one place become one tap, which halves chroma's work."""
-    g, places = pixels.g, ((pixels * storage.direction + storage.first) // storage.shared_by).cast(FLOAT)
-    low, high = places.reduce("ReduceMin", 1), places.max(1)
-    run = low + g.arange((high - low).max(0).reshape(1).cast(INT64) + 1).cast(FLOAT)
-    is_same = (1.0 - (places.unsqueeze(2) - run.unsqueeze(1)).apply("Abs")).apply("Relu")
-    return run.apply("Min", high).cast(INT64) * storage.step + storage.offset, weights @ is_same
+    """The same taps [count,T] as places in the image. Those that read one place become one, which saves most work."""
+    g, weights = pixels.g, weights.transpose(1, 0)  # operators are slow along so short a last axis
+    places = ((pixels.transpose(1, 0) * storage.direction + storage.first) // storage.shared_by).cast(FLOAT)
+    low, high = places.reduce("ReduceMin", 0), places.max(0)
+    run = low + g.arange((high - low).max(1).reshape(1).cast(INT64) + 1).cast(FLOAT).unsqueeze(1)
+    merged = ((1.0 - (places - run.unsqueeze(1)).apply("Abs")).apply("Relu") * weights).sum(1, keep=False)
+    return (run.apply("Min", high).cast(INT64) * storage.step + storage.offset).transpose(1, 0), merged.transpose(1, 0)
 
 
 def resample_planes(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
