@@ -22,7 +22,7 @@ NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
 OFF = "off"  # given for an option that a file of ours was written with, it takes that option back
 CAMERA_OPTIONS = ("frame_format", "colour_space", "padded_rows", "rotate", "region")  # how a frame is read
-_MAY_BE_OFF = ("frame", "tile", "masks", "size", "batch", *CAMERA_OPTIONS)
+_MAY_BE_OFF = ("frame", "tile", "masks", *CAMERA_OPTIONS)
 _TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
