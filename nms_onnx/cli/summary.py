@@ -78,6 +78,7 @@ def _model(result: "Result") -> Facts:
     yield from (("Takes", f"{name} {kind}") for name, kind in result.inputs.items())
     if record.head:
         yield from _pixels(result)
+        yield from (("Frames", step) for step in _geometry(record.settings))
     yield from (("Returns", f"{name} {kind}") for name, kind in result.outputs.items())
 
 
@@ -100,7 +101,6 @@ def _pixels(result: "Result") -> Facts:
     if settings.input == "image":
         name = settings.frame_format.upper() + f" ({settings.colour_space})" * settings.format.is_yuv
         yield "Pixels", f"give it {name} frames as they are; it prepares them as {steps}"
-        yield from (("Frames", step) for step in _geometry(settings))
     else:
         yield "Pixels", f"your code must prepare photos as {steps}; `detect` and Detector do"
     by_source = defaultdict(list)

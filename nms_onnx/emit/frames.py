@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
 from nms_onnx.emit.resampling import Side, Storage, plan_side, resample_by_rows, resample_planes
-from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor
+from nms_onnx.ir.builder import END, FLOAT, INT64, Builder, Dim, Tensor
 from nms_onnx.ir.editor import declare_value
 from nms_onnx.spec.frames import COLOUR_SPACES, REGION_INPUT, ROTATION_INPUT, ROTATIONS, WIDTH_INPUT, Plane, bounds_of
 from nms_onnx.spec.record import IMAGE_INPUT
@@ -148,20 +148,39 @@ def read_crop(image: Tensor, settings: Settings, batch: Dim, crop: Crop, resized
         _Span(_choose(mirrored, length - start - count, start), mirrored, plan_side(count, new, settings.antialias))
         for length, start, count, new, mirrored in zip(crop.picture, origin, size, after, is_mirrored, strict=True)
     ]
-    g, may_swap, parts = image.g, settings.rotate in (90, 270, "free"), []
-    for plane in settings.format.planes:
-        rows, across, down = _find_plane(image, plane, settings, batch, crop.buffer, *spans)
-        if settings.device.tuned_for_cpu_kernels:
-            bands = max(plane.row_bytes(2) // plane.shared_by[1], 1)  # each about as large as one of an RGB frame's
-            parts.append(resample_by_rows(rows, batch, len(plane.channels), across, down, bands, may_swap))
-        else:
-            small = resample_planes(rows, batch, len(plane.channels), across, down)
-            parts.append(small.transpose(0, 1, 3, 2) if may_swap else small)
-    planes = g.concat(parts, 1)
+    read = _read_by_rows if settings.device.tuned_for_cpu_kernels else _read_with_resize
+    planes = read(image, settings, batch, crop.buffer, spans, swap=settings.rotate in (90, 270, "free"))
     if isinstance(is_swapped, int):
         return planes
-    yes, no = (g.subgraph().tensor(planes.name) for _ in range(2))
-    return g.branch(is_swapped > 0, yes.apply("Identity"), no.transpose(0, 1, 3, 2))
+    yes, no = (image.g.subgraph().tensor(planes.name) for _ in range(2))
+    return image.g.branch(is_swapped > 0, yes.apply("Identity"), no.transpose(0, 1, 3, 2))
+
+
+def _read_by_rows(
+    image: Tensor, settings: Settings, batch: Dim, buffer: Pair, spans: list[_Span], swap: bool
+) -> Tensor:
+    """For CPUs, where mirroring and swapping the axes cost nothing while they resample."""
+    parts = []
+    for plane in settings.format.planes:
+        rows, across, down = _find_plane(image, plane, settings, batch, buffer, *spans)
+        bands = max(plane.row_bytes(2) // plane.shared_by[1], 1)  # each about as large as one of an RGB frame's
+        parts.append(resample_by_rows(rows, batch, len(plane.channels), across, down, bands, swap))
+    return image.g.concat(parts, 1)
+
+
+def _read_with_resize(
+    image: Tensor, settings: Settings, batch: Dim, buffer: Pair, spans: list[_Span], swap: bool
+) -> Tensor:
+    """The same for accelerators, where every length is a constant, and the small picture is turned."""
+    parts, forwards = [], [span._replace(is_mirrored=0) for span in spans]
+    for plane in settings.format.planes:
+        rows, across, down = _find_plane(image, plane, settings, batch, buffer, *forwards)
+        parts.append(resample_planes(rows, batch, len(plane.channels), across, down))
+    planes = image.g.concat(parts, 1)
+    for axis, span in zip((3, 2), spans, strict=True):
+        if span.is_mirrored:
+            planes = planes.apply("Slice", [-1], [-END], [axis], [-1])
+    return planes.transpose(0, 1, 3, 2) if swap else planes
 
 
 def _find_plane(

@@ -130,10 +130,10 @@ def resample_planes(image: Tensor, batch: Dim, channels: int, across: Side, down
 
 
 def _unpack_side(image: Tensor, axis: int, side: Side) -> Tensor:
-    """`image` with just the side's pixels along `axis`, in order. Every length is a constant."""
+    """`image` with just the side's pixels along `axis`, which are not mirrored. Every length is a constant."""
     assert side.storage and isinstance(side.before, int)
-    length, first, direction, shared_by, step, offset = side.storage
-    places = np.array([(first + i * direction) // shared_by * step + offset for i in range(side.before)], np.int32)
+    length, first, _, shared_by, step, offset = side.storage
+    places = np.array([(first + i) // shared_by * step + offset for i in range(side.before)], np.int32)
     if (np.diff(places) != 1).any():
         return image.take(places, axis)
     return image if len(places) == length else image.slice(int(places[0]), int(places[-1]) + 1, axis)

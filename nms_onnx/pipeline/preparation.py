@@ -118,7 +118,11 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
 
 
 def _may_trim(head: Head, settings: Settings) -> bool:
-    return bool(settings.trim_padding or settings.region or (head.preprocessing and head.preprocessing.may_trim))
+    steps = head.preprocessing
+    if settings.region and steps and not settings.trim_padding:  # untrimmed, most of its input would be padding
+        # A network that only ever saw stretched photos may have learnt sizes as shares of its input.
+        return steps.fit != "stretch" or head.boxes.units != "fractions"
+    return bool(settings.trim_padding or (steps and steps.may_trim))
 
 
 def _wants_trimming(network: TracedModel, head: Head, settings: Settings) -> bool:
@@ -146,6 +150,8 @@ def _wants_trimming(network: TracedModel, head: Head, settings: Settings) -> boo
 def _trim(network: TracedModel, head: Head, settings: Settings) -> TracedModel:
     """The network at each frame's own shape. Raises CannotResize."""
     assert head.preprocessing
+    if head.boxes.coding == "fastestdet":
+        raise CannotResize("its boxes' sizes are shares of its input")
     free = resize_network(network, "free", quietly=True)
     stride = lcm(stride_of(free), *head.grid.strides)
     free = round_size_up(free.with_usual_size(network.input.size), stride)

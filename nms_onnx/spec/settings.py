@@ -202,7 +202,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
     @property
     def takes_plain_frames(self) -> bool:
         """Whether a frame is an ordinary array of colours, all of which is used as it is."""
-        return "r" in self.format.channels and not (self.padded_rows or self.rotate or self.region)
+        return "r" in self.format.channels and not (self.padded_rows or self.rotate) and self.region is None
 
     @property
     def mentioned_classes(self) -> list[int]:

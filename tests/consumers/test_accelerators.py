@@ -23,7 +23,7 @@ def assert_runs_whole_on_qnn(result):
     assert found >= 0.8 * wanted > 0  # these random networks have near ties, which float16 decides otherwise
 
 
-@pytest.mark.parametrize("case", ["segment, image", "obb", "matrix", "blend"])
+@pytest.mark.parametrize("case", ["segment, image", "obb", "matrix", "blend", "nv12"])
 def test_qnn_finds_the_cpus_detections(require, case):
     require("qnn")
     assert_runs_whole_on_qnn(accelerated(case, "npu"))

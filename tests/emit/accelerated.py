@@ -15,6 +15,8 @@ CASES = {
         builders.yolov8,
         {"input": "image", "frame": "640x360", "frame_format": "bgra", "layout": "packed"},
     ),
+    "nv12": (builders.yolov8, {**FRAME, "frame_format": "nv12", "rotate": 90, "region": "0,0 1,0.1 0.9,1 0.1,0.9"}),
+    "yuyv": (TASKS["obb"][0], {**FRAME, "frame_format": "yuyv", "rotate": 180, "region": "0.1,0 1,0.1 0.5,1"}),
     "masks": (TASKS["segment"][0], {**FRAME, "masks": 8}),
     "classes": (builders.yolov8, {"multi_label": True, "classes": [0, 1], "runtime_thresholds": True}),
     "batch": (partial(builders.yolov5, batch=None, size=None), {"batch": 2, "size": "96x64", "max_det": 200}),
