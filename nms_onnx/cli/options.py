@@ -1,6 +1,7 @@
 """Settings as flags, grouped by topic. Values are handed on as typed; `spec.settings` validates them."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
 
@@ -16,6 +17,16 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 class TopicCommand(TyperCommand):
     """Lists options under their topics. Typer does so only with rich markup, which would misread users' text."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The points of a polygon may follow --region without quotes."""
+        joined: list[str] = []
+        for word in args:
+            if joined[-2:-1] == [flag("region")] and re.fullmatch(r"[\d.]+,[\d.]+", word):
+                joined[-1] += f" {word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[Any]] = {title: [] for title in ("General", *(topic.value for topic in Topic))}

@@ -1,7 +1,7 @@
 """Reading a camera's buffer: which of its pixels the network is shown, and those pixels shrunk, upright and in colour.
 
-Nothing is done at the frame's full size. Padding, cropping, mirroring and shared chroma only change which bytes the
-resampler reads, and colours are converted and axes swapped once the picture is small.
+Padding, cropping, mirroring and shared chroma only change which bytes the resampler reads. Colours are converted and
+axes swapped once the picture is small.
 """
 
 from typing import NamedTuple

@@ -161,6 +161,8 @@ def _trim(network: TracedModel, head: Head, settings: Settings) -> TracedModel:
     if (frame := settings.upright_frame) and not (settings.tile or "free" in (settings.rotate, settings.region)):
         region = settings.geometry.region
         size = place_region(frame, replace(free.input, stride=stride), head.preprocessing.fit, region).padded
+        if region:  # with a single cell along a side, the network could not be freed again when it is appended anew
+            size = min(max(size[0], 2 * stride_of(free)), bound[0]), min(max(size[1], 2 * stride_of(free)), bound[1])
         trimmed = resize_network(network if network.input.size == size else free, size, quietly=True)
         trimmed = dataclasses.replace(trimmed, input=replace(trimmed.input, whole_size=bound if region else None))
         note = f"trimmed the padding: the network runs at {size[0]}x{size[1]}"

@@ -116,7 +116,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
         OptionInfo(
             Topic.FRAMES,
             "Look only in this box or polygon, in fractions of the upright frame.",
-            "X1,Y1,X2,Y2|'X,Y X,Y X,Y'|free|off",
+            "X1,Y1,X2,Y2|X,Y X,Y X,Y...|free|off",
             options.REGION,
         ),
     ] = None

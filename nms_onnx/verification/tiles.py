@@ -209,6 +209,7 @@ def _compare_scores(outputs: Feeds, found: Sequence[Final], parts: Sequence[Wind
     """The pool with the graph's scores. Each step starts from the graph's own, since a last bit can turn a choice."""
     assert record.input
     settings = record.settings
+    # A model that is handed the whole frame has moved its boxes already.
     pool, views = pool_views(found, parts if settings.takes_plain_frames else [Window(0, 0, 0, 0)] * len(parts))
     # The graph's tables start with a blank row, and have one for each view that found nothing.
     is_real = np.concatenate([[False], *(np.arange(max(len(each.scores), 1)) < len(each.scores) for each in found)])

@@ -51,15 +51,20 @@ def test_a_region_is_shown_at_the_whole_frames_scale_and_costs_its_area():
     run, buffer = runner(with_taps(appended(frame_format="nv12", **FREE).model, ["images"])), noise("nv12", 384, 256)
     whole, part = (run(**feeds_for(buffer, 384, 0, box))["images"] for box in ((0, 0, 1, 1), (1 / 3, 0.5, 2 / 3, 1)))
     np.testing.assert_allclose(part, whole[..., 32:, 32:64], atol=1e-5, strict=True)
-    assert appended(frame="256x384", rotate=90, region="0.5,0.5,0.8,1").record.input.size == (32, 32)
+
+
+def test_a_network_that_was_cut_to_a_tiny_region_can_look_at_the_whole_frame_again():
+    options = {"input": "image", "frame": "256x384", "rotate": 90, "pushdown": False, "verify": False}
+    small = nms_onnx.append(builders.yolov8(size=(192, 128)), region="0.5,0.5,0.6,0.6", **options)
+    assert (small.record.input.size, nms_onnx.inspect(small, region="off").record.input.size) == ((64, 64), (192, 128))
 
 
 @pytest.mark.parametrize(
-    ("family", "size"), [("picodet", (64, 64)), ("fastestdet", (128, 128)), ("ultraface", (128, 128))]
+    ("family", "size"), [("picodet", (128, 128)), ("fastestdet", (192, 192)), ("ultraface", (192, 192))]
 )
 def test_a_stretching_network_is_trimmed_to_the_region_unless_its_boxes_depend_on_its_size(family, size):
     options = {"head": family, "input": "image", "frame": 200, "region": "0,0,0.4,0.4", "pushdown": False}
-    assert nms_onnx.inspect(builders.FAMILIES[family](size=(128, 128)), **options).record.input.size == size
+    assert nms_onnx.inspect(builders.FAMILIES[family](size=(192, 192)), **options).record.input.size == size
 
 
 @pytest.mark.parametrize("task", patches.FIELDS)

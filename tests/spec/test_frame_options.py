@@ -52,11 +52,13 @@ def test_what_cannot_work_is_refused(options, message):
 
 def test_they_are_recorded_shown_and_taken_back(tmp_path, capsys):
     original, first, second = saved(builders.yolov8(), tmp_path / "a.onnx"), tmp_path / "b.onnx", tmp_path / "c.onnx"
-    flags = "--frame-format nv21 --colour-space jpeg --padded-rows --rotate 90 --region 0,0.5,1,1 --no-verify"
+    flags = "--frame-format nv21 --colour-space jpeg --padded-rows --rotate 90 --region 0,0.5 1,1 0,1 --no-verify"
     assert cli(capsys, "append", original, "-o", first, "--input", "image", *flags.split()).status == 0
     shown = cli(capsys, "inspect", first).out
     assert [
-        text for text in ("NV21 (jpeg)", "width int64 [1]", "90 degrees", "the box 0,0.5,1,1") if text not in shown
+        text
+        for text in ("NV21 (jpeg)", "width int64 [1]", "90 degrees", "the polygon 0,0.5 1,1 0,1")
+        if text not in shown
     ] == []
     assert nms_onnx.write_triton_repository(first, tmp_path / "served").why_unbatched.startswith("one `width` would")
     flags = "--frame-format off --no-padded-rows --rotate off --region off --no-verify"
