@@ -42,6 +42,13 @@ def detect(
         float | None,
         typer.Option(metavar="SECONDS", help="How long to try a lost camera again: 0 to inf. [default: 300]"),
     ] = None,
+    rotation: Annotated[
+        int | None,
+        typer.Option(metavar="DEGREES", help="Clockwise, if the sources lie on their side. [default: upright]"),
+    ] = None,
+    region: Annotated[
+        str | None, typer.Option(metavar="X1,Y1,X2,Y2", help="Where to look, for a model with --region free.")
+    ] = None,
     provider: Providers = None,
     threads: Threads = None,
 ) -> None:
@@ -69,6 +76,8 @@ def detect(
         captions=not hide_labels,
         frames=frames,
         reconnect=reconnect,
+        rotation=rotation,
+        region=region,
     )
     try:
         job.run()

@@ -18,6 +18,7 @@ from nms_onnx.core.errors import InputError, with_flags
 from nms_onnx.core.files import explain_write_errors, make_folder, refuse_overwrite
 from nms_onnx.core.partial_output import write_keeping_partial
 from nms_onnx.evaluation.datasets.results import ResultsWriter, choose_ids, holds_our_results
+from nms_onnx.runtime.buffers import read_geometry
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.draw.pictures import choose_drawing_paths, save_picture, zoom_for
 from nms_onnx.runtime.media.frames import Frames, may_be_live
@@ -44,10 +45,14 @@ class Job:
         captions: bool,
         frames: str | None,
         reconnect: float | None,
+        rotation: int | None,
+        region: str | None,
     ) -> None:
         """Each of `sources` is a path, or the label of one of `addresses`."""
         _check_split_addresses(sources, addresses)
         self.detector, self.json, self.draw, self.captions = detector, json, draw, captions
+        settings, self._rotation = detector.record.settings, rotation or 0
+        self._geometry = read_geometry(settings, detector.label, rotation, None, region)
         given = [Path(source) for source in sources if source not in addresses]
         listing = list_media(given) if given else Listing([], [], "")
         files = _without_earlier_drawings([*listing.photos, *listing.videos], draw)
@@ -72,6 +77,8 @@ class Job:
                 reconnect=reconnect if video in cameras else None,
                 warn=lambda text: complain(f"warning: {visible(text)}"),
                 unreadable=lambda error: self.skipped.append(with_flags(error)),
+                colour_space=settings.yuv_space,
+                rotation=self._rotation,
             )
             for video in self.videos
         }
@@ -80,7 +87,7 @@ class Job:
         if json and json != _STANDARD_OUTPUT:
             _check_results_path(json, [*others, *files], list(self.drawn.values()))
         self.ids = choose_ids(self.photos, detector, labels) if json else None
-        self.report = Report(detector.record.settings.max_det, listing.passed_over, quiet=json == _STANDARD_OUTPUT)
+        self.report = Report(settings.max_det, listing.passed_over, quiet=json == _STANDARD_OUTPUT)
         self.skipped: list[str] = []
         self._show_results: Callable[[], object] | None = None  # gives the growing JSON file a visible name
 
@@ -91,7 +98,7 @@ class Job:
                 self._detect_video(video, results)
 
     def _detect_photos(self, results: ResultsWriter | None) -> None:
-        with closing(sweep(self.detector, self.photos, self.skipped.append)) as each:
+        with closing(sweep(self.detector, self.photos, self.skipped.append, self._geometry, self._rotation)) as each:
             for photo, pixels, found in each:
                 if self.draw:
                     picture = found.draw(pixels, labels=self.captions, zoom=zoom_for(pixels.shape))
@@ -114,7 +121,8 @@ class Job:
                     )
                 )
             show = stack.enter_context(progress_bar(visible(frames.label)))
-            for frame, found in stack.enter_context(closing(self.detector.detect_frames(frames))):
+            detected = self.detector.detect_frames(frames, geometry=self._geometry)
+            for frame, found in stack.enter_context(closing(detected)):
                 if recording:
                     picture = np.asarray(found.draw(frame.pixels, labels=self.captions))
                     with explain_write_errors(path):

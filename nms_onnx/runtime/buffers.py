@@ -8,8 +8,10 @@ import numpy as np
 from PIL import Image
 
 from nms_onnx.core.errors import InputError, Message, Option
+from nms_onnx.runtime.media.frames import Frame
 from nms_onnx.runtime.media.photos import as_pixels
-from nms_onnx.runtime.media.pixels import check_size
+from nms_onnx.runtime.media.pixels import check_size, order_channels
+from nms_onnx.runtime.media.video import Planes
 from nms_onnx.spec import options
 from nms_onnx.spec.frames import (
     COLOUR_SPACES,
@@ -37,7 +39,9 @@ def read_geometry(settings: Settings, label: object, rotation: Any, width: Any, 
     geometry = settings.geometry
     if rotation is not None:
         if isinstance(rotation, bool) or not isinstance(rotation, Integral) or rotation not in ROTATIONS:
-            raise InputError(f"rotation cannot be {rotation!r}: expected 0, 90, 180 or 270 degrees clockwise.")
+            raise InputError(
+                Message("{--rotation} cannot be {!r}: expected 0, 90, 180 or 270 degrees clockwise.", rotation)
+            )
         if rotation != geometry.rotation:
             _require_input(settings, label, ROTATION_INPUT, Option("rotate", "free"))
         geometry = geometry._replace(rotation=int(rotation))
@@ -58,7 +62,9 @@ def read_geometry(settings: Settings, label: object, rotation: Any, width: Any, 
 
 def _require_input(settings: Settings, label: object, name: str, option: Option) -> None:
     if name not in settings.geometry_inputs:
-        raise InputError(Message("{} cannot be given a {}. Run `nms-onnx append` on it with {}.", label, name, option))
+        raise InputError(
+            Message("{} cannot take this {}. Run `nms-onnx append` on it with {}.", label, Option(name), option)
+        )
 
 
 def is_batch_of_buffers(value: Any, settings: Settings) -> bool:
@@ -135,8 +141,18 @@ def encode_photo(photo: np.ndarray, settings: Settings, geometry: Geometry) -> n
     )
 
 
+def read_frame(frame: Frame, settings: Settings, geometry: Geometry) -> Picture:
+    """A video's frame as a buffer of the decoder's own planes where their size suits the model, or else as a photo."""
+    if isinstance(frame.picture, Planes):
+        height, width = frame.picture.arrays["y"].shape
+        size = geometry.turn((width, height))
+        if settings.frame in (None, size) and not settings.format.size_problem(size):
+            return Buffer(pack_planes(frame.picture.arrays, settings, geometry))
+    return frame.pixels
+
+
 def pack_planes(upright: Mapping[str, np.ndarray], settings: Settings, geometry: Geometry) -> np.ndarray:
-    """A buffer from the planes "y", "u" and "v" of an upright picture, each as large as the format has it."""
+    """A buffer from the planes "y", "u" and "v" of an upright picture. Chroma is repeated or skipped to fit."""
     planes = {name: np.rot90(values, geometry.rotation // 90) for name, values in upright.items()}
     height, width = planes["y"].shape
     buffer = np.empty([int(length) for length in settings.format.shape(width, height)], np.uint8)
@@ -144,16 +160,12 @@ def pack_planes(upright: Mapping[str, np.ndarray], settings: Settings, geometry:
         cells = buffer.reshape(-1, plane.row_bytes(width) // len(plane.channels), len(plane.channels))
         own = cells[height // 2 * plane.start :][: height // plane.shared_by[1], plane.offset :: plane.step]
         for index, name in enumerate(plane.channels):
-            own[..., index] = planes[name]
+            own[..., index] = _resize_chroma(planes[name], own.shape[:2])
     return buffer
 
 
-def order_channels(photo: np.ndarray, channels: str) -> np.ndarray:
-    """An RGB photo [H,W,3] as a contiguous array with `channels`, such as "bgra". It is copied only if it must be."""
-    ordered = photo[..., ::-1] if channels.startswith("bgr") else photo
-    if len(channels) == 3 and ordered.flags.c_contiguous:
-        return ordered
-    frame = np.full((*photo.shape[:2], len(channels)), 255, np.uint8)
-    for channel in range(3):  # several times faster than one copy whose inner loop is three bytes long
-        frame[..., channel] = ordered[..., channel]
-    return frame
+def _resize_chroma(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    for axis, (length, wanted) in enumerate(zip(values.shape, shape, strict=True)):
+        if length != wanted:
+            values = values.take(np.arange(wanted) * length // wanted, axis)
+    return values

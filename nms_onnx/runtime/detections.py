@@ -33,6 +33,7 @@ class Detections:
     masks: MaskList | None = field(default=None, repr=False)
     inexact: bool = False  # a gpu or npu model reached its cap of candidates or rounds on this photo
     capped: bool = False  # the model returned as many detections as it can, so the photo may hold more
+    region: np.ndarray | None = field(default=None, repr=False)  # float32 [P,2]: the corners of where the model looked
 
     def __post_init__(self) -> None:
         for name, dtype in (("boxes", "f4"), ("scores", "f4"), ("classes", "i4"), ("keypoints", "f4")):
@@ -153,7 +154,7 @@ class Detections:
         shown = shown[np.argsort(shown.scores, kind="stable")]
         names = [f"class {label}" for label in shown.labels] if shown.names is None else shown.labels
         classes, scores = shown.classes.tolist(), shown.scores.tolist()
-        marks = Marks(shown.corners, shown.rotated, classes, names, scores, shown.keypoints, shown.masks)
+        marks = Marks(shown.corners, shown.rotated, classes, names, scores, shown.keypoints, shown.masks, self.region)
         return draw(marks, as_pixels(photo, is_bgr(channels)), labels, zoom)
 
     def to_dict(self, **origin: Any) -> list[dict[str, Any]]:

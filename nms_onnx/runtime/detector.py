@@ -16,7 +16,7 @@ from nms_onnx.core.errors import InputError, expect
 from nms_onnx.core.files import PathLike
 from nms_onnx.core.sessions import CPU, run_session
 from nms_onnx.reference.preprocess import place
-from nms_onnx.runtime.buffers import Picture, is_batch_of_buffers, read_geometry, read_picture
+from nms_onnx.runtime.buffers import Picture, is_batch_of_buffers, read_frame, read_geometry, read_picture
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.loading import open_model, record_of, source_of
 from nms_onnx.runtime.media.frames import Frame, Frames
@@ -160,6 +160,8 @@ class Detector:
         iou: float | None = None,
         frames: Literal["newest", "all"] | None = None,
         reconnect: float | None = None,
+        rotation: int | None = None,
+        region: Sequence[float] | None = None,
     ) -> Iterator[tuple[Frame, Detections]]:
         """Each frame with its detections, in order and in flat memory. A frame has `number`, `time` and RGB `pixels`.
 
@@ -168,23 +170,31 @@ class Detector:
 
         A live source gives its newest frame each time, and a file gives all, unless `frames` says otherwise. A live
         source that is lost is tried again for `reconnect` seconds, by default 300.
+
+        `rotation` and `region` are as for a photo. A frame's `pixels` are upright, as its detections are.
         """
-        make_preprocessor(self.record, self.label)
-        return self.detect_frames(Frames(source, frames=frames, reconnect=reconnect), self._for_call(conf, iou))
+        settings = make_preprocessor(self.record, self.label).settings
+        geometry = read_geometry(settings, self.label, rotation, None, region)
+        each = Frames(
+            source, frames=frames, reconnect=reconnect, colour_space=settings.yuv_space, rotation=rotation or 0
+        )
+        return self.detect_frames(each, self._for_call(conf, iou), geometry)
 
     def detect_frames(
-        self, frames: Frames, thresholds: Overrides | None = None
+        self, frames: Frames, thresholds: Overrides | None = None, geometry: Geometry | None = None
     ) -> Generator[tuple[Frame, Detections], None, None]:
-        """Yield each of `frames` with its detections."""
-        batches, thresholds = frames.batches(self.batch), thresholds or self._thresholds
+        """Yield each of `frames`, which are upright, with its detections."""
+        batches, thresholds, settings = frames.batches(self.batch), thresholds or self._thresholds, self.record.settings
+        read = partial(read_frame, settings=settings, geometry=geometry or settings.geometry)
         with closing(batches):
             for batch in batches:
                 if frames.takes_newest:  # a frame that was read ahead would grow old while it waited for the model
-                    found = self._detect([frame.pixels for frame in batch], thresholds, self.session)
+                    found = self._detect(list(map(read, batch)), thresholds, self.session, geometry)
                     yield from zip(batch, found, strict=True)
                 else:
-                    rest = ((frame, frame.pixels) for frame in chain(batch, chain.from_iterable(batches)))
-                    yield from ((frame, found) for frame, _, found in self.detect_in_background(rest, None, thresholds))
+                    rest = ((frame, read(frame)) for frame in chain(batch, chain.from_iterable(batches)))
+                    results = self.detect_in_background(rest, None, thresholds, geometry)
+                    yield from ((frame, found) for frame, _, found in results)
 
     def run(
         self, feeds: Mapping[str, np.ndarray], *, conf: float | None = None, iou: float | None = None

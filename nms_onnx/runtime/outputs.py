@@ -35,7 +35,7 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     capped = len(scores) >= record.settings.max_det
     in_photo = route.ours.boxes_to_source(boxes) if route.ours else boxes
-    found = Detections(in_photo, scores, classes, record.names, keypoints, masks, inexact, capped)
+    found = Detections(in_photo, scores, classes, record.names, keypoints, masks, inexact, capped, route.outline)
     if route.ours and len(found) and (outside := route.ours.distance_outside(boxes) > 0).any():
         return found[~outside]  # the graph cannot know of the padding that we added
     return found

@@ -13,18 +13,27 @@ from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
+from nms_onnx.spec.frames import Geometry
 
 Named = TypeVar("Named", bound=Source)
 
 
 def sweep(
-    detector: Detector, photos: Sequence[Named], unreadable: Callable[[str], object]
+    detector: Detector,
+    photos: Sequence[Named],
+    unreadable: Callable[[str], object],
+    geometry: Geometry | None = None,
+    rotation: int = 0,
 ) -> Generator[tuple[Named, np.ndarray, Detections], None, None]:
-    """Each photo with its pixels and detections, in order. `unreadable` gets the reason for each that is left out."""
+    """Each photo with its pixels and detections, in order. `unreadable` gets the reason for each that is left out.
+
+    `geometry` has the values that the model leaves free. `rotation` is the degrees clockwise that make photos upright.
+    """
     with progress_bar("Detecting") as show:
-        preprocessor = make_preprocessor(detector.record, detector.label)
-        usable = keep_usable(preprocessor, detector.label, _readable(photos, unreadable), unreadable)
-        results = detector.detect_in_background(usable, len(photos))
+        preprocessor = make_preprocessor(detector.record, detector.label)._replace(given=geometry)
+        upright = ((photo, np.rot90(pixels, -rotation // 90)) for photo, pixels in _readable(photos, unreadable))
+        usable = keep_usable(preprocessor, detector.label, upright, unreadable)
+        results = detector.detect_in_background(usable, len(photos), geometry=geometry)
         for done, result in enumerate(results):
             show(done, len(photos))
             yield result

@@ -179,6 +179,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
         return frames.FORMATS[self.frame_format]
 
     @property
+    def yuv_space(self) -> ColourSpaceName | None:
+        """`colour_space`, where the frames are YUV."""
+        return self.colour_space if self.format.is_yuv else None
+
+    @property
     def geometry(self) -> Geometry:
         """The part of it that is fixed. What is free is left upright and whole."""
         rotation = self.rotate if isinstance(self.rotate, int) else 0

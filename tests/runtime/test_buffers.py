@@ -13,6 +13,7 @@ from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec.frames import Geometry
 from nms_onnx.spec.settings import Settings
 from tests import builders, patches
+from tests.support import cli
 
 FREE = {"frame_format": "nv12", "rotate": "free", "region": "free", "padded_rows": True}
 PHOTO, BOXES = patches.photo(), patches.true_boxes(192, 128)
@@ -124,3 +125,14 @@ def test_int8_is_calibrated_and_compared_on_the_region(tmp_path):
     assert result.int8.held_back.matched
     assert result.int8.agreement >= 0.8
     assert "agrees with the original" in nms_onnx.verify(network, result, images=tmp_path / "0.bmp").notes[-1]
+
+
+def test_detect_takes_sideways_photos_and_draws_the_region(tmp_path, capsys):
+    model, photo = patches.saved(tmp_path / "model.onnx", input="image", **FREE), tmp_path / "a.png"
+    Image.fromarray(np.rot90(PHOTO)).save(photo)
+    options = "--rotation", 90, "--region", "0.45,0.05,1,1", "--json", tmp_path / "a.json", "--draw", tmp_path / "drawn"
+    assert cli(capsys, "detect", model, photo, *options).status == 0
+    assert [each["category_name"] for each in json.loads((tmp_path / "a.json").read_text())] == ["blue", "green"]
+    drawn = np.asarray(Image.open(next((tmp_path / "drawn").iterdir())))
+    assert drawn[len(drawn) // 2, round(drawn.shape[1] * 86 / 192)].min() > 200  # the region's left edge, on black
+    assert "--rotation cannot be 45" in cli(capsys, "detect", model, photo, "--rotation", 45).err

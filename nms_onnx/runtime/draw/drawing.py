@@ -24,7 +24,7 @@ _LIMBS = np.array(
 )
 _MASK_OPACITY, _RIM_OPACITY = 110, 170
 _CROWD = 50
-_WHITE = (255, 255, 255)
+_WHITE, _BLACK = (255, 255, 255), (0, 0, 0)
 
 
 class Marks(NamedTuple):
@@ -37,6 +37,7 @@ class Marks(NamedTuple):
     scores: list[float]
     keypoints: np.ndarray | None
     masks: Iterable[tuple[int, int, np.ndarray]] | None  # left, top and bool pixels
+    region: np.ndarray | None  # [P,2]
 
 
 def draw(marks: Marks, photo: np.ndarray, labels: bool, zoom: int) -> Image.Image:
@@ -48,6 +49,10 @@ def draw(marks: Marks, photo: np.ndarray, labels: bool, zoom: int) -> Image.Imag
     colours = [class_colour(number) for number in marks.classes]
     reach = 4 * max(picture.size)  # Pillow's coordinates overflow far outside the picture
     corners = (marks.corners * zoom).clip(-reach, reach)
+    if marks.region is not None:
+        path = (np.vstack([marks.region, marks.region[:1]]) * zoom).clip(0, np.subtract(picture.size, 1))
+        for stroke, ink in ((width + 2, _BLACK), (width, _WHITE)):  # which shows on any background
+            ImageDraw.Draw(picture).line(path.ravel().tolist(), ink, stroke)
     for index, crop in enumerate(marks.masks or (), 1):  # a colour each, so that neighbours of one class stay apart
         _tint(picture, crop, zoom, max(width // 2, 1), class_colour(len(corners) - index))
     for outline, colour in zip(corners, colours, strict=True):

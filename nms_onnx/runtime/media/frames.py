@@ -24,7 +24,8 @@ from nms_onnx.runtime.media import live
 from nms_onnx.runtime.media.decoding import open_photo, page_numbers, pixels_of
 from nms_onnx.runtime.media.listing import is_video
 from nms_onnx.runtime.media.live import DecodedFrame, DecodedFrames
-from nms_onnx.runtime.media.video import PATIENCE, FrameConverter, Video, label_of, open_video, pyav
+from nms_onnx.runtime.media.video import PATIENCE, FrameConverter, Planes, Video, label_of, open_video, pyav
+from nms_onnx.spec.frames import ColourSpaceName
 
 _LOG = logging.getLogger("nms_onnx")
 _USUAL_RATE = 25  # for a stream that gives neither times nor a rate
@@ -40,8 +41,13 @@ _WITHOUT_TIMESTAMPS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg
 class Frame(NamedTuple):
     number: int  # from 0, counting those that were dropped
     time: float | None  # seconds since the first frame; None for a page
-    pixels: np.ndarray  # RGB uint8 [H,W,3], as a player shows it
+    picture: np.ndarray | Planes
     dropped: int = 0  # how many of the frames before this one were left out for a newer one
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """RGB uint8 [H,W,3], as a player shows it."""
+        return self.picture.pixels if isinstance(self.picture, Planes) else self.picture
 
 
 def may_be_live(source: Video) -> bool:
@@ -55,7 +61,8 @@ class Frames:
     """Iterates over a source's frames. If it is damaged, those that can be read come first and then an InputError.
 
     `frames` and `reconnect` are as for `Detector.video`. `warn` is told when a connection is lost and when it is back.
-    If `unreadable` is given, it gets the InputError, which is then not raised.
+    If `unreadable` is given, it gets the InputError, which is then not raised. `colour_space` and `rotation` are as
+    for FrameConverter.
     """
 
     def __init__(
@@ -67,7 +74,10 @@ class Frames:
         reconnect: float | None = None,
         warn: Callable[[str], object] = _LOG.warning,
         unreadable: Callable[[InputError], object] | None = None,
+        colour_space: ColourSpaceName | None = None,
+        rotation: int = 0,
     ) -> None:
+        self._colour_space, self._rotation = colour_space, rotation
         self.source, self.label = source, label or label_of(source)
         self._wanted, self._reconnect, self._warn, self._unreadable = frames, reconnect, warn, unreadable
         if frames not in (None, "newest", "all"):
@@ -155,12 +165,13 @@ class Frames:
             self.count = len(pages)
             for page in pages:
                 image.seek(page)
-                yield DecodedFrame(None, partial(np.asarray, pixels_of(image, path)))
+                yield DecodedFrame(None, partial(np.rot90, pixels_of(image, path), -self._rotation // 90))
 
     def _video(self) -> DecodedFrames:
         with open_video(self.source, self.label) as stream:
             self.rate = stream.guessed_rate or stream.average_rate or self.rate
-            converter, decoder = FrameConverter(stream, self.label), _Decoder(stream, float(1 / self.rate))
+            converter = FrameConverter(stream, self.label, self._colour_space, self._rotation)
+            decoder = _Decoder(stream, float(1 / self.rate))
             seconds = decoder.promised_end - decoder.start
             has_timestamps = stream.container.format.name not in _WITHOUT_TIMESTAMPS
             arrivals = live.Arrivals(decoder.packets(), decoder.start, has_timestamps)

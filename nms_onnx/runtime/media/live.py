@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nms_onnx.core.errors import InputError, Message
+from nms_onnx.runtime.media.video import Planes
 
 RECONNECT_SECONDS = 300  # by default; enough for a camera to restart
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0  # seconds between attempts to reconnect
@@ -24,7 +25,7 @@ class DecodedFrame(NamedTuple):
     """A frame that is not converted to an array yet, since it may be dropped."""
 
     time: float | None  # seconds since the first frame; None for a page
-    convert: Callable[[], np.ndarray]
+    convert: Callable[[], np.ndarray | Planes]
     due: float = math.inf  # for a live source, when it would have come with no delay, by `time.monotonic`
 
 

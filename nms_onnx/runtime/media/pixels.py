@@ -29,6 +29,17 @@ def to_rgb(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., :3]
 
 
+def order_channels(photo: np.ndarray, channels: str) -> np.ndarray:
+    """An RGB photo [H,W,3] as a contiguous array with `channels`, such as "bgra". It is copied only if it must be."""
+    ordered = photo[..., ::-1] if channels.startswith("bgr") else photo
+    if len(channels) == 3 and ordered.flags.c_contiguous:
+        return ordered
+    frame = np.full((*photo.shape[:2], len(channels)), 255, np.uint8)
+    for channel in range(3):  # several times faster than one copy whose inner loop is three bytes long
+        frame[..., channel] = ordered[..., channel]
+    return frame
+
+
 def to_eight_bits(pixels: np.ndarray) -> np.ndarray:
     """uint8 from uint16 [H,W,C]. Cameras store fewer bits in 16, so the scale is the least that holds the colours."""
     colours = pixels[..., :3]
