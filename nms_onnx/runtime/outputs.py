@@ -35,7 +35,7 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     capped = len(scores) >= record.settings.max_det
     in_photo = route.ours.boxes_to_source(boxes) if route.ours else boxes
-    found = Detections(in_photo, scores, classes, record.names, keypoints, masks, inexact, capped)
+    found = Detections(in_photo, scores, classes, record.names, keypoints, masks, inexact, capped, route.outline)
     if route.ours and len(found) and (outside := route.ours.distance_outside(boxes) > 0).any():
         return found[~outside]  # the graph cannot know of the padding that we added
     return found
@@ -54,7 +54,7 @@ def _masks(
     placements = [placement for placement in route if placement]
     if "det_masks" in outputs:
         covered = route.ours.points_to_source(boxes.reshape(-1, 2, 2)).reshape(-1, 4) if route.ours else boxes
-        size = placements[0].source if placements else record.input.size
+        size = placements[0].whole if placements else record.input.size
         return FinishedMasks(covered, outputs["det_masks"][image, : len(boxes)].copy(), size)
     if coefficients is None:
         return None
