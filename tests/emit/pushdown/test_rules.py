@@ -47,7 +47,7 @@ LAYERS = {
     "Conv even kernel lower": lambda net, x: net.conv(x, C, C, 4, auto_pad="SAME_LOWER"),
     "Conv 1x3 without bias": lambda net, x: x.apply("Conv", channel_values(net, -1, (C, C, 1, 3)), pads=[0, 1, 0, 1]),
     "Conv across bins": lambda net, x: grouped(x, net, lambda y: net.conv(y, 2, 2)),
-    "BatchNormalization": lambda net, x: x.apply(
+    "BatchNormalization": lambda net, x: x.apply("Tanh").apply(  # or it is folded into the convolution
         "BatchNormalization", *(channel_values(net, shape=C) for _ in range(4)), epsilon=0.3
     ),
     "Cast": lambda net, x: x.cast(FLOAT),
