@@ -52,7 +52,7 @@ def try_trimming(detector: ImportedDetector, photos: Sequence[Source]) -> Import
     head, settings, steps = detector.head, detector.settings, detector.head.preprocessing
     if not photos or steps is None or steps.may_trim is not None or settings.trim_padding is not None:
         return detector
-    if not wants_trimming(detector.network, head, settings):
+    if settings.region or not wants_trimming(detector.network, head, settings):  # a region has its own rule
         return detector
     allowed = dataclasses.replace(detector, head=replace(head, preprocessing=replace(steps, may_trim=True)))
     trimmed = prepare_detector(allowed)
