@@ -102,15 +102,13 @@ def time_formats(zoo: Path, folder: str, rounds: int) -> None:
 
 
 def time_regions(zoo: Path, folder: str, rounds: int) -> None:
-    columns = []
-    for name in ("rgb", "nv12"):
-        models = write_models(zoo, folder, {key: FORMATS[name] | each for key, each in REGIONS.items()})
-        frames = read_frames(zoo, SIZES["1080p"], PHOTOS)
-        calls = {key: make_calls(path, frames)[0] for key, path in models.items()}
-        columns.append(interleave(calls, range(rounds), clock=process_time))
-    print_header("Region of a 1080p frame", "rgb", "nv12")
+    names, frames = ("rgb", "nv12"), read_frames(zoo, SIZES["1080p"], PHOTOS)
+    options = {f"{name} {key}": FORMATS[name] | region for name in names for key, region in REGIONS.items()}
+    calls = {key: make_calls(path, frames)[0] for key, path in write_models(zoo, folder, options).items()}
+    timings = interleave(calls, range(rounds), clock=process_time)
+    print_header("Region of a 1080p frame", *names)
     for key in REGIONS:
-        print_row(key, *(show(column[key]) for column in columns))
+        print_row(key, *(show(timings[f"{name} {key}"]) for name in names))
 
 
 def main() -> None:
