@@ -35,15 +35,19 @@ def bench(
     if json:
         terminal.print_json(timings)
         return
-    header = ("model", "network size", "median ms", "95th percentile ms", "speed")
+    is_clip = timings[0].mean_ms is not None
+    header = ("model", "network size", "median ms", "95th percentile ms", *["mean ms"] * is_clip, "speed")
     terminal.print_table(header, map(_row, timings))
     if len({each.resizes for each in timings}) > 1:
         names = ", ".join(each.name for each in timings if each.resizes)
         terminal.say(terminal.visible(f"Resizing the photo is timed only for {names}. The others leave it to you."))
+    if is_clip:
+        terminal.say("Timed on consecutive frames, with the state passed along. Speed compares the means.")
     if images is None:
         terminal.say("Timed on generated photos. Time depends on what is found, so try --images with your own.")
 
 
 def _row(speed: "Speed") -> list[str]:
     size = f"{speed.size[0]}x{speed.size[1]}" + (" tiles" if speed.tiled else "")
-    return [speed.name, size, f"{speed.median_ms:.2f}", f"{speed.p95_ms:.2f}", f"{speed.ratio:.2f}x"]
+    times = [f"{ms:.2f}" for ms in (speed.median_ms, speed.p95_ms, speed.mean_ms) if ms is not None]
+    return [speed.name, size, *times, f"{speed.ratio:.2f}x"]

@@ -17,6 +17,7 @@ from nms_onnx.spec.options import Topic
 from nms_onnx.spec.settings import OPTIONS, SELECTION_OPTIONS, SPLIT_OPTIONS
 
 if TYPE_CHECKING:
+    from nms_onnx.evaluation.clips import ClipGain
     from nms_onnx.evaluation.gain import Gain
     from nms_onnx.pipeline.results import Result
 
@@ -76,7 +77,9 @@ def append(
     }
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the summary says it
         result = nms_onnx.append(model, output, int8=int8, verify=not no_verify, force=force, **keywords)
-    print_result(result, as_json, speed=None if no_verify else _speed(model, result, images))
+    print_result(
+        result, as_json, speed=None if no_verify else _speed(model, result, images), clip=_clip(result, images)
+    )
     if not as_json:
         print_next_step(result)
     note_passed_over(images, int8)
@@ -86,6 +89,12 @@ def _speed(model: Path, result: "Result", images: Path | None) -> "Gain | None":
     from nms_onnx.evaluation.gain import measure_gain
 
     return measure_gain(model, result, images)
+
+
+def _clip(result: "Result", images: Path | None) -> "ClipGain | None":
+    from nms_onnx.evaluation.clips import measure_clip
+
+    return measure_clip(result, images)
 
 
 @with_options(OPTIONS)

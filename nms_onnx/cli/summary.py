@@ -10,6 +10,7 @@ from nms_onnx.core.errors import FallbackWarning
 from nms_onnx.spec.methods import METHODS
 
 if TYPE_CHECKING:
+    from nms_onnx.evaluation.clips import ClipGain
     from nms_onnx.evaluation.gain import Gain
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split
@@ -22,13 +23,26 @@ Facts = Iterator[tuple[str, object]]
 _NAMES_SHOWN = 3
 
 
-def print_result(result: "Result", as_json: bool = False, detail: bool = False, speed: "Gain | None" = None) -> None:
+def print_result(
+    result: "Result",
+    as_json: bool = False,
+    detail: bool = False,
+    speed: "Gain | None" = None,
+    clip: "ClipGain | None" = None,
+) -> None:
     if as_json:
-        terminal.print_json(result_as_data(result) | {"speed": speed})
+        terminal.print_json(result_as_data(result) | {"speed": speed} | ({"clip": clip} if clip else {}))
         return
     saved = [("Saved", f"{result.path} ({result.path.stat().st_size / 1e6:.2f} MB)")] if result.path else []
     ending = _evidence(result) if detail else _checks(result, speed)
-    terminal.print_facts([*saved, *_model(result), *_changes(result), *ending])
+    terminal.print_facts([*saved, *_model(result), *_changes(result), *(_clip(clip) if clip else ()), *ending])
+
+
+def _clip(clip: "ClipGain") -> Facts:
+    times = f"{clip.ms:.1f} ms against {clip.whole_ms:.1f} ms on its first {clip.frames} frames, on one thread"
+    yield "Video", f"{clip.whole_ms / clip.ms:.2f}x as fast as looking at every frame whole: {times}"
+    found = f"{clip.sure[1]} of the {clip.sure[0]} detections above 0.5, and {clip.found[1]} of all {clip.found[0]}"
+    yield "Video", f"finds {found}; adds {clip.own_sure[0] - clip.own_sure[1]} above 0.5"
 
 
 def print_next_step(result: "Result") -> None:
@@ -123,6 +137,8 @@ def _geometry(settings: "Settings") -> Iterator[str]:
         points = " ".join(f"{x:g},{y:g}" for x, y in zip(numbers[::2], numbers[1::2], strict=True))
         shape = f"the polygon {points}" if settings.geometry.polygon else f"the box {points.replace(' ', ',')}"
         yield f"looks only in {shape if numbers else '`region`'}, in fractions of the upright frame"
+    if settings.fixed_camera:
+        yield f"looks at what changed, and at everything every {settings.refresh} frames; pass `next_state` as `state`"
 
 
 def _selection(record: "Record") -> str:

@@ -8,6 +8,7 @@ from onnx import ModelProto
 from nms_onnx import __version__
 from nms_onnx.emit.decode import Decoded, decode, score_bound
 from nms_onnx.emit.filter import emit_thresholds
+from nms_onnx.emit.fixed_camera import emit_camera_loop
 from nms_onnx.emit.frames import declare_frame_inputs
 from nms_onnx.emit.image import (
     Placement,
@@ -29,6 +30,7 @@ from nms_onnx.ir.quantisation import has_integer_layers
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.sizing import write_constants
 from nms_onnx.spec import record as metadata
+from nms_onnx.spec.fixed_camera import window_settings
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import NetworkInput
 from nms_onnx.spec.settings import Settings
@@ -45,13 +47,13 @@ def append_nms(
     make_reader: MakeReader = Reader,
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
-    tiled = settings if settings.tile else None
-    settings = tile_settings(tiled) if tiled else settings
+    outer = settings
+    settings = tile_settings(outer) if outer.tile else window_settings(outer) if outer.fixed_camera else outer
     editor, network = _editor_for(traced, settings), traced.input
     g, batch = editor.g, _batch_dimension(editor, network)
     placement = None
     if settings.input == "image":
-        placement = _take_frames(editor, settings, head, network, is_tile=tiled is not None)
+        placement = _take_frames(editor, settings, head, network, outer)
     reader = make_reader(g, traced, head, measure_extent(g, traced, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
     selection, taps = emit_selection(_source(reader, placement), thresholds, settings)
@@ -73,7 +75,9 @@ def append_nms(
         may_saturate=not int8 and has_integer_layers(traced),
     )
     model = finish_model(editor, outputs, record)
-    return emit_tile_loop(model, record, tiled) if tiled else (model, record)
+    if outer.tile:
+        return emit_tile_loop(model, record, outer)
+    return emit_camera_loop(model, record, outer) if outer.fixed_camera else (model, record)
 
 
 def _editor_for(traced: TracedModel, settings: Settings) -> Editor:
@@ -88,12 +92,13 @@ def _batch_dimension(editor: Editor, network: NetworkInput) -> int | str:
     return network.batch or value.type.tensor_type.shape.dim[0].dim_param
 
 
-def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, is_tile: bool) -> Placement:
-    """Put `image` in the place of the network's own input."""
+def _take_frames(editor: Editor, settings: Settings, head: Head, network: NetworkInput, outer: Settings) -> Placement:
+    """Put `image` in the place of the network's own input. `outer` are the settings of any loop around this model."""
     assert head.preprocessing
     position, batch = [value.name for value in editor.inputs].index(network.name), _batch_dimension(editor, network)
+    is_tile, is_window = bool(outer.tile), bool(outer.fixed_camera and network.stride and not outer.tile)
     with editor.g.stage("image"):
-        tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network, is_tile)
+        tensor, placement = emit_image_input(editor.g, settings, head.preprocessing, network, is_tile, is_window)
     editor.replace(network.name, tensor)
     editor.inputs[position:position] = declare_frame_inputs(settings, batch)
     if is_tile and settings.region:

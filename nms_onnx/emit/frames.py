@@ -140,14 +140,30 @@ def _swap_if(flag: Dim, pair: Pair) -> Pair:
     return _choose(flag, pair[1], pair[0]), _choose(flag, pair[0], pair[1])
 
 
-def read_crop(image: Tensor, settings: Settings, batch: Dim, crop: Crop, resized: Pair) -> Tensor:
-    """Float [B,C,h,w]: the crop, upright and at the size `resized`. C is the format's channels, in its order."""
+def read_crop(
+    image: Tensor,
+    settings: Settings,
+    batch: Dim,
+    crop: Crop,
+    resized: Pair,
+    samples: int = 0,
+    part: tuple[Pair, Pair] | None = None,
+) -> Tensor:
+    """Float [B,C,h,w]: the crop, upright and at the size `resized`. C is the format's channels, in its order.
+
+    `samples` fixes how many a new pixel averages along each side. `part` is the origin and size of all that is wanted.
+    """
     is_swapped, is_mirrored = crop.turns % 2, (crop.turns // 2, (crop.turns + 1) // 2 % 2)
     origin, size, after = (_swap_if(is_swapped, pair) for pair in (crop.origin, crop.size, resized))
     spans = [
         _Span(_choose(mirrored, length - start - count, start), mirrored, plan_side(count, new, settings.antialias))
         for length, start, count, new, mirrored in zip(crop.picture, origin, size, after, is_mirrored, strict=True)
     ]
+    if samples:
+        spans = [span._replace(side=span.side._replace(samples=samples)) for span in spans]
+    if part:
+        parts = zip(*(_swap_if(is_swapped, pair) for pair in part), strict=True)
+        spans = [span._replace(side=span.side._replace(part=each)) for span, each in zip(spans, parts, strict=True)]
     read = _read_by_rows if settings.device.tuned_for_cpu_kernels else _read_with_resize
     planes = read(image, settings, batch, crop.buffer, spans, swap=settings.rotate in (90, 270, "free"))
     if isinstance(is_swapped, int):

@@ -10,6 +10,7 @@ from nms_onnx.emit.filter import total
 from nms_onnx.emit.frames import Crop, Pair, at_least_one, convert_colours, locate_crop, read_crop
 from nms_onnx.emit.resampling import plan_side, resample_by_rows, resample_if_needed, resample_planes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
+from nms_onnx.spec.fixed_camera import WINDOW
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput
 from nms_onnx.spec.settings import Settings
@@ -29,26 +30,46 @@ class Placement(NamedTuple):
 
 
 def emit_image_input(
-    g: Builder, settings: Settings, steps: Preprocessing, network: NetworkInput, is_tile: bool
+    g: Builder, settings: Settings, steps: Preprocessing, network: NetworkInput, is_tile: bool, is_window: bool
 ) -> tuple[Tensor, Placement]:
-    """The network's input, computed from `image`."""
+    """The network's input, computed from `image`. If it `is_window`, that is only a fixed camera's WINDOW of it."""
     image = g.tensor(IMAGE_INPUT)
     batch, crop = network.batch or image.dim(0), locate_crop(g, settings)
     placement = _place(g, crop, settings, network, steps.fit, is_tile)
+    shown, part = placement, None
+    if is_window:
+        placement, shown, first = _narrow(g, placement)
+        part = first, shown.resized
     if settings.takes_plain_frames:
         across, down = (plan_side(*pair, settings.antialias) for pair in zip(*placement[:2], strict=True))
+        if part:
+            across, down = (side._replace(part=(part[0][i], part[1][i])) for i, side in enumerate((across, down)))
         resample = resample_by_rows if settings.device.tuned_for_cpu_kernels else resample_planes
         planes = (resample_if_needed if is_tile else resample)(image, batch, len(settings.frame_format), across, down)
     else:
-        planes = read_crop(image, settings, batch, crop, placement.resized)
-    planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb", placement.resized)
+        planes = read_crop(image, settings, batch, crop, placement.resized, part=part)
+    planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb", shown.resized)
     if steps.fit != "stretch" or settings.region:
-        planes = _pad(planes, batch, placement, steps.pad, settings.device)
+        planes = _pad(planes, batch, shown, steps.pad, settings.device)
     width, height = placement.padded
     planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network)
     if network.axes.endswith("hwc"):
         planes = planes.transpose(0, 2, 3, 1)
     return planes if network.axes[0] == "n" else planes.squeeze(0), placement
+
+
+def _narrow(g: Builder, placement: Placement) -> tuple[Placement, Placement, Pair]:
+    """Where the frame lies in the WINDOW, where its visible part does, and that part's first resized pixel."""
+    resized, margin, padded = (g.vector(*pair) for pair in placement[1:4])
+    start, stop = g.tensor(WINDOW).slice(0, 2, 0), g.tensor(WINDOW).slice(2, 4, 0)
+    first = g.where(start > margin, start - margin, 0)
+    visible = g.where(stop - margin < resized, stop - margin, resized) - first
+
+    def pair(xy: Tensor) -> Pair:
+        return xy.slice(0, 1, 0), xy.slice(1, 2, 0)
+
+    moved = placement._replace(margin=pair(margin - start), padded=pair(g.where(stop < padded, stop, padded) - start))
+    return moved, moved._replace(resized=pair(visible), margin=pair(margin - start + first)), pair(first)
 
 
 def _pad(planes: Tensor, batch: Dim, placement: Placement, value: int, device: Target) -> Tensor:
@@ -69,6 +90,10 @@ def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Di
         return [g.op("Expand", float(value), sizes)] if length else []
 
     return g.concat([*border(before), planes, *border(after)], axis)
+
+
+def place_frame(g: Builder, settings: Settings, network: NetworkInput, fit: Fit) -> Placement:
+    return _place(g, locate_crop(g, settings), settings, network, fit, False)
 
 
 def _place(g: Builder, crop: Crop, settings: Settings, network: NetworkInput, fit: Fit, is_tile: bool) -> Placement:

@@ -28,6 +28,11 @@ class Side(NamedTuple):
     after: Dim
     samples: Dim
     storage: Storage | None = None  # None: the image holds these pixels in order, and no others
+    part: tuple[Dim, Dim] | None = None  # the first and the number of the new pixels, if only some are wanted
+
+    @property
+    def wanted(self) -> Dim:
+        return self.part[1] if self.part else self.after
 
 
 def plan_side(before: Dim, after: Dim, antialias: bool) -> Side:
@@ -42,25 +47,33 @@ def resample_by_rows(
     With `swap` it is [B,C,w,h], which costs less.
     """
     keeps_size = isinstance(across.before, int) and (across.before, down.before) == (across.after, down.after)
-    if keeps_size and not across.storage:
+    if keeps_size and not (across.storage or across.part):
         return image.transpose(0, 3, 1, 2).cast(FLOAT)
-    g, band = image.g, (down.after + (band_count - 1)) // band_count
+    g, band = image.g, (down.wanted + (band_count - 1)) // band_count
     rows, row_weights = _taps(g, down, band * band_count)  # those past the last row are cut off below
     rows, row_weights = rows.reshape(band_count, band, -1), row_weights.reshape(band_count, band, 1, -1)
-    columns, column_weights = _taps(g, across, across.after)
+    columns, column_weights = _taps(g, across, across.wanted)
     width, height = (side.storage.length if side.storage else side.before for side in (across, down))
     lines, bands = image.reshape(batch, height, -1), []
+    if across.part:  # only the columns that it reads become floats
+        left, right = (
+            columns.cast(FLOAT).reshape(-1).reduce(name, 0).cast(INT64) for name in ("ReduceMin", "ReduceMax")
+        )
+        columns, width = columns - left, right + 1 - left
     for number in range(band_count):
-        shorter = row_weights.take(number) @ lines.take(rows.take(number), 1).cast(FLOAT)  # [B,band,1,W x C]
+        weights, pixels = row_weights.take(number), lines.take(rows.take(number), 1)
+        if across.part:
+            pixels = pixels.slice(left * channels, (right + 1) * channels, 3)
+        shorter = weights @ pixels.cast(FLOAT)  # [B,band,1,W x C]
         turned = shorter.reshape(batch, band, -1).transpose(0, 2, 1).reshape(batch, width, -1)
         narrower = column_weights @ turned.take(columns, 1)  # [B,w,1,C x band]
         if swap:
-            bands.append(narrower.reshape(batch, across.after, channels, band).transpose(0, 2, 1, 3))
+            bands.append(narrower.reshape(batch, across.wanted, channels, band).transpose(0, 2, 1, 3))
         else:
-            upright = narrower.reshape(batch, across.after, -1).transpose(0, 2, 1)
-            bands.append(upright.reshape(batch, channels, band, across.after))
+            upright = narrower.reshape(batch, across.wanted, -1).transpose(0, 2, 1)
+            bands.append(upright.reshape(batch, channels, band, across.wanted))
     axis = 3 if swap else 2
-    return g.concat(bands, axis).slice(0, down.after, axis) if band_count > 1 else bands[0]
+    return g.concat(bands, axis).slice(0, down.wanted, axis) if band_count > 1 else bands[0]
 
 
 def resample_if_needed(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
@@ -86,7 +99,8 @@ def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
     last = before - 1.0
     # The step must be exactly 1 where a side keeps its length, but OpenVINO's 425 / 425 is 0.99999994.
     step = (before - after * samples) / (after * samples) + 1.0
-    centres = (g.arange(count * side.samples).cast(FLOAT) + 0.5) * step
+    numbers = g.arange(count * side.samples) + (side.part[0] * side.samples if side.part else 0)
+    centres = (numbers.cast(FLOAT) + 0.5) * step
     position = (centres - 0.5).apply("Relu").apply("Min", last).reshape(count, -1)
     first = position.apply("Floor")
     second, share = (first + 1.0).apply("Min", last), position - first

@@ -15,7 +15,7 @@ from nms_onnx.spec.tiles import CUT_BONUS, CUT_PENALTY, INSET, MOSTLY_SHOWN, SAM
 
 _BLOCK = 64  # boxes that are compared with their neighbours at a time, so that memory is linear in the boxes
 _FAR = 1e9  # pixels
-_INWARDS = np.array([1, 1, -1, -1], np.float32)
+INWARDS = np.array([1, 1, -1, -1], np.float32)  # from a box's left, top, right and bottom
 
 
 class _Columns(NamedTuple):
@@ -61,15 +61,15 @@ def move_to_frame(found: Candidates, window: Tensor, head: Head) -> Candidates:
 
 def seam_scores(found: Candidates, view: Tensor, windows: Tensor, reach: float, rotated: bool) -> tuple[Tensor, Tensor]:
     """The new scores [n,1] of what one `view` found, and [n,2]: that view's number, and whether each box is cut."""
-    g, bounds, edges = view.g, _bounds(found.boxes, rotated), windows.cast(FLOAT)
-    inner_edges = g.where(windows.equals(windows.take(0)), -_FAR, edges * _INWARDS)
-    clearance = ((bounds * _INWARDS).unsqueeze(1) - inner_edges).reduce("ReduceMin", 2, keep=False)  # [n,views]
+    g, bounds, edges = view.g, upright_bounds(found.boxes, rotated), windows.cast(FLOAT)
+    inner_edges = g.where(windows.equals(windows.take(0)), -_FAR, edges * INWARDS)
+    clearance = ((bounds * INWARDS).unsqueeze(1) - inner_edges).reduce("ReduceMin", 2, keep=False)  # [n,views]
     cut = clearance.take(view.reshape(1), 1) < reach
     numbers = g.arange(windows.dim(0))
     is_other_tile = ((numbers > 0) & ~numbers.equals(view)).cast(FLOAT)
     sides = [bounds.take([i], 1) for i in range(4)]
-    shown = (_intersection(sides, [edges.take(i, 1) for i in range(4)]) * is_other_tile).max(1)
-    factor = (1.0 - shown / _intersection(sides, sides).apply("Max", 1.0)) * CUT_BONUS + CUT_PENALTY
+    shown = (intersection(sides, [edges.take(i, 1) for i in range(4)]) * is_other_tile).max(1)
+    factor = (1.0 - shown / intersection(sides, sides).apply("Max", 1.0)) * CUT_BONUS + CUT_PENALTY
     factor = g.where((clearance * is_other_tile).max(1) > 2 * reach, 0.0, factor)
     origins = g.concat([found.scores * 0.0 + view.cast(FLOAT), cut.cast(FLOAT)], 1)
     return g.where(cut, found.scores * factor, found.scores), origins
@@ -78,11 +78,11 @@ def seam_scores(found: Candidates, view: Tensor, windows: Tensor, reach: float, 
 def view_scores(pool: Candidates, origins: Tensor, windows: Tensor, rotated: bool, agnostic: bool) -> Tensor:
     """The new scores [n,1] of all the views' boxes. `origins` are those that `seam_scores` gave."""
     assert pool.classes is not None
-    g, count, bounds = windows.g, origins.dim(0), _bounds(pool.boxes, rotated)
+    g, count, bounds = windows.g, origins.dim(0), upright_bounds(pool.boxes, rotated)
     labels, rows = pool.classes.cast(FLOAT) * (0.0 if agnostic else 1.0), g.arange(count).cast(FLOAT).unsqueeze(1)
     shown = windows.cast(FLOAT).take(origins.take(0, 1).cast(INT64))
     table = g.concat([pool.scores, labels, rows, origins, shown, bounds, *[pool.boxes] * rotated], 1)
-    facing = bounds.take([2, 3, 0, 1], 1) * _INWARDS
+    facing = bounds.take([2, 3, 0, 1], 1) * INWARDS
 
     body = g.subgraph()
     inputs = {body.fresh_name("block"): INT64, body.fresh_name("go_on"): BOOL, body.fresh_name("so_far"): FLOAT}
@@ -90,7 +90,7 @@ def view_scores(pool: Candidates, origins: Tensor, windows: Tensor, rotated: boo
     start = block.reshape(1) * _BLOCK
     own = body.tensor(table.name).slice(start, start + _BLOCK, 0)
     # A view's boxes follow each other, so a block has few neighbours. The blank first row keeps them from being none.
-    hull = (own.slice(9, 13, 1) * _INWARDS).reduce("ReduceMin", 0)
+    hull = (own.slice(9, 13, 1) * INWARDS).reduce("ReduceMin", 0)
     is_near = ((hull - facing).max(1) < 0.0) | (rows < 1.0)
     near = body.tensor(table.name).take(is_near.reshape(-1).nonzero())
     numbers = range(13 + 5 * rotated)
@@ -108,16 +108,16 @@ def _columns(values: Sequence[Tensor]) -> _Columns:
 
 def _best_rival(ours: _Columns, theirs: _Columns) -> Tensor:
     """[n,1]: the best score that overrules each of `ours`, whose tensors are [n,1], among `theirs`, which are [m]."""
-    both = _intersection(ours.bounds, theirs.bounds)
-    our_area, their_area = _intersection(ours.bounds, theirs.window), _intersection(theirs.bounds, ours.window)
+    both = intersection(ours.bounds, theirs.bounds)
+    our_area, their_area = intersection(ours.bounds, theirs.window), intersection(theirs.bounds, ours.window)
     is_better = (theirs.score > ours.score) | (theirs.score.equals(ours.score) & (theirs.row < ours.row))
     rivals = is_better & (both > (our_area + their_area - both) * SAME_OBJECT)
     if ours.box:
         a, b = ours.bounds, theirs.bounds
         x, y = ((a[i].apply("Max", b[i]) + a[i + 2].apply("Min", b[i + 2])) * 0.5 for i in (0, 1))
         rivals = rivals & _holds(ours.box, x, y) & _holds(theirs.box, x, y)
-    they_see_piece = our_area < _intersection(ours.bounds, ours.bounds) * MOSTLY_SHOWN
-    is_piece = (ours.cut > 0.0) | (their_area < _intersection(theirs.bounds, theirs.bounds) * MOSTLY_SHOWN)
+    they_see_piece = our_area < intersection(ours.bounds, ours.bounds) * MOSTLY_SHOWN
+    is_piece = (ours.cut > 0.0) | (their_area < intersection(theirs.bounds, theirs.bounds) * MOSTLY_SHOWN)
     same_view, same_class = ours.view.equals(theirs.view), ours.label.equals(theirs.label)
 
     def best(flags: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ def _best_rival(ours: _Columns, theirs: _Columns) -> Tensor:
     return best((duplicates | relabels) & ~same_view)
 
 
-def _bounds(boxes: Tensor, rotated: bool) -> Tensor:
+def upright_bounds(boxes: Tensor, rotated: bool) -> Tensor:
     """Corners [n,4] of the upright boxes around `boxes`."""
     if not rotated:
         return boxes
@@ -139,7 +139,7 @@ def _bounds(boxes: Tensor, rotated: bool) -> Tensor:
     return boxes.g.concat([centres - half, centres + half], 1)
 
 
-def _intersection(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+def intersection(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
     """The area that upright boxes have in common, given each one's left, top, right and bottom."""
     width, height = ((a[i + 2].apply("Min", b[i + 2]) - a[i].apply("Max", b[i])).apply("Relu") for i in (0, 1))
     return width * height

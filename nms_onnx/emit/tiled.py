@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from nms_onnx.core.limits import MAX_PHOTO_SIDE
+from nms_onnx.emit.changed_tiles import add_kept_rows, find_changed_tiles
 from nms_onnx.emit.filter import Candidates, Thresholds, emit_thresholds
 from nms_onnx.emit.frames import Crop, declare_frame_inputs, locate_crop
 from nms_onnx.emit.image import stands_in_polygon
@@ -17,6 +18,7 @@ from nms_onnx.emit.selection import Sizes, select_again
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
 from nms_onnx.ir.editor import Editor, declare_value
+from nms_onnx.spec.fixed_camera import STATE_INPUT, STATE_OUTPUT, VIEW
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.settings import Settings
@@ -25,24 +27,27 @@ from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_LIMIT, VIEW_REGION, V
 
 def emit_tile_loop(tile_model: ModelProto, tile_record: Record, settings: Settings) -> tuple[ModelProto, Record]:
     """`tile_model` was written with `tile_settings(settings)` and a batch of one."""
-    editor, head, old = Editor(tile_model, "tiles"), tile_record.head, tile_record.taps
+    editor, head = Editor(tile_model, "tiles"), tile_record.head
     assert head
-    g, thresholds = editor.g, emit_thresholds(editor.g, settings, head.scores.classes or 1)
-    stored = None if thresholds.stored is None else thresholds.stored.name
-    taps = replace(old, conf=thresholds.conf.name, iou=thresholds.iou.name, class_conf=stored)
-    record = replace(tile_record, settings=settings, taps=taps)
-
-    # The tiles and the merging read the same thresholds, which stay outside the loop where they can be fed.
-    shared = {old.conf: taps.conf, old.iou: taps.iou, str(old.class_conf): str(stored)}
-    position = [value.name for value in editor.inputs].index(IMAGE_INPUT)
-    replaced = {IMAGE_INPUT, VIEW_LIMIT, *tile_record.settings.geometry_inputs, *shared}
+    g, position = editor.g, [value.name for value in editor.inputs].index(IMAGE_INPUT)
+    replaced = {IMAGE_INPUT, VIEW_LIMIT, *tile_record.settings.geometry_inputs}
     editor.inputs = [value for value in editor.inputs if value.name not in replaced]
     editor.inputs[position:position] = declare_frame_inputs(settings, 1)
-    tile_graph = _extract_graph(editor, shared, names_in_loop(settings))
+    tile_graph, thresholds, record = extract_body(editor, tile_record, settings, names_in_loop(settings))
     with g.stage("windows"):
         crop = None if settings.takes_plain_frames else locate_crop(g, settings)
         windows = _windows(g, crop, settings)
-    pool, origins = _loop(windows, crop, tile_graph, record)
+    starts, states = [np.zeros((1, 2), np.float32), *blank_rows(head, settings)], []
+    if settings.fixed_camera:
+        with g.stage("changes"):
+            tiles = find_changed_tiles(windows, thresholds, record, sum(start.shape[1] for start in starts))
+        tables = _split(add_kept_rows(tiles, _loop(windows, crop, tile_graph, record, starts, tiles.numbers)), starts)
+        editor.inputs.append(tiles.layout.declare(STATE_INPUT))
+        states.append(tiles.layout.declare(STATE_OUTPUT))
+    else:
+        tables = _loop(windows, crop, tile_graph, record, starts)
+    origins, boxes, scores, classes, *extras = tables
+    pool = Candidates(boxes, g.named(scores, SEAM_SCORES), classes, extras[0] if extras else None)
     with g.stage("views"):
         scores = view_scores(pool, origins, windows, head.task.rotated, settings.agnostic)
     with g.stage("merge"):
@@ -50,17 +55,29 @@ def emit_tile_loop(tile_model: ModelProto, tile_record: Record, settings: Settin
         if crop and (polygon := settings.geometry.polygon):  # only now, since a box outside may overrule its pieces
             scores = scores * stands_in_polygon(pool.boxes, head.task.rotated, polygon, crop.frame).cast(FLOAT)
         outputs = _merge(pool._replace(scores=scores), thresholds, head, settings)
-    return finish_model(editor, outputs, record), record
+    return finish_model(editor, [*outputs, *states], record), record
 
 
-def _extract_graph(editor: Editor, shared: dict[str, str], renamed: dict[str, str]) -> GraphProto:
-    """The editor's nodes and weights as a graph. Runtimes prepare only the weights that lie beside their nodes."""
+def extract_body(
+    editor: Editor, inner: Record, settings: Settings, renamed: dict[str, str]
+) -> tuple[GraphProto, Thresholds, Record]:
+    """Move the editor's model into a graph for a loop, and give the thresholds and record of the model around it.
+
+    The weights move too, since runtimes prepare only those that lie beside their nodes. The thresholds stay outside,
+    where they can be fed.
+    """
+    assert inner.head
+    thresholds, old = emit_thresholds(editor.g, settings, inner.head.scores.classes or 1), inner.taps
+    stored = None if thresholds.stored is None else thresholds.stored.name
+    taps = replace(old, conf=thresholds.conf.name, iou=thresholds.iou.name, class_conf=stored)
+    shared = {old.conf: taps.conf, old.iou: taps.iou, str(old.class_conf): str(stored)}
+    editor.inputs = [value for value in editor.inputs if value.name not in shared]
     fed = {value.name for value in editor.inputs}
     weights = [tensor for name, tensor in editor.weights.items() if name not in fed and name not in shared]
     graph = helper.make_graph(editor.nodes, "tile", [], [], weights)
     editor.nodes, editor.weights = [], {name: tensor for name, tensor in editor.weights.items() if name in fed}
     topology.rename(graph, renamed | shared)
-    return graph
+    return graph, thresholds, replace(inner, settings=settings, taps=taps)
 
 
 def _windows(g: Builder, crop: Crop | None, settings: Settings) -> Tensor:
@@ -83,18 +100,30 @@ def _show_view(run: Tensor, windows: Tensor, crop: Crop | None, settings: Settin
     g.named(g.where(is_overview, [MAX_PHOTO_SIDE] * 2, list(settings.tile)), VIEW_LIMIT)
 
 
-def _loop(windows: Tensor, crop: Crop | None, tile_graph: GraphProto, record: Record) -> tuple[Candidates, Tensor]:
-    """Every view's detections, and their origins. Each table starts with a blank row, and so is never empty."""
-    assert record.head
-    g, starts = windows.g, [np.zeros((1, 2), np.float32), *_blank_rows(record.head, record.settings)]
+def _loop(
+    windows: Tensor,
+    crop: Crop | None,
+    tile_graph: GraphProto,
+    record: Record,
+    starts: Sequence[np.ndarray],
+    numbers: Tensor | None = None,
+) -> list[Tensor]:
+    """The origins and the parts of every view's detections, in tables whose blank first rows are `starts`.
+
+    With `numbers`, only those views run, but for the first number.
+    """
+    g = windows.g
     kinds = [helper.np_dtype_to_tensor_dtype(start.dtype) for start in starts]
     before, after = g.subgraph(), g.subgraph()
     run, go_on = g.fresh_name("run"), g.fresh_name("go_on")
     tables = [after.tensor(g.fresh_name("so_far")) for _ in starts]
     with before.stage("cut"):
-        _show_view(before.tensor(run), before.tensor(windows.name), crop, record.settings)
+        view = before.tensor(run)
+        if numbers is not None:
+            view = before.named(before.tensor(numbers.name).take(view + 1), VIEW)
+        _show_view(view, before.tensor(windows.name), crop, record.settings)
     with after.stage("seams"):
-        grown = _append_tile(tables, after.tensor(run), after.tensor(windows.name), record)
+        grown = _append_tile(tables, after.tensor(view.name), after.tensor(windows.name), record)
         goes_on = after.tensor(go_on).apply("Identity")
     body = helper.make_graph(
         [*before.nodes, *tile_graph.node, *after.nodes],
@@ -103,12 +132,21 @@ def _loop(windows: Tensor, crop: Crop | None, tile_graph: GraphProto, record: Re
         [declare_value(goes_on.name, BOOL, []), *_tables(grown, kinds)],
         tile_graph.initializer,
     )
-    runs = windows.dim(0).squeeze(0)
-    origins, boxes, scores, classes, *extras = g.op_outputs("Loop", len(starts), runs, True, *starts, body=body)
-    return Candidates(boxes, g.named(scores, SEAM_SCORES), classes, extras[0] if extras else None), origins
+    runs = (windows.dim(0) if numbers is None else numbers.dim(0) - 1).squeeze(0)
+    return g.op_outputs("Loop", len(starts), runs, True, *starts, body=body)
 
 
-def _blank_rows(head: Head, settings: Settings) -> list[np.ndarray]:
+def _split(table: Tensor, likes: Sequence[np.ndarray]) -> list[Tensor]:
+    """The columns of `table` as tensors with the widths and types of `likes`."""
+    stops = np.cumsum([like.shape[1] for like in likes]).tolist()
+    return [
+        table.slice(stop - like.shape[1], stop, 1).cast(helper.np_dtype_to_tensor_dtype(like.dtype))
+        for like, stop in zip(likes, stops, strict=True)
+    ]
+
+
+def blank_rows(head: Head, settings: Settings) -> list[np.ndarray]:
+    """Zeros [1,values] for each part of what `read_view` gives."""
     rows: list[np.ndarray] = [np.zeros((1, width), np.float32) for width in (head.task.box_width, 1)]
     rows.append(np.zeros((1, 1), np.int64))
     if settings.masks:
@@ -126,16 +164,16 @@ def _append_tile(tables: Sequence[Tensor], run: Tensor, windows: Tensor, record:
     """`tables` after this run. The first holds the boxes' origins, and the others the candidates."""
     g, head = run.g, record.head
     assert head and record.input
-    count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
-    found = _read_tile(g, count, head)
+    found = read_view(g, head)
     if record.settings.takes_plain_frames:
         found = move_to_frame(found, windows.take(run), head)
     scores, origins = seam_scores(found, run, windows, edge_reach(record.settings, record.input), head.task.rotated)
     return [g.concat(pair, 0) for pair in zip(tables, (origins, *found._replace(scores=scores)), strict=False)]
 
 
-def _read_tile(g: Builder, count: Tensor, head: Head) -> Candidates:
-    """The first `count` detections of the tile's model, each flattened to one row."""
+def read_view(g: Builder, head: Head) -> Candidates:
+    """The detections of the model in the loop, each flattened to one row. If there are none, it is one blank row."""
+    count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
 
     def rows(output: str) -> Tensor:
         return g.tensor(IN_LOOP[output]).slice(0, count, 1).reshape(count, -1)

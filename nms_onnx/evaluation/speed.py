@@ -1,8 +1,12 @@
 """Comparing the speed of detectors, each on the input that it expects."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import chain, cycle, islice, repeat
 from numbers import Integral
+from statistics import fmean
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,6 +17,7 @@ from nms_onnx.core.console import track
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.sessions import open_session, run_session
 from nms_onnx.core.timing import Timing, interleave
+from nms_onnx.evaluation.clips import generate_clip, read_clip
 from nms_onnx.evaluation.datasets.labels import Images
 from nms_onnx.evaluation.models import Models, by_name
 from nms_onnx.importers.api import import_detector
@@ -21,9 +26,10 @@ from nms_onnx.importers.request import Request
 from nms_onnx.ir.inputs import describe_input, enforce_limits, other_feeds
 from nms_onnx.ir.loading import LoadedModel, load, stored_record
 from nms_onnx.runtime.media.photos import as_pixels
-from nms_onnx.runtime.media.sources import Source, find_sources
+from nms_onnx.runtime.media.sources import find_sources
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.preprocessor import Preprocessor, batch_size, make_preprocessor
+from nms_onnx.spec.fixed_camera import STATE_INPUT
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
@@ -33,13 +39,14 @@ Feeds = dict[str, np.ndarray]
 _GENERATED_COUNT, _GENERATED_SIZE = 4, (1280, 720)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Speed(Timing):
     """A timing, with what went into it."""
 
     size: tuple[int, int]  # at which the network ran: the median, where that follows the photo's shape
     resizes: bool  # it takes whole frames, so its time includes fitting them to that size
     tiled: bool  # the network ran once for each tile
+    mean_ms: float | None = None  # beside a fixed camera's model, whose frames differ widely. `ratio` then compares it
 
 
 class _TimedModel:
@@ -56,14 +63,25 @@ class _TimedModel:
         model, folder = loaded.proto.SerializeToString(), loaded.data_folder
         self._session = open_session(model, providers=providers, threads=threads, data_folder=folder)
         self._others = other_feeds(loaded.proto, batch, *preprocessor.input_names)
+        self._state: Feeds = {}  # what a fixed camera's last run left
+        self._seconds: list[float] = []
 
     def feeds(self, photos: Sequence[np.ndarray]) -> Feeds:
         batch, size = batch_for(self._preprocessor, photos)
         self._sizes.append(size)
-        return batch | self._others
+        return batch | self._others | self._state
 
     def run(self, feeds: Mapping[str, Feeds]) -> None:
-        run_session(self._session, feeds[self._name], self._name)
+        start = perf_counter()
+        outputs = run_session(self._session, feeds[self._name], self._name)
+        self._seconds.append(perf_counter() - start)
+        if self._preprocessor.settings.fixed_camera:
+            self._state = {STATE_INPUT: outputs[-1]}
+
+    @property
+    def mean_ms(self) -> float:
+        """Without the runs that warmed it up."""
+        return 1000 * fmean(self._seconds[-len(self._sizes) :])
 
     def speed(self, timing: Timing) -> Speed:
         size, settings = sorted(self._sizes, key=np.prod)[len(self._sizes) // 2], self._preprocessor.settings
@@ -84,7 +102,8 @@ def bench(
     """Time one run of each of `models` on a batch of photos, `runs` times over. Ratios are speed over the first.
 
     Any ONNX detector will do, and runs as it is. `images` may be a video. Reading and preprocessing the photos is
-    not timed, unless the graph itself does it. `size` applies to models of free size.
+    not timed, unless the graph itself does it. `size` applies to models of free size. With a `--fixed-camera`
+    model among them, all run on consecutive frames, and their mean times are compared.
     """
     if not isinstance(runs, Integral) or runs < 1:
         raise InputError(Message("{--runs} cannot be {!r}: expected a whole number, 1 or more.", runs))
@@ -99,16 +118,29 @@ def bench(
     entrants = {
         name: _TimedModel(name, loaded_models[name], preprocessors[name], batch, providers, threads) for name in named
     }
-    timings = interleave({name: each.run for name, each in entrants.items()}, _rounds(entrants, photos, batch, runs))
-    return [entrants[name].speed(timing) for name, timing in timings.items()]
+    is_clip = any(preprocessor.settings.fixed_camera for preprocessor in preprocessors.values())
+    frames = _consecutive(photos) if is_clip else map(as_pixels, cycle(photos))
+    timings = interleave({name: each.run for name, each in entrants.items()}, _rounds(entrants, frames, batch, runs))
+    speeds = [entrants[name].speed(timing) for name, timing in timings.items()]
+    if not is_clip:
+        return speeds
+    means = [each.mean_ms for each in entrants.values()]
+    return [dataclasses.replace(x, mean_ms=ms, ratio=means[0] / ms) for x, ms in zip(speeds, means, strict=True)]
+
+
+def _consecutive(photos: Sequence[Any]) -> Iterator[np.ndarray]:
+    """The user's frames over and over, or else a generated clip."""
+    if isinstance(photos[0], np.ndarray):
+        return generate_clip(photos[0])
+    return chain.from_iterable(map(read_clip, repeat(photos)))
 
 
 def _rounds(
-    entrants: Mapping[str, _TimedModel], photos: Sequence[Source | np.ndarray], batch: int, runs: int
+    entrants: Mapping[str, _TimedModel], frames: Iterator[np.ndarray], batch: int, runs: int
 ) -> Iterator[dict[str, Feeds]]:
     """Every model's feeds for one round after another, made as they are needed so that memory stays flat."""
-    for number in track(range(runs), "Timing"):
-        pixels = [as_pixels(photos[(number * batch + offset) % len(photos)]) for offset in range(batch)]
+    for _ in track(range(runs), "Timing"):
+        pixels = list(islice(frames, batch))
         yield {name: each.feeds(pixels) for name, each in entrants.items()}
 
 

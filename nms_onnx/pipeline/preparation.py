@@ -14,6 +14,7 @@ from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.raw.recognition import recognise
 from nms_onnx.importers.request import Request
 from nms_onnx.ir import topology
+from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.operators import QUANTISERS
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
@@ -21,6 +22,7 @@ from nms_onnx.passes.sizing import resize_network, round_size_up, stride_of
 from nms_onnx.passes.speed import optimise
 from nms_onnx.reference.preprocess import place_region
 from nms_onnx.reference.tiles import region_windows
+from nms_onnx.spec.fixed_camera import STATE_INPUT, STATE_OUTPUT
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.settings import Settings
@@ -28,6 +30,8 @@ from nms_onnx.spec.settings import Settings
 _KEPT_PADDING = Message(
     "kept the padding, since nothing shows that this model finds as much without it; {--trim-padding True} is quicker"
 )
+_SKIPS_FRAMES = "skips only frames in which nothing changed, since the network is kept at one size"
+_FIXED_CAMERA = Option("fixed_camera", True)
 
 
 def prepare_detector(detector: ImportedDetector) -> ImportedDetector:
@@ -56,10 +60,16 @@ def refuse_unusable_options(detector: ImportedDetector, request: Request) -> Non
             settings.max_det * settings.masks**2,
             limits.MAX_MASK_BYTES,
         )
-    if settings.geometry_inputs:
-        for name in topology.all_names(detector.network.proto.graph) & settings.geometry_inputs.keys():
-            template = "{} adds the input {!r}, but {} has a tensor of that name. Rename it, or leave the option out."
-            raise InputError(Message(template, settings.geometry_inputs[name], name, detector.network.label))
+    added = settings.geometry_inputs
+    if settings.fixed_camera:
+        added |= dict.fromkeys((STATE_INPUT, STATE_OUTPUT), _FIXED_CAMERA)
+        for name in other_feeds(detector.network.proto, 1):
+            template = "{} keeps earlier detections, which a new value of the input {!r} would outdate. Leave it out."
+            raise InputError(Message(template, _FIXED_CAMERA, name))
+    if added:
+        for name in topology.all_names(detector.network.proto.graph) & added.keys():
+            template = "{} adds {!r}, but {} has a tensor of that name. Rename it, or leave the option out."
+            raise InputError(Message(template, added[name], name, detector.network.label))
     for key, reason in _idle_reasons(detector, request).items():
         if reason and key in given:
             value = given[key] if isinstance(given[key], bool | str) else None
@@ -95,6 +105,8 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
     network, head, settings = detector.network, detector.head, detector.settings
     if settings.tile:
         network, settings = _prepare_for_tiles(network, head, settings)
+    elif settings.fixed_camera:
+        network = _prepare_for_loop(network, head, settings, _FIXED_CAMERA)
     is_trimmed = False
     if wants_trimming(network, head, settings):
         try:
@@ -110,6 +122,8 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
             network = trimmed or network.with_note(_KEPT_PADDING)
     if settings.input == "image" and not is_trimmed:
         network = resize_network(network, network.input.size)
+    if settings.fixed_camera and not (is_trimmed or settings.tile):
+        network = network.with_note(_SKIPS_FRAMES)
     if network.proto is not detector.network.proto:
         head = recognise(network, head).head
     return dataclasses.replace(
@@ -159,7 +173,8 @@ def _trim(network: TracedModel, head: Head, settings: Settings) -> TracedModel:
     bound = free.input.size
     if gcd(*bound) % head.preprocessing.trim_multiple == 0:
         stride = lcm(stride, head.preprocessing.trim_multiple)
-    if (frame := settings.upright_frame) and not (settings.tile or "free" in (settings.rotate, settings.region)):
+    size_varies = settings.tile or settings.fixed_camera or "free" in (settings.rotate, settings.region)
+    if (frame := settings.upright_frame) and not size_varies:
         region = settings.geometry.region
         size = place_region(frame, replace(free.input, stride=stride), head.preprocessing.fit, region).padded
         if region:  # with a single cell along a side, the network could not be freed again when it is appended anew
@@ -183,12 +198,6 @@ def _prepare_for_tiles(network: TracedModel, head: Head, settings: Settings) -> 
     limits.enforce(Message("the longer side of {--tile}"), max(settings.tile), limits.MAX_TILE_SIDE)
     if frame := settings.upright_frame:
         region_windows(frame, settings, settings.geometry.region)  # refuses too many
-    if settings.batch not in (None, 1):
-        raise InputError(Message("{--tile} takes one frame at a time, so that memory stays flat. Leave out {--batch}."))
-    if head.task.has_masks and not settings.masks:
-        raise InputError(
-            Message("with {--tile} each tile has its own prototypes, so masks must come finished. Add {--masks 64}.")
-        )
     if settings.masks and METHODS[settings.method].blends_boxes:
         raise InputError(
             Message("{--method blend} would move boxes off the masks that their tiles made. Choose another.")
@@ -196,9 +205,19 @@ def _prepare_for_tiles(network: TracedModel, head: Head, settings: Settings) -> 
     if not METHODS[settings.method].compares_boxes:
         network = network.with_note("tiles see the same object more than once, so greedy NMS merges them")
         settings = replace(settings, method="greedy")
+    return _prepare_for_loop(network, head, settings, Option("tile")), settings
+
+
+def _prepare_for_loop(network: TracedModel, head: Head, settings: Settings, option: Option) -> TracedModel:
+    """The network with a batch of one, for an `option` that runs it on parts of a frame."""
+    if settings.batch not in (None, 1):
+        raise InputError(Message("{} takes one frame at a time. Leave out {--batch}.", option))
+    if head.task.has_masks and not settings.masks:
+        template = "with {} each part of a frame has its own prototypes, so masks must come finished. Add {--masks 64}."
+        raise InputError(Message(template, option))
     try:
-        return resize_network(network, batch=1), settings
+        return resize_network(network, batch=1)
     except CannotResize as error:
         raise InputError(
-            Message("{--tile} needs a batch of one, but {}. Export the model with one.", error.reason)
+            Message("{} needs a batch of one, but {}. Export the model with one.", option, error.reason)
         ) from error

@@ -98,6 +98,8 @@ def why_unbatched(model: ModelProto, record: Record) -> str | None:
     """Why Triton cannot join requests to this model and what to change, or None if it can."""
     if record.settings.tile:
         return Message("a model with {--tile} takes one frame at a time.")
+    if record.settings.fixed_camera:
+        return Message("a model with {--fixed-camera True} takes one frame at a time.")
     if record.settings.layout == "flat":
         return Message("the flat layout's rows cannot be split by request. Use {--layout tensors} or packed.")
     if record.settings.runtime_thresholds:

@@ -86,7 +86,7 @@ def seam_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], reach: 
     of it only its own tile shows, so that an object's largest piece tends to come first.
     """
     scores, cut, edges = pool.scores.copy(), np.zeros(len(views), bool), np.array(parts, np.float32)
-    for row, (box, view) in enumerate(zip(_bounds(pool.boxes), views, strict=True)):
+    for row, (box, view) in enumerate(zip(upright_bounds(pool.boxes), views, strict=True)):
         gaps = np.hstack([box[:2] - edges[:, :2], edges[:, 2:] - box[2:]])
         clearance = np.where(edges == edges[0], np.inf, gaps).min(axis=1)
         if clearance[view] < np.float32(reach):
@@ -103,7 +103,7 @@ def view_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], cut: np
     A box that such a rival overrules keeps (1 - the rival's score) of its own, which leaves at most 0.25. Whole boxes
     of one class are left to NMS. Only better boxes matter, so raising the threshold just cuts off the result's tail.
     """
-    bounds, shown, scores = _bounds(pool.boxes), np.array(parts, np.float32)[views], pool.scores
+    bounds, shown, scores = upright_bounds(pool.boxes), np.array(parts, np.float32)[views], pool.scores
     areas, result = _intersection(bounds, bounds), scores.copy()
     for row, (box, score) in enumerate(zip(bounds, scores, strict=True)):
         both, ours, theirs = _intersection(box, bounds), _intersection(box, shown), _intersection(bounds, shown[row])
@@ -126,7 +126,7 @@ def view_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], cut: np
     return result
 
 
-def _bounds(boxes: np.ndarray) -> np.ndarray:
+def upright_bounds(boxes: np.ndarray) -> np.ndarray:
     """Corners [N,4] of the upright boxes around `boxes`."""
     if boxes.shape[1] == 4:
         return boxes

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import chain
@@ -24,7 +24,9 @@ from nms_onnx.runtime.media.photos import Photo, is_bgr, is_photo
 from nms_onnx.runtime.media.video import Video
 from nms_onnx.runtime.outputs import read_detections
 from nms_onnx.runtime.preprocessor import Route, batch_size, make_preprocessor
+from nms_onnx.runtime.stream import Carried, Stream
 from nms_onnx.runtime.thresholds import Overrides, plan_thresholds
+from nms_onnx.spec.fixed_camera import STATE_INPUT, STATE_OUTPUT
 from nms_onnx.spec.frames import Geometry
 from nms_onnx.spec.record import IMAGE_INPUT
 
@@ -74,6 +76,12 @@ class Detector:
             raise InputError(f"{name} belongs to each frame, and not in `feeds`. Call detector(frame, {name}=...).")
         self._input_names = [tensor.name for tensor in self.session.get_inputs()]
         self._output_names = [tensor.name for tensor in self.session.get_outputs()]
+        self._fresh_state: Carried = {}
+        if self.record.settings.fixed_camera:
+            if STATE_INPUT in self._feeds:
+                raise InputError("state belongs to each frame, and not in `feeds`. Detector.stream passes it on.")
+            shape = self.session.get_inputs()[self._input_names.index(STATE_INPUT)].shape
+            self._fresh_state[STATE_INPUT] = np.zeros(shape, np.float32)
         self._reopen = partial(
             type(self),
             source.model,
@@ -137,10 +145,8 @@ class Detector:
         An array in the model's own frame format is a camera's buffer. `rotation`, `width` and `region` say how to read
         it, where the model leaves that free. Any other photo is upright unless `rotation` is given.
         """
-        settings = make_preprocessor(self.record, self.label).settings
-        thresholds, geometry = self._for_call(conf, iou), read_geometry(settings, self.label, rotation, width, region)
-        read = partial(read_picture, settings=settings, geometry=geometry, bgr=self._bgr, is_upright=rotation is None)
-        if is_photo(photos) and not is_batch_of_buffers(photos, settings):
+        thresholds, geometry, read = self._plan_call(conf, iou, rotation, width, region)
+        if self._is_one_photo(photos):
             return self._detect([read(photos)], thresholds, self.session, geometry)[0]
         reads_ahead = isinstance(photos, Sequence | np.ndarray) and len(photos) > self.batch
         count = len(photos) if reads_ahead else None
@@ -151,6 +157,20 @@ class Detector:
             return [found for _, _, found in results]
         batches = in_batches(map(read, photos), self.batch)
         return [found for batch in batches for found in self._detect(batch, thresholds, self.session, geometry)]
+
+    def stream(self) -> Stream:
+        """An object to call on one camera's frames in turn, which passes a `--fixed-camera` model's state along.
+
+        A plain call of the Detector starts afresh each time. Any number of streams can share it.
+        """
+
+        def detect(frame: Photo, carried: Carried, *arguments: Any) -> Detections:
+            thresholds, geometry, read = self._plan_call(*arguments)
+            if not self._is_one_photo(frame):
+                raise InputError("a stream takes one frame at a time, such as a uint8 array [H,W,3]. Call it on each.")
+            return self._detect([read(frame)], thresholds, self.session, geometry, carried)[0]
+
+        return Stream(detect)
 
     def video(
         self,
@@ -186,14 +206,15 @@ class Detector:
         """Yield each of `frames`, which are upright, with its detections."""
         batches, thresholds, settings = frames.batches(self.batch), thresholds or self._thresholds, self.record.settings
         read = partial(read_frame, settings=settings, geometry=geometry or settings.geometry)
+        carried = Carried() if settings.fixed_camera else None
         with closing(batches):
             for batch in batches:
                 if frames.takes_newest:  # a frame that was read ahead would grow old while it waited for the model
-                    found = self._detect(list(map(read, batch)), thresholds, self.session, geometry)
+                    found = self._detect(list(map(read, batch)), thresholds, self.session, geometry, carried)
                     yield from zip(batch, found, strict=True)
                 else:
                     rest = ((frame, read(frame)) for frame in chain(batch, chain.from_iterable(batches)))
-                    results = self.detect_in_background(rest, None, thresholds, geometry)
+                    results = self.detect_in_background(rest, None, thresholds, geometry, carried)
                     yield from ((frame, found) for frame, _, found in results)
 
     def run(
@@ -221,17 +242,19 @@ class Detector:
         count: int | None = None,
         thresholds: Overrides | None = None,
         geometry: Geometry | None = None,
+        carried: Carried | None = None,
     ) -> Generator[tuple[Tag, Pixels, Detections], None, None]:
         """Adds its detections to each of `count` tagged buffers or upright RGB arrays.
 
-        The model runs while the next ones are read, so each must be an array of its own.
+        The model runs while the next ones are read, so each must be an array of its own. With `carried`, they are
+        one camera's frames, and run in their order.
         """
         long = count is None or count >= _WORTH_PAIRING * self.batch
-        session, runs = self._pairing if long else (self.session, 1)
+        session, runs = self._pairing if long and carried is None else (self.session, 1)
 
         def detect(batch: list[tuple[Tag, Pixels]]) -> list[tuple[Tag, Pixels, Detections]]:
             tags, pixels = zip(*batch, strict=True)
-            found = self._detect(pixels, thresholds or self._thresholds, session, geometry)
+            found = self._detect(pixels, thresholds or self._thresholds, session, geometry, carried)
             return list(zip(tags, pixels, found, strict=True))
 
         for results in map_ahead(detect, in_batches(photos, self.batch), runs):
@@ -253,6 +276,18 @@ class Detector:
             return self.session, 1
         return self._open(self._source.model, threads=threads // 2), 2
 
+    def _is_one_photo(self, value: Any) -> bool:
+        return is_photo(value) and not is_batch_of_buffers(value, self.record.settings)
+
+    def _plan_call(
+        self, conf: float | None, iou: float | None, rotation: int | None, width: int | None, region: Any
+    ) -> tuple[Overrides, Geometry, Callable[[Any], Picture]]:
+        """The thresholds and geometry of one call, and the function that reads each of its photos."""
+        settings = make_preprocessor(self.record, self.label).settings
+        thresholds, geometry = self._for_call(conf, iou), read_geometry(settings, self.label, rotation, width, region)
+        read = partial(read_picture, settings=settings, geometry=geometry, bgr=self._bgr, is_upright=rotation is None)
+        return thresholds, geometry, read
+
     def _for_call(self, conf: float | None, iou: float | None) -> Overrides:
         if conf is None and iou is None:
             return self._thresholds
@@ -260,7 +295,12 @@ class Detector:
         return plan_thresholds(self.record, conf, iou, self.label)
 
     def _detect(
-        self, photos: Sequence[Picture], thresholds: Overrides, session: Any, geometry: Geometry | None = None
+        self,
+        photos: Sequence[Picture],
+        thresholds: Overrides,
+        session: Any,
+        geometry: Geometry | None = None,
+        carried: Carried | None = None,
     ) -> list[Detections]:
         preprocessor = make_preprocessor(self.record, self.label)._replace(given=geometry)
         for photo in photos:
@@ -272,13 +312,15 @@ class Detector:
         found: dict[int, Detections] = {}
         for indices in alike.values():
             feeds = preprocessor.make_feeds([inputs[index] for index in indices])
-            outputs = self._run({**thresholds.feeds, **feeds}, session)
+            outputs = self._run({**thresholds.feeds, **feeds, **(carried or {})}, session)
+            if carried is not None and self.record.settings.fixed_camera:
+                carried[STATE_INPUT] = outputs[STATE_OUTPUT]
             for image, index in enumerate(indices):
                 found[index] = thresholds.apply(read_detections(outputs, image, self.record, routes[index]))
         return [found[index] for index in range(len(photos))]
 
     def _run(self, feeds: Mapping[str, np.ndarray], session: Any) -> dict[str, np.ndarray]:
-        feeds = {**self._feeds, **feeds}
+        feeds = {**self._feeds, **self._fresh_state, **feeds}
         if missing := [name for name in self._input_names if name not in feeds]:
             raise InputError(
                 f"{self.label} has an input {missing[0]!r} that has no value. "

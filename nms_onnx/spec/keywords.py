@@ -60,6 +60,10 @@ class AppendOptions(BuildOptions, total=False):
     """Also look in tiles of this size, for small objects."""
     tile_overlap: float | None
     """The share by which tiles overlap."""
+    fixed_camera: bool | None
+    """Look only where the picture changed. Pass `next_state` back as `state`."""
+    refresh: int | None
+    """With fixed-camera: look at everything at least every N frames."""
     size: str | int | Sequence[int] | None
     """Change the network's input size."""
     batch: int | Literal["free"] | None

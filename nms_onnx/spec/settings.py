@@ -21,8 +21,10 @@ Batch = Annotated[int, Meta(ge=1, le=limits.MAX_BATCH)]
 NetworkSide = Annotated[int, Meta(ge=1, le=limits.MAX_NETWORK_SIDE)]
 PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
 OFF = "off"  # given for an option that a file of ours was written with, it takes that option back
-CAMERA_OPTIONS = ("frame_format", "colour_space", "padded_rows", "rotate", "region")  # how a frame is read
-_MAY_BE_OFF = ("frame", "tile", "masks", *CAMERA_OPTIONS)
+_READING_OPTIONS = ("frame_format", "colour_space", "padded_rows", "rotate", "region")  # how a frame is read
+CAMERA_OPTIONS = (*_READING_OPTIONS, "fixed_camera", "refresh")
+_MAY_BE_OFF = ("frame", "tile", "masks", *_READING_OPTIONS)
+_MOST_REFRESH = 100_000  # frames
 _TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
@@ -134,6 +136,14 @@ class Settings(Section, frozen=True, omit_defaults=False):
         Meta(ge=0, le=0.9),
         OptionInfo(Topic.FRAMES, "The share by which tiles overlap.", "0..0.9", options.NUMBER),
     ] = 0.2
+    fixed_camera: Annotated[
+        bool, OptionInfo(Topic.FRAMES, "Look only where the picture changed. Pass `next_state` back as `state`.")
+    ] = False
+    refresh: Annotated[
+        int,
+        Meta(ge=1, le=_MOST_REFRESH),
+        OptionInfo(Topic.FRAMES, "With --fixed-camera: look at everything at least every N frames.", "N"),
+    ] = 30
 
     size: Annotated[
         tuple[NetworkSide, NetworkSide] | Literal["free"] | None,
@@ -232,6 +242,8 @@ class Settings(Section, frozen=True, omit_defaults=False):
             raise InputError(
                 Message("{--tile} loops over the tiles, which {--target=} cannot do. Leave out one.", self.target)
             )
+        if self.fixed_camera:
+            self._check_fixed_camera()
         if self.layout == "flat" and self.device.caps_candidates:
             raise InputError(
                 Message(
@@ -252,6 +264,13 @@ class Settings(Section, frozen=True, omit_defaults=False):
             raise InputError(Message("{--frame} is past the limit of {:,} pixels.", limits.MAX_PHOTO_PIXELS))
         if not self.takes_plain_frames:
             self._check_camera_options()
+
+    def _check_fixed_camera(self) -> None:
+        if self.input != "image":
+            raise InputError(Message("{--fixed-camera True} compares a camera's frames. Add {--input image}."))
+        if self.device.caps_candidates:
+            template = "{--fixed-camera True} loops over what changed, which {--target=} cannot do. Leave out one."
+            raise InputError(Message(template, self.target))
 
     def _check_camera_options(self) -> None:
         region = self.geometry.region
@@ -321,6 +340,10 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
         )
     if "tile_overlap" in given and not settings.tile:
         raise InputError(Message("{--tile-overlap} applies to tiles. Give their size too, such as {--tile 640x640}."))
+    if not settings.fixed_camera:
+        if "refresh" in given:
+            raise InputError(Message("{--refresh} applies to a fixed camera. Add {--fixed-camera True}."))
+        settings = msgspec.structs.replace(settings, refresh=Settings().refresh)
     return settings if method.compares_boxes else msgspec.structs.replace(settings, agnostic=False)
 
 

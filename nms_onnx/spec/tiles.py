@@ -30,7 +30,7 @@ def tile_settings(settings: Settings) -> Settings:
     """Those of the model for one tile. A method that changes scores or boxes is applied only once, in merging."""
     method = settings.method if settings.method == GREEDY.name else NONE.name
     region = None if settings.takes_plain_frames else "free"
-    return replace(settings, tile=None, frame=None, layout="tensors", method=method, region=region)
+    return replace(settings, tile=None, fixed_camera=False, frame=None, layout="tensors", method=method, region=region)
 
 
 def names_in_loop(settings: Settings) -> dict[str, str]:

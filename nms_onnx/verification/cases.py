@@ -40,6 +40,7 @@ class Case(NamedTuple):
     batch: int
     geometry: Geometry | None = None  # with --input image
     blank: bool = False
+    window: tuple[int, int, int, int] | None = None  # the part of its input that a fixed camera's network is shown
 
 
 def steps_of(record: Record) -> Preprocessing:

@@ -15,6 +15,7 @@ from nms_onnx.ir.quantisation import dequantiser_of
 from nms_onnx.ir.running import Feeds, SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.decode import Decoded, decode
+from nms_onnx.reference.fixed_camera import cut_window
 from nms_onnx.reference.masks import finish_mask
 from nms_onnx.reference.preprocess import Placement, place, preprocess_frame
 from nms_onnx.runtime.outputs import read_rows
@@ -128,6 +129,8 @@ def compare_network_input(
     for image, buffer in enumerate(buffers := case.feeds[IMAGE_INPUT]):
         if not image or not np.array_equal(buffer, buffers[image - 1]):  # a fixed batch is filled with repeats
             expected, placement = preprocess_frame(buffer, case.geometry, record.settings, steps, network, limit)
+        if case.window:
+            expected, placement = cut_window(expected, placement, network, case.window)
         ours = got[image : image + 1] if network.axes[0] == "n" else got
         if ours.shape != expected.shape:
             raise VerificationError(f"the network's input has shape {list(ours.shape)}, not {list(expected.shape)}.")

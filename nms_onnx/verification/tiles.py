@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nms_onnx.core.errors import VerificationError
 from nms_onnx.core.limits import MAX_PHOTO_SIDE
@@ -13,7 +13,6 @@ from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
-from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.frames import locate_region
 from nms_onnx.reference.layouts import Final
 from nms_onnx.reference.selection import Candidates, class_thresholds
@@ -23,6 +22,7 @@ from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.runtime.outputs import read_rows
 from nms_onnx.runtime.preprocessor import make_preprocessor
+from nms_onnx.spec.fixed_camera import STATE_INPUT
 from nms_onnx.spec.frames import REGION_INPUT, bounds_of
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.settings import Settings
@@ -58,18 +58,39 @@ _INTEGERS = {"num_dets": TensorProto.INT32, "det_classes": TensorProto.INT32, "d
 def one_tile(tiled: LoadedModel, record: Record, limit: tuple[int, int] | None = None) -> tuple[LoadedModel, Record]:
     """The model that the loop runs on each tile, taken out of it. `limit` is the value of its VIEW_LIMIT."""
     editor, settings = Editor(tiled.proto), record.settings
-    body = _body(_loop_of(editor.nodes))
-    editor.nodes, editor.made_by = list(body.node), topology.producers(body.node)
-    editor.weights |= {tensor.name: tensor for tensor in body.initializer}
+    outputs = open_loop(editor)
     outer = (IMAGE_INPUT, REGION_INPUT) if settings.region == "free" else (IMAGE_INPUT,)
-    editor.inputs = [value for value in editor.inputs if value.name not in outer]
+    editor.inputs = [
+        value for value in editor.inputs if value.name not in (*outer, *[STATE_INPUT] * settings.fixed_camera)
+    ]
     editor.cut(names_in_loop(settings)[IMAGE_INPUT], TensorProto.UINT8, [1, *settings.format.shape("width", "height")])
     if not settings.takes_plain_frames:
         editor.cut(VIEW_REGION, TensorProto.FLOAT, [4])
         editor.replace(VIEW_LIMIT, list(limit or (MAX_PHOTO_SIDE,) * 2))
-    editor.set_outputs(IN_LOOP[name] for name in _tile_outputs(body))
+    editor.set_outputs(IN_LOOP[name] for name in outputs)
     editor.rename({inside: name for name, inside in names_in_loop(settings).items()})
     return tiled.with_proto(editor.finish()), replace(record, settings=tile_settings(record.settings))
+
+
+def open_loop(editor: Editor) -> list[str]:
+    """Put the body of the loop that runs the network in that loop's place. Returns the outputs of the model in it."""
+    loop = _loop_of(editor.nodes)
+    body = _body(loop)
+    editor.nodes = [*(node for node in editor.nodes if node is not loop), *body.node]
+    editor.made_by = topology.producers(editor.nodes)
+    editor.weights |= {tensor.name: tensor for tensor in body.initializer}
+    return _tile_outputs(body)
+
+
+def expose_each_run(editor: Editor, others: Sequence[ValueInfoProto] = ()) -> None:
+    """Also return the outputs of the model in the loop, and `others` of its body, stacked and named "each NAME"."""
+    loop = _loop_of(editor.nodes)
+    names = [name for name in _tile_outputs(_body(loop)) if name != "mask_prototypes"]  # whose shape may differ
+    values = {name: declare_value(IN_LOOP[name], _INTEGERS.get(name, TensorProto.FLOAT)) for name in names}
+    for name, value in (values | {value.name: value for value in others}).items():
+        _body(loop).output.append(value)
+        loop.output.append(f"each {name}")
+        editor.expose([f"each {name}"])
 
 
 def check_merging(
@@ -91,7 +112,7 @@ def check_merging(
     frame = None if settings.takes_plain_frames else settings.frame  # only a plain frame's size is not built in
     record = replace(record, settings=replace(settings.at_confidence(conf), frame=frame))
     geometry = next(iter(list_geometries(settings)), settings.geometry)
-    size = geometry.turn(frame) if frame else _size_for_six_tiles(settings, geometry.region)
+    size = geometry.turn(frame) if frame else size_for_six_tiles(settings, geometry.region)
     photo = stretch(read_photo(photos[0]), size) if photos else generate_pictures(1, size)[0]
     case = make_case("", [photo], tiled, record, geometry=geometry, padding=ROW_PADDING)
     parts = region_windows(size, settings, geometry.region)
@@ -114,7 +135,7 @@ def check_merging(
             _compare_masks(outputs, record, pool, masks)
 
 
-def _size_for_six_tiles(settings: Settings, region: tuple[float, ...] | None) -> tuple[int, int]:
+def size_for_six_tiles(settings: Settings, region: tuple[float, ...] | None) -> tuple[int, int]:
     """The size of a frame whose `region` has three by two tiles, unless that would be very large."""
     assert settings.tile
     (width, height), (across, down) = settings.tile, tile_steps(settings)
@@ -153,7 +174,6 @@ def _run_views(
 
 
 def look_in_tiles(
-    original: TracedModel,
     tiled: LoadedModel,
     record: Record,
     photos: Sequence[Source],
@@ -166,7 +186,10 @@ def look_in_tiles(
     run, preprocessor = runtime.open(tiled), make_preprocessor(record, tiled.label)
     for photo in map(read_photo, photos):
         preprocessor.check_shape(photo, tiled.label)
-        outputs = run(preprocessor.make_feeds([preprocessor.prepare(photo)[0]]) | other_feeds(original.proto, 1))
+        outputs = run(
+            preprocessor.make_feeds([preprocessor.prepare(photo)[0]])
+            | other_feeds(tiled.proto, 1, *preprocessor.input_names)
+        )
         scores = read_rows(outputs, 0, record).scores
         if len(scores):
             report.best_score = float(scores.max())
@@ -192,13 +215,7 @@ def _tile_outputs(body: GraphProto) -> list[str]:
 def _with_each_tile(model: ModelProto) -> ModelProto:
     """A copy that takes frames of any size, and also returns each run's outputs, stacked, and the pool's scores."""
     editor = Editor(model)
-    loop = _loop_of(editor.nodes)
-    body = _body(loop)
-    for name in _tile_outputs(body):
-        if name != "mask_prototypes":  # whose shape may differ between runs
-            body.output.append(declare_value(IN_LOOP[name], _INTEGERS.get(name, TensorProto.FLOAT)))
-            loop.output.append(f"each {name}")
-            editor.expose([f"each {name}"])
+    expose_each_run(editor)
     frames = next(value for value in editor.inputs if value.name == IMAGE_INPUT)
     for side, name in zip(frames.type.tensor_type.shape.dim[1:3], ("height", "width"), strict=True):
         side.dim_param = name

@@ -14,8 +14,10 @@ from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32
 from nms_onnx.verification.cases import Case, detector_cases, generate_boxes, list_frame_sizes
+from nms_onnx.verification.changed_tiles import check_tiled_clip
 from nms_onnx.verification.checking import Checker, locate_errors
 from nms_onnx.verification.detector import DetectorChecker
+from nms_onnx.verification.fixed_camera import check_clip, check_window, one_window
 from nms_onnx.verification.original import Original
 from nms_onnx.verification.reading import check_reading
 from nms_onnx.verification.report import Verification
@@ -48,7 +50,16 @@ def verify_appended(
     if record.settings.tile:
         report = verify_appended(network, *one_tile(written, record), photos, runtime, original, same_network)
         check_merging(written, record, photos, runtime, tolerance, report)
-        look_in_tiles(network, written, record, photos, runtime, report)
+        if record.settings.fixed_camera:
+            check_tiled_clip(written, record, photos, runtime, report)
+        look_in_tiles(written, record, photos, runtime, report)
+        return report
+    if record.settings.fixed_camera:
+        report = verify_appended(network, *one_window(written, record), photos, runtime, original, same_network)
+        if record.input and record.input.stride:
+            fed, inner = one_window(written, record, is_fed=True)
+            check_window(DetectorChecker(network, fed, inner, runtime, tolerance, report), fed, photos)
+        check_clip(written, record, photos, runtime, report)
         return report
     inputs = f"{len(photos)} photo{'s' * (len(photos) > 1)} and generated input" if photos else "generated input"
     report = Verification(runtime.name, inputs, tolerance.name, same_network)

@@ -25,6 +25,7 @@ from nms_onnx.runtime.sweep import keep_usable, read_ahead, sweep
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
+from nms_onnx.verification.fixed_camera import one_window
 from nms_onnx.verification.tapping import with_confidence
 
 _BATCH_CANDIDATES = 2**15  # NMS needs working memory for each pair of boxes, and time for each call
@@ -146,6 +147,8 @@ def _run_model(
         for photo, pixels, found in sweep(model.make_detector(lowered, device), photos, skipped.append):
             yield RawDetections(photo, _size(pixels), Detections(found.boxes, found.scores, found.classes), Route())
         return
+    if model.record.settings.fixed_camera:  # each photo is looked at whole
+        lowered = one_window(model.loaded.with_proto(lowered), model.record)[0].proto
     editor, taps = Editor(lowered), model.record.taps.candidates
     roles = [role for role in ("boxes", "scores", "classes", "mask") if role in taps]
     editor.set_outputs([taps[role] for role in roles])

@@ -17,6 +17,7 @@ from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.preprocessor import make_preprocessor
+from nms_onnx.spec.fixed_camera import STATE_INPUT
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.tapping import with_confidence
@@ -68,7 +69,7 @@ class ComparedModel:
         self._detector = Detector(
             with_confidence(loaded.proto, record, CONFIDENCE).SerializeToString(),
             feeds=other_feeds(
-                loaded.proto, record.input.batch or 1, *make_preprocessor(record, loaded.label).input_names
+                loaded.proto, record.input.batch or 1, STATE_INPUT, *make_preprocessor(record, loaded.label).input_names
             ),
             data_folder=loaded.data_folder,
         )

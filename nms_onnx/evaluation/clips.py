@@ -1,0 +1,80 @@
+"""What `--fixed-camera` saves and loses on consecutive frames, against looking at each of them whole."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice, takewhile
+
+import numpy as np
+
+from nms_onnx.core.errors import InputError
+from nms_onnx.core.files import PathLike
+from nms_onnx.core.timing import cpu_time
+from nms_onnx.pipeline.int8.agreement import count_matches
+from nms_onnx.pipeline.results import Result
+from nms_onnx.runtime.detections import Detections
+from nms_onnx.runtime.detector import Detector
+from nms_onnx.runtime.media.frames import Frames
+from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.runtime.media.sources import Source, Still, find_sources
+from nms_onnx.spec.fixed_camera import SURE
+
+_SECONDS, _MOST_FRAMES = 15, 300  # that the summary spends
+
+Detect = Callable[[np.ndarray], Detections]
+
+
+@dataclass(frozen=True)
+class ClipGain:
+    """Mean CPU times for one frame. Each pair counts detections, and those of them that the other way finds too."""
+
+    frames: int
+    whole_ms: float
+    ms: float
+    found: tuple[int, int]  # by looking at the whole frame
+    sure: tuple[int, int]  # of those
+    own_found: tuple[int, int]  # by looking at what changed
+    own_sure: tuple[int, int]
+
+
+def compare_on_clip(whole: Detect, stream: Detect, frames: Iterable[np.ndarray]) -> ClipGain:
+    """Run both on each of `frames` in turn, on the calling thread. There must be at least one."""
+    seconds, counts, number = np.zeros(2), np.zeros((4, 2), int), 0
+    for number, frame in enumerate(frames, 1):
+        results = {}
+        for way in (number % 2, 1 - number % 2):  # so that neither always finds the frame in the cache
+            start = cpu_time()
+            results[way] = (whole, stream)[way](frame)
+            seconds[way] += cpu_time() - start
+        pairs = [(results[way][results[way].scores > floor], results[1 - way]) for way in (0, 1) for floor in (0, SURE)]
+        counts += [(len(wanted), count_matches(wanted, others)) for wanted, others in pairs]
+    return ClipGain(number, *(seconds * 1000 / number).tolist(), *map(tuple, counts.tolist()))
+
+
+def measure_clip(result: Result, images: PathLike | None) -> ClipGain | None:
+    """On the start of the video `images`, for the summary. None unless it is one, and `result` has a fixed camera."""
+    if images is None or not result.settings.fixed_camera:
+        return None
+    with suppress(InputError):  # a damaged video does not undo a model that is saved already
+        sources, deadline = find_sources(images, 2), cpu_time() + _SECONDS
+        if isinstance(sources[0], Still):
+            detector = Detector(result, threads=1)
+            frames = takewhile(lambda _: cpu_time() < deadline, islice(read_clip(sources), _MOST_FRAMES))
+            return compare_on_clip(detector, detector.stream(), frames)
+    return None
+
+
+def read_clip(sources: Sequence[Source]) -> Iterator[np.ndarray]:
+    """RGB frames [H,W,3] in their order: all those of the first source's video, or else each of the photos."""
+    if isinstance(sources[0], Still):
+        return (frame.pixels for frame in Frames(sources[0].path, frames="all"))
+    return map(read_photo, sources)
+
+
+def generate_clip(picture: np.ndarray) -> Iterator[np.ndarray]:
+    """Endless frames of `picture` [H,W,3], across which one square moves."""
+    height, width = picture.shape[:2]
+    for step in count():
+        frame, left = picture.copy(), step * width // 100 % width
+        frame[height // 2 : height // 2 + height // 8, left : left + height // 8] = 255
+        yield frame
