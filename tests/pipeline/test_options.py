@@ -27,6 +27,7 @@ VALUES = {
     **{"layout": "packed", "target": "gpu", "candidates": 50, "rounds": 3, "input": "tensor", "frame": "200x100"},
     **{"frame_format": "bgr", "antialias": False, "tile": 48, "tile_overlap": 0.4, "size": "64x64", "batch": 2},
     **{"masks": 8, "dequantise": True, "channels": "bgr", "mean": 9, "std": 200, "fit": "top-left", "pad": 3},
+    **{"colour_space": "bt709", "padded_rows": True, "rotate": 90, "region": "0,0,0.5,1"},
 }
 SPEED_UPS = {"pushdown", "trim_padding"}  # their own tests cover them, since they apply only where they pay
 
@@ -92,6 +93,7 @@ def blazeface_by_level():
         (lambda: builders.yolov8(size=None, batch=None), {"target": "npu"}, {"size", "batch"}),
         (builders.yolov8, {"target": "npu", "input": "image"}, {"frame"}),
         (builders.yolov8, {"tile": 48}, {"input"}),
+        (builders.yolov8, {"colour_space": "jpeg", "target": "gpu"}, {"frame_format", "input", "frame"}),
         (builders.yolov8, {"sigma": 0.3}, {"method"}),
         (lambda: builders.yolov8(task="segment"), {"tile": 48, "input": "image"}, {"masks"}),
         (blazeface_by_level, {"input": "image"}, set()),
