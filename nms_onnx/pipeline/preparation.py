@@ -118,11 +118,7 @@ def fit_input(detector: ImportedDetector) -> ImportedDetector:
 
 
 def _may_trim(head: Head, settings: Settings) -> bool:
-    steps = head.preprocessing
-    if settings.region and steps and not settings.trim_padding:  # untrimmed, most of its input would be padding
-        # A network that only ever saw stretched photos may have learnt sizes as shares of its input.
-        return steps.fit != "stretch" or head.boxes.units != "fractions"
-    return bool(settings.trim_padding or (steps and steps.may_trim))
+    return bool(settings.trim_padding or (head.preprocessing and head.preprocessing.may_trim))
 
 
 def wants_trimming(network: TracedModel, head: Head, settings: Settings) -> bool:

@@ -67,13 +67,14 @@ def _compare(padded: ImportedDetector, trimmed: ImportedDetector, photos: Sequen
     """Whether the photos show no loss, and a note with the counts."""
     assert trimmed.head.preprocessing
     network, fit, square = trimmed.network.input, trimmed.head.preprocessing.fit, padded.network.input.size
+    has_region = trimmed.settings.region is not None
     results = (emit_model(each) for each in (padded, trimmed))
     before, after = (ComparedModel(result.loaded.inline_weights(), result.record) for result in results)
 
     def count(frames: Iterable[np.ndarray]) -> SureDetections:
         """A frame with no padding to trim shows nothing, and is left out."""
         sized = ((x, place((x.shape[1], x.shape[0]), network.size, fit, network.stride).padded) for x in frames)
-        return count_sure((before(frame), after(frame)) for frame, size in sized if size != square)
+        return count_sure((before(frame), after(frame)) for frame, size in sized if size != square or has_region)
 
     sure = count(read_as_frame(photo, trimmed.settings) for photo in track(photos, "Comparing"))
     note = (

@@ -60,11 +60,18 @@ def test_a_network_that_was_cut_to_a_tiny_region_can_look_at_the_whole_frame_aga
 
 
 @pytest.mark.parametrize(
-    ("family", "size"), [("picodet", (128, 128)), ("fastestdet", (192, 192)), ("ultraface", (192, 192))]
+    ("family", "trim", "side"),
+    [("yolov8", None, 96), ("nanodet", None, 192), ("picodet", None, 192), ("picodet", True, 128)],
 )
-def test_a_stretching_network_is_trimmed_to_the_region_unless_its_boxes_depend_on_its_size(family, size):
+def test_a_region_is_trimmed_only_where_that_is_safe_or_asked_for(family, trim, side):
     options = {"head": family, "input": "image", "frame": 200, "region": "0,0,0.4,0.4", "pushdown": False}
-    assert nms_onnx.inspect(builders.FAMILIES[family](size=(192, 192)), **options).record.input.size == size
+    result = nms_onnx.inspect(builders.FAMILIES[family](size=(192, 192)), trim_padding=trim, **options)
+    assert result.record.input.size == (side, side)
+
+
+def test_a_network_whose_boxes_are_shares_of_its_input_is_never_trimmed():
+    with pytest.raises(nms_onnx.InputError, match="shares of its input"):
+        nms_onnx.inspect(builders.fastestdet(), input="image", region="0,0,0.4,0.4", trim_padding=True)
 
 
 @pytest.mark.parametrize("task", patches.FIELDS)
