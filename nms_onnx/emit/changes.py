@@ -69,7 +69,7 @@ def emit_blocks(g: Builder, settings: Settings, crop: Crop, size: Pair) -> Tenso
         across, down = (Side(*pair, spec.BLOCK_SAMPLES) for pair in zip(crop.size, size, strict=True))
         planes = resample_by_rows(image, 1, len(settings.frame_format), across, down, _BANDS)
     else:
-        planes = read_crop(image, settings, 1, crop, size, spec.BLOCK_SAMPLES)
+        planes = read_crop(image, settings, 1, crop, size, samples=spec.BLOCK_SAMPLES)
     return g.named(convert_colours(planes, settings, "rgb", size).reshape(3, height, width), spec.BLOCKS)
 
 

@@ -146,8 +146,8 @@ def read_crop(
     batch: Dim,
     crop: Crop,
     resized: Pair,
-    samples: int = 0,
     part: tuple[Pair, Pair] | None = None,
+    samples: int = 0,
 ) -> Tensor:
     """Float [B,C,h,w]: the crop, upright and at the size `resized`. C is the format's channels, in its order.
 

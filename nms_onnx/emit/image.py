@@ -47,7 +47,7 @@ def emit_image_input(
         resample = resample_by_rows if settings.device.tuned_for_cpu_kernels else resample_planes
         planes = (resample_if_needed if is_tile else resample)(image, batch, len(settings.frame_format), across, down)
     else:
-        planes = read_crop(image, settings, batch, crop, placement.resized, part=part)
+        planes = read_crop(image, settings, batch, crop, placement.resized, part)
     planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb", shown.resized)
     if steps.fit != "stretch" or settings.region:
         planes = _pad(planes, batch, shown, steps.pad, settings.device)

@@ -56,9 +56,9 @@ def measure_clip(result: Result, images: PathLike | None) -> ClipGain | None:
     if images is None or not result.settings.fixed_camera:
         return None
     with suppress(InputError):  # a damaged video does not undo a model that is saved already
-        sources, deadline = find_sources(images, 2), cpu_time() + _SECONDS
+        sources = find_sources(images, 2)
         if isinstance(sources[0], Still):
-            detector = Detector(result, threads=1)
+            detector, deadline = Detector(result, threads=1), cpu_time() + _SECONDS
             frames = takewhile(lambda _: cpu_time() < deadline, islice(read_clip(sources), _MOST_FRAMES))
             return compare_on_clip(detector, detector.stream(), frames)
     return None

@@ -159,7 +159,7 @@ def _match_old(found: Final, old: Final, is_stale: np.ndarray, agnostic: bool) -
 
 
 def _take(found: Final, rows: np.ndarray) -> Final:
-    return found._make(None if part is None else part[rows] for part in found)
+    return Final._make(None if part is None else part[rows] for part in found)
 
 
 def _join(parts: Sequence[Final]) -> Final:

@@ -16,7 +16,7 @@ from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.fixed_camera import State, advance, measure_blocks
 from nms_onnx.reference.layouts import Final, lay_out
 from nms_onnx.reference.preprocess import Placement, place_region
-from nms_onnx.reference.tiles import Window
+from nms_onnx.reference.tiles import Window, upright_bounds
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
@@ -43,7 +43,7 @@ from nms_onnx.verification.tapping import threshold_passing, with_confidence, wi
 from nms_onnx.verification.tiles import expose_each_run, open_loop, size_for_six_tiles
 
 _FRAME = (854, 642)
-_OBJECTS = 20  # the threshold is set so that about as many are found: enough to keep some, and to replace others
+_OBJECTS = 8  # the threshold is set so that about as many are found: enough to keep some, and to replace others
 _MOST_STILL_FRAMES = 60
 BLOCK_LEVELS = 1.0
 
@@ -85,23 +85,30 @@ def check_clip(
     conf = min(settings.conf, settings.conf if report.lowest_conf is None else report.lowest_conf) / 4
     editor = Editor(with_taps(with_confidence(written.proto, record, conf), [BLOCKS], [record.taps.conf]))
     expose_each_run(editor, [declare_value(WINDOW, TensorProto.INT64, [4])])
-    run, state, shown = runtime.open(written.with_proto(editor.finish())), None, None
-    frames = [("its first frame", picture), *generate_frames(picture, settings.frame is None, settings.refresh)]
-    for count, (label, pixels) in enumerate(frames):
-        with locate_errors(f"verification failed on a generated clip, at {label}"):
+    run, carried = runtime.open(written.with_proto(editor.finish())), Feeds()
+
+    def play(frames: Sequence[tuple[str, np.ndarray]], conf: float, state: State | None) -> State:
+        shown = None
+        for label, pixels in frames:
             if pixels is not shown:
                 case = make_case("", [pixels], written, record, geometry=geometry, padding=ROW_PADDING)
+                assert record.input and case.geometry
                 placement, shown = place_case(case, pixels, record), pixels
-                assert case.geometry
                 blocks = measure_blocks(case.feeds[IMAGE_INPUT][0], case.geometry, settings, record.input, placement)
-            if not count:
-                carried = np.zeros_like(case.feeds[STATE_INPUT])
-            outputs = run(case.feeds | {STATE_INPUT: carried, record.taps.conf: np.array([conf], np.float32)})
-            compare_output(BLOCKS, outputs[BLOCKS], blocks.transpose(2, 0, 1).astype(np.float32), BLOCK_LEVELS)
-            state, carried = _follow(state, (pixels.shape, conf), outputs, placement, record), outputs[STATE_OUTPUT]
-            if not count:
-                conf = max(conf, threshold_passing(state.found.scores, _OBJECTS))
-    report.inputs += f", and a clip of {len(frames)} frames"
+            with locate_errors(f"verification failed on a generated clip, at {label}"):
+                outputs = run(case.feeds | carried | {record.taps.conf: np.array([conf], np.float32)})
+                compare_output(BLOCKS, outputs[BLOCKS], blocks.transpose(2, 0, 1).astype(np.float32), BLOCK_LEVELS)
+                state = _follow(state, (pixels.shape, np.float32(conf)), outputs, placement, record)
+            carried[STATE_INPUT] = outputs[STATE_OUTPUT]
+        assert state
+        return state
+
+    first = play([("its first frame", picture)], conf, None)
+    conf = max(conf, threshold_passing(first.found.scores, min(_OBJECTS, settings.max_det - 1)))
+    boxes = upright_bounds(first.found.boxes[first.found.scores > conf])
+    frames = list(_generate_frames(picture, boxes, settings.frame is None, settings.refresh))
+    play(frames, conf, first)
+    report.inputs += f", and a clip of {len(frames) + 1} frames"
 
 
 def make_first_frame(record: Record, photos: Sequence[Source]) -> tuple[np.ndarray, Geometry]:
@@ -116,15 +123,22 @@ def place_case(case: Case, pixels: np.ndarray, record: Record) -> Placement:
     return place_region((pixels.shape[1], pixels.shape[0]), record.input, steps_of(record).fit, case.geometry.region)
 
 
-def generate_frames(picture: np.ndarray, may_resize: bool, refresh: int) -> Iterator[tuple[str, np.ndarray]]:
-    """Frames to follow `picture`, each with what it shows."""
+def _generate_frames(
+    picture: np.ndarray, boxes: np.ndarray, may_resize: bool, refresh: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Frames to follow `picture`, each with what it shows. `boxes` [N,4] are those of its detections."""
     height, width = picture.shape[:2]
 
     def spot(x: float, y: float) -> tuple[slice, slice]:
         return slice(int(y * height), int((y + 0.07) * height)), slice(int(x * width), int((x + 0.05) * width))
 
     yield "a new threshold", picture
-    for centres in ([(0.45, 0.45)], [(0.02, 0.03), (0.76, 0.62)], [(0.3, 0.25), (0.94, 0.92)]):
+    for left, top, right, bottom in boxes[np.argsort((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))[:2]]:
+        for label, x in (("beside", right / width + 0.03), ("on", (left + right) / 2 / width)):
+            picture = picture.copy()
+            picture[spot(x, (top + bottom) / 2 / height)] += 128
+            yield f"a change {label} a detection", picture
+    for centres in ([(0.02, 0.03), (0.76, 0.62)], [(0.3, 0.25), (0.94, 0.92)]):
         picture = picture.copy()
         for centre in centres:
             picture[spot(*centre)] += 128

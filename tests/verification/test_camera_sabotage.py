@@ -6,7 +6,7 @@ import pytest
 
 import nms_onnx
 from nms_onnx import VerificationError
-from nms_onnx.emit import changes, fixed_camera, image, state
+from nms_onnx.emit import changed_tiles, changes, fixed_camera, image, state
 from nms_onnx.spec import fixed_camera as spec
 from tests import builders
 from tests.verification.test_frame_sabotage import changed
@@ -50,3 +50,18 @@ def test_a_wrong_fixed_camera_fails(sabotage, message, monkeypatch):
     with pytest.raises(VerificationError, match=message):
         options = {"input": "image", "size": 512, "pushdown": False, "trim_padding": True}
         nms_onnx.append(builders.yolov8(size=None), fixed_camera=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "message"),
+    [
+        (changed(changed_tiles, "_overlaps", lambda shown: shown * 0.0 + 1.0), "the loop runs the views"),
+        (changed(state.StateLayout, "read", lambda x: x._replace(table=x.table.slice(0, 1, 0))), "seam_scores"),
+    ],
+)
+def test_wrongly_skipped_tiles_fail(sabotage, message, monkeypatch):
+    sabotage(monkeypatch)
+    with pytest.raises(VerificationError, match=message):
+        nms_onnx.append(
+            builders.yolov8(), input="image", tile=96, fixed_camera=True, pushdown=False, trim_padding=False
+        )
