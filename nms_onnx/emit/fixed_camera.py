@@ -108,13 +108,16 @@ def _loop(
     assert record.head
     g, before, after = windows.g, windows.g.subgraph(), windows.g.subgraph()
     number, table = after.tensor(g.fresh_name("number")), after.tensor(g.fresh_name("so_far"))
-    window = after.tensor(before.named(before.tensor(windows.name).take(number).reshape(4), spec.WINDOW).name)
+    before.named(before.tensor(windows.name).take(number).reshape(4), spec.WINDOW)
     with after.stage("update"):
         found = after.concat([part.cast(FLOAT) for part in read_view(after, record.head) if part is not None], 1)
-        is_wanted, is_cut = _judge(found, window, grid.inside(after), old, is_stale, columns, record.settings.agnostic)
-        is_whole = number < 1
+        is_whole, whole, part = number < 1, after.subgraph(), after.subgraph()
+        verdicts = _judge(part.tensor(found.name), grid.inside(part), old, is_stale, columns, record.settings.agnostic)
+        verdicts = after.branch(is_whole, whole.tensor(columns.scores(found).name).apply("Sign"), verdicts)
+        verdicts = verdicts.reshape(-1, 1)
         kept = table.slice(0, after.where(is_whole, 1, table.dim(0)), 0)
-        grown = after.concat([kept, columns.keep(found, is_whole | is_wanted)], 0)
+        grown = after.concat([kept, columns.keep(found, verdicts > 0.0)], 0)
+        is_cut = verdicts.reshape(-1).reduce("ReduceMin", 0) < 0.0
         following = after.where(is_cut, 0, number - 1)
         goes_on = (is_cut | (following > 0)).squeeze(0)
 
@@ -133,10 +136,8 @@ def _loop(
     return g.op_outputs("Loop", 2, windows.dim(0).squeeze(0), (first > -1).squeeze(0), first, start, body=body)
 
 
-def _judge(
-    found: Tensor, window: Tensor, grid: Grid, old: Tensor, is_stale: Tensor, columns: _Columns, agnostic: bool
-) -> tuple[Tensor, Tensor]:
-    """Which of a window's rows [n,1] are news, and whether [1] the window's edge cuts one that matters."""
+def _judge(found: Tensor, grid: Grid, old: Tensor, is_stale: Tensor, columns: _Columns, agnostic: bool) -> Tensor:
+    """[n,1] for the WINDOW's rows: 1 to keep a row, 0 to drop it, and -1 if it matters but the window cuts it."""
     g, old = found.g, found.g.tensor(old.name)
     bounds, stale = columns.bounds(found), g.tensor(is_stale.name).cast(FLOAT).reshape(-1)
     ours = [bounds.take([side], 1) for side in range(4)]
@@ -148,12 +149,12 @@ def _judge(
     is_known = (rival * (1.0 - stale)).max(1) > (rival * stale).max(1).apply("Max", SAME_OBJECT)
     replaces = (overlap * stale).max(1) > SAME_OBJECT
     is_news = (grid.touches_change(*grid.cover(bounds)) | replaces) & ~is_known & (columns.scores(found) > 0.0)
-    edges = window.cast(FLOAT)
+    edges = g.tensor(spec.WINDOW).cast(FLOAT)
     is_inner = (edges - g.concat([np.zeros(2, np.float32), grid.size], 0)) * INWARDS > 0.0
     is_near = (grid.to_network(bounds) - edges) * INWARDS < spec.REACH
     is_cut = (is_near & is_inner).cast(FLOAT).max(1) > 0.0
     matters = is_news & (replaces | (columns.scores(found) > spec.SURE))
-    return is_news & ~is_cut, (matters & is_cut).cast(FLOAT).reshape(-1).max(0) > 0.0
+    return (is_news & ~is_cut).cast(FLOAT) - (matters & is_cut).cast(FLOAT)
 
 
 def _emit_best(table: Tensor, columns: _Columns, record: Record) -> tuple[list[ValueInfoProto], Tensor]:

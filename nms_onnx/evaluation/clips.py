@@ -7,6 +7,7 @@ from itertools import count, islice, takewhile
 
 import numpy as np
 
+from nms_onnx.core.background import in_batches
 from nms_onnx.core.errors import InputError
 from nms_onnx.core.files import PathLike
 from nms_onnx.core.timing import cpu_time
@@ -19,6 +20,7 @@ from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source, Still, find_sources
 from nms_onnx.spec.fixed_camera import SURE
 
+_TURN = 10  # frames
 _SECONDS, _MOST_FRAMES = 15, 300  # that the summary spends
 
 Detect = Callable[[np.ndarray], Detections]
@@ -38,17 +40,21 @@ class ClipGain:
 
 
 def compare_on_clip(whole: Detect, stream: Detect, frames: Iterable[np.ndarray]) -> ClipGain:
-    """Run both on each of `frames` in turn, on the calling thread. There must be at least one."""
-    seconds, counts, number = np.zeros(2), np.zeros((4, 2), int), 0
-    for number, frame in enumerate(frames, 1):
-        results = {}
-        for way in (number % 2, 1 - number % 2):  # so that neither always finds the frame in the cache
+    """Run both on `frames`, of which there must be some, on the calling thread.
+
+    They take turns of several frames, so that drift falls on both alike, and each finds its weights in the cache.
+    """
+    seconds, counts, total = np.zeros(2), np.zeros((4, 2), int), 0
+    for turn in in_batches(frames, _TURN):
+        results, total = [], total + len(turn)
+        for way, detect in enumerate((whole, stream)):
             start = cpu_time()
-            results[way] = (whole, stream)[way](frame)
+            results.append([detect(frame) for frame in turn])
             seconds[way] += cpu_time() - start
-        pairs = [(results[way][results[way].scores > floor], results[1 - way]) for way in (0, 1) for floor in (0, SURE)]
-        counts += [(len(wanted), count_matches(wanted, others)) for wanted, others in pairs]
-    return ClipGain(number, *(seconds * 1000 / number).tolist(), *map(tuple, counts.tolist()))
+        for both in zip(*results, strict=True):
+            pairs = [(one[one.scores > floor], other) for one, other in (both, both[::-1]) for floor in (0, SURE)]
+            counts += [(len(wanted), count_matches(wanted, others)) for wanted, others in pairs]
+    return ClipGain(total, *(seconds * 1000 / total).tolist(), *map(tuple, counts.tolist()))
 
 
 def measure_clip(result: Result, images: PathLike | None) -> ClipGain | None:

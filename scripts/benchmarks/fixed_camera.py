@@ -1,11 +1,12 @@
 """The speed and agreement of `--fixed-camera` on the zoo's videos, in CPU time on one thread (docs/fixed-camera.md).
 
-python -m scripts.benchmarks.fixed_camera ZOO [videos] [extremes]
+python -m scripts.benchmarks.fixed_camera ZOO [videos] [extremes] [tiles]
 """
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,24 +34,37 @@ def make_extremes(zoo: Path) -> Iterator[tuple[str, list[np.ndarray]]]:
     yield "lights on and off", [photos[0] // (1 + step % 2) for step in steps]
 
 
+def make_large_clip(zoo: Path) -> Iterator[np.ndarray]:
+    """Thirty 4K frames of a still photo, in one part of which a video plays."""
+    still = read_frames(zoo, (3840, 2160), 1)[0]
+    for frame in islice(Frames(zoo / "videos/square.mp4"), 30):
+        height, width = frame.pixels.shape[:2]
+        still[1000 : 1000 + height, 1500 : 1500 + width] = frame.pixels
+        yield still.copy()
+
+
+def open_both(zoo: Path, **options: Any) -> list[Detector]:
+    """yolo11n without `--fixed-camera`, and with it."""
+    results = (append(zoo / YOLO11N, input="image", fixed_camera=on, verify=False, **options) for on in (False, True))
+    return [Detector(result, threads=1) for result in results]
+
+
 def main() -> None:
-    parser = make_parser(__doc__, ["videos", "extremes"])
-    parser.add_argument("--frames", type=int, help="use only so many frames of each video")
-    arguments = parser.parse_args()
-    whole, fixed = (
-        Detector(append(arguments.zoo / YOLO11N, input="image", fixed_camera=is_fixed, verify=False), threads=1)
-        for is_fixed in (False, True)
-    )
+    arguments = make_parser(__doc__, ["videos", "extremes", "tiles"]).parse_args()
+    zoo, parts = arguments.zoo, arguments.parts
+    whole, fixed = open_both(zoo)
     shares = ("Sure, found again", "Our sure, confirmed", "All, found again", "All ours, confirmed")
     print_header("Clip", "Frames", "Whole, ms", "Fixed camera, ms", "Speed", *shares)
-    for path in sorted((arguments.zoo / "videos").glob("*.mp4")) if "videos" in arguments.parts else ():
-        frames = (frame.pixels for frame in islice(Frames(path), arguments.frames))
-        print_gain(path.stem, compare_on_clip(whole, fixed.stream(), frames))
-    for name, (first, *rest) in make_extremes(arguments.zoo) if "extremes" in arguments.parts else ():
+    for path in sorted((zoo / "videos").glob("*.mp4")) if "videos" in parts else ():
+        print_gain(path.stem, compare_on_clip(whole, fixed.stream(), (frame.pixels for frame in Frames(path))))
+    for name, (first, *rest) in make_extremes(zoo) if "extremes" in parts else ():
         stream = fixed.stream()
         stream(first)
         whole(first)
         print_gain(name, compare_on_clip(whole, stream, rest))
+    if "tiles" in parts:
+        whole, fixed = open_both(zoo, tile=640)
+        print_gain("4K in tiles", compare_on_clip(whole, fixed.stream(), make_large_clip(zoo)))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,9 @@ STILL = (540, 40, 600, 100)  # a disc that is in every frame
 
 @cache
 def written(**options):
-    return nms_onnx.append(DEMO, input="image", verify=False, **{"fixed_camera": True, "size": 640} | options).model
+    return nms_onnx.append(
+        DEMO, input="image", verify=False, **{"fixed_camera": True, "size": 640, "pushdown": not options} | options
+    ).model
 
 
 @cache

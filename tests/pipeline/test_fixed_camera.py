@@ -28,13 +28,16 @@ yolov8 = partial(builders.yolov8, size=None)
         (partial(yolov8, task="pose", batch=None), {"region": "0.1,0.1 0.9,0.1 0.5,1", "layout": "packed"}),
         (partial(yolov8, task="obb", opset=20), {"frame": "400x300", "rotate": 90, "agnostic": True}),
         (partial(yolov8, task="segment"), {"masks": 8, "region": "free", "frame_format": "bgra"}),
-        (partial(yolov8, task="segment"), {"tile": 256, "masks": 8, "frame_format": "i420", "rotate": 270}),
+        (
+            partial(yolov8, task="segment"),
+            {"tile": 256, "max_det": 200, "masks": 8, "frame_format": "i420", "rotate": 270},
+        ),
         (partial(yolov8, task="pose"), {"tile": 200, "frame": "500x300"}),
         (yolov8, {"method": "soft", "layout": "flat", "runtime_thresholds": True, "class_conf": {1: 0.6}}),
     ],
 )
 def test_it_is_verified_with_other_options(build, options):
-    result = nms_onnx.append(build(), size=256, refresh=8, trim_padding=True, **FIXED, **options)
+    result = nms_onnx.append(build(), size=256, refresh=8, trim_padding=True, pushdown=False, **FIXED, **options)
     assert_proven(result, pushed=False)
     assert "a clip of" in result.verification.inputs and result.record.input.stride
 

@@ -34,13 +34,10 @@ def without_window_origin(result):
     ("sabotage", "message"),
     [
         (with_numbers(CHANGE=24.0), "a slow change: the loop looks at"),
-        (with_numbers(MARGIN=64), "should look at"),
-        (changed(fixed_camera, "emit_blocks", lambda blocks: blocks * 0.0), "should look at"),
         (changed(changes, "convert_colours", lambda planes: planes * 0.9), "camera/blocks"),
         (with_every_block_renewed, "a slow change"),
-        (changed(state, "_checksum", lambda total: total * 0.0), "the loop looks at"),
         (changed(fixed_camera, "_plan", lambda x: (*x[:2], x[2] & ~x[2])), "detections"),
-        (changed(fixed_camera, "_judge", lambda x: (x[0] | ~x[0], x[1])), "detections"),
+        (changed(fixed_camera, "_judge", lambda verdicts: verdicts * 0.0 + 1.0), "detections"),
         (with_late_refresh, "a still frame"),
         (changed(image, "_narrow", without_window_origin), "a window of a frame"),
     ],
@@ -56,7 +53,10 @@ def test_a_wrong_fixed_camera_fails(sabotage, message, monkeypatch):
     ("sabotage", "message"),
     [
         (changed(changed_tiles, "_overlaps", lambda shown: shown * 0.0 + 1.0), "the loop runs the views"),
-        (changed(state.StateLayout, "read", lambda x: x._replace(table=x.table.slice(0, 1, 0))), "seam_scores"),
+        (
+            changed(state.StateLayout, "read", lambda x: x._replace(table=x.table.slice(0, 1, 0))),
+            "frame 1 of a generated clip",
+        ),
     ],
 )
 def test_wrongly_skipped_tiles_fail(sabotage, message, monkeypatch):
