@@ -52,7 +52,10 @@ def check_tiled_clip(
             if seen is None or age >= settings.refresh:
                 seen, age = np.full_like(blocks, np.inf), 0
             moved = find_moved(blocks, seen)
-            got, expected = outputs[f"each {VIEW}"].ravel().tolist(), find_changed_views(moved, views)
+            got, expected = (
+                outputs[f"each {VIEW}"].ravel()[: outputs["runs"].item()].tolist(),
+                find_changed_views(moved, views),
+            )
             if got != expected:
                 raise VerificationError(f"the loop runs the views {got}, and should run {expected}.")
             if number in (0, 2):  # a view that is skipped for too faint a change may rightly differ

@@ -156,7 +156,9 @@ def _generate_frames(
 def _follow(state: State | None, key: object, outputs: Feeds, placement: Placement, record: Record) -> State:
     """The reference's next state. Raises VerificationError unless the graph looked where it did and kept the same."""
     assert record.input
-    windows = [Window(*window) for window in outputs[f"each {WINDOW}"].reshape(-1, 4).tolist()]
+    windows = [
+        Window(*window) for window in outputs[f"each {WINDOW}"].reshape(-1, 4)[: outputs["runs"].item()].tolist()
+    ]
     runs = enumerate(windows)
     read = partial(_read_found, record=replace(record, settings=window_settings(record.settings)))
 

@@ -83,8 +83,18 @@ def open_loop(editor: Editor) -> list[str]:
 
 
 def expose_each_run(editor: Editor, others: Sequence[ValueInfoProto] = ()) -> None:
-    """Also return the outputs of the model in the loop, and `others` of its body, stacked and named "each NAME"."""
-    loop = _loop_of(editor.nodes)
+    """Also return the outputs of the model in the loop, and `others` of its body, stacked and named "each NAME".
+
+    The output "runs" counts them: after none, OpenVINO's stacks still hold an earlier call's.
+    """
+    loop, g = _loop_of(editor.nodes), editor.g.subgraph()
+    so_far = g.tensor(g.fresh_name("runs"))
+    _body(loop).input.append(declare_value(so_far.name, TensorProto.INT64, [1]))
+    _body(loop).output.append(declare_value((so_far + 1).name, TensorProto.INT64, [1]))
+    _body(loop).node.extend(g.nodes)
+    loop.input.append(g.name_of([0]))
+    loop.output.append("runs")
+    editor.expose(["runs"])
     names = [name for name in _tile_outputs(_body(loop)) if name != "mask_prototypes"]  # whose shape may differ
     values = {name: declare_value(IN_LOOP[name], _INTEGERS.get(name, TensorProto.FLOAT)) for name in names}
     for name, value in (values | {value.name: value for value in others}).items():
@@ -157,6 +167,8 @@ def _run_views(
 ) -> Iterator[Feeds]:
     """The outputs of the model for one tile, run alone on each of `parts` of the case's frame, which has `size`."""
     assert record.input and case.geometry
+    if record.settings.fixed_camera:
+        case = case._replace(feeds={name: value for name, value in case.feeds.items() if name != STATE_INPUT})
     if record.settings.takes_plain_frames:
         run, frame = runtime.open(one_tile(tiled, record)[0]), case.feeds[IMAGE_INPUT]
         yield from (run(case.feeds | {IMAGE_INPUT: frame[:, y1:y2, x1:x2].copy()}) for x1, y1, x2, y2 in parts)

@@ -22,7 +22,9 @@ def test_the_state_is_passed_along_elsewhere(name, options, require):
         if number == 6:
             expected = got = {"next_state": np.full(length, np.nan, np.float32)}
         expected = ours(image=frame[None], state=expected["next_state"])
-        got = theirs({"image": frame[None], "state": got["next_state"].copy()})
+        state = got["next_state"].copy()
+        theirs({"image": one[None, ::-1].copy(), "state": state * 0})  # another camera shares the session
+        got = theirs({"image": frame[None], "state": state})
         for output, values in expected.items():
             np.testing.assert_allclose(got[output], values, 1e-4, 2e-2, err_msg=f"{output} of frame {number}")
         ages.append(got["next_state"][10])
