@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from nms_onnx.spec.settings import Settings
     from nms_onnx.verification.report import Verification
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usage unless told not to before it loads
 

@@ -7,6 +7,8 @@ from PIL import Image
 
 # ONNX Runtime and OpenVINO report usage unless these are set before they load.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, so threads of their own would only spin
+    os.environ.update(ORT_INTRA_OP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 from nms_onnx.emit.pushdown import costs
 from nms_onnx.runtime.media.synthetic import generate_pictures

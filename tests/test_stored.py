@@ -14,7 +14,7 @@ from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec import record as metadata
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
-FORMAT_2 = FIXTURES.with_name("format-2")
+FORMAT_2, FORMAT_3 = FIXTURES.with_name("format-2"), FIXTURES.with_name("format-3")  # of one original
 
 
 def assert_holds(read, written):
@@ -50,25 +50,28 @@ def test_a_stored_head_file_gives_the_stored_head():
     assert json.loads(json.dumps(to_builtins(head))) == stored
 
 
-@pytest.mark.parametrize("name", ["trimmed.onnx", "tiled.onnx", "split"])
-def test_a_format_2_model_opens_whole_and_gives_its_detections(name):
-    stored = metadata_of(load(FORMAT_2 / name).proto)
+@pytest.mark.parametrize(
+    ("number", "name"), [(2, "trimmed.onnx"), (2, "tiled.onnx"), (2, "split"), (3, "camera.onnx"), (3, "tiled.onnx")]
+)
+def test_a_later_model_opens_whole_and_gives_its_detections(number, name):
+    path = FIXTURES.with_name(f"format-{number}") / name
+    stored = metadata_of(load(path).proto)
     written = json.loads(stored[metadata.KEY])
-    assert written["format"] == 2
+    assert written["format"] == number
     read = json.loads(metadata.encode(metadata.read_record(stored, "it")))
     assert_holds(read, written | {"format": metadata.FORMAT})
-    found = nms_onnx.Detector(FORMAT_2 / name)(FIXTURES / "photo.png")
-    expected = json.loads((FORMAT_2 / "detections.json").read_text())[name]
+    found = nms_onnx.Detector(path)(FIXTURES / "photo.png")
+    expected = json.loads(path.with_name("detections.json").read_text())[name]
     if name == "split":  # its fifth box lies mostly in the padding that Detector adds
         del expected["labels"][4], expected["boxes"][4]
     assert found.labels == expected["labels"] != []
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.01)
-    assert nms_onnx.verify(FORMAT_2 / "original.onnx", FORMAT_2 / name).detections
+    assert nms_onnx.verify(FORMAT_2 / "original.onnx", path).detections
 
 
-@pytest.mark.parametrize("name", ["trimmed.onnx", "tiled.onnx"])
-def test_a_format_2_model_still_holds_its_network(name):
-    changed = nms_onnx.append(FORMAT_2 / name, max_det=3)
+@pytest.mark.parametrize("path", [FORMAT_2 / "trimmed.onnx", FORMAT_2 / "tiled.onnx", FORMAT_3 / "camera.onnx"])
+def test_a_later_model_still_holds_its_network(path):
+    changed = nms_onnx.append(path, max_det=3, verify=False)
     assert changed.outputs["det_masks"] == "uint8 [1,3,8,8]"
     assert nms_onnx.verify(FORMAT_2 / "original.onnx", changed).detections
 

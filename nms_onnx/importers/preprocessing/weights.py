@@ -1,5 +1,6 @@
 """Which ways of scaling pixels a file allows, judged by its first nodes and by how its first convolution responds."""
 
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ class Stem:
         self._subgraph = SubgraphRunner(
             traced, [self._read, self._exit], other_feeds(traced.proto, traced.runs[0].batch), editor
         )
-        (self._picture,) = generate_pictures(1, (_PICTURE_SIDE, _PICTURE_SIDE), like_photos=True)
+        self._picture = _generate_picture()
 
     def prologue(self) -> Prologue | None:
         """None where the graph does more than scale, shift and reverse the channels."""
@@ -252,3 +253,8 @@ def _is_normalised(prologue: Prologue, given: Scaling) -> bool:
         return True
     about_grey = prologue.shift.any() and ((got.mean > 50) & (got.mean < 200)).all()
     return bool(about_grey and (np.allclose(got.std, 1, rtol=0.02) or ((got.std > 50) & (got.std < 260)).all()))
+
+
+@cache
+def _generate_picture() -> np.ndarray:
+    return generate_pictures(1, (_PICTURE_SIDE, _PICTURE_SIDE), like_photos=True)[0]
