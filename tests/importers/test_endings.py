@@ -11,6 +11,7 @@ from nms_onnx.importers.raw import inner_size
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declare_value
 from tests import builders
+from tests.passes.networks import spoil_first_layer
 from tests.support import DEMO
 
 PHOTO = np.asarray(make_scene(3).image)
@@ -70,8 +71,7 @@ def test_a_wrong_removal_of_the_inner_resize_is_caught(monkeypatch):
 
     def darken(editor, network):
         right(editor, network)
-        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
-        editor.replace(name, editor.detach(name) * 0.8)
+        spoil_first_layer(editor)
 
     monkeypatch.setattr(inner_size, "declare_input", darken)
     with pytest.raises(nms_onnx.VerificationError, match="the rewritten network's output"):

@@ -26,3 +26,9 @@ def assert_same_outputs(model, expected, size, batch=1, tolerance=1e-4):
 
 def operators(model):
     return [node.op_type for node in model.graph.node]
+
+
+def spoil_first_layer(editor):
+    """Change every output a little, as a faulty rewrite might."""
+    name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
+    editor.replace(name, editor.detach(name) * 0.8)

@@ -13,7 +13,7 @@ from nms_onnx.passes.dynamic_shapes import proof
 from nms_onnx.passes.sizing import resize_network, stride_of
 from tests import builders
 from tests.builders import FEATURES, Net
-from tests.passes.networks import assert_same_outputs, operators, simplified
+from tests.passes.networks import assert_same_outputs, operators, simplified, spoil_first_layer
 from tests.support import assert_proven, runner, traced_network
 
 SQUARE = (128, 128)  # which does not tell height from width; and a side of 16, 8 or 4 is also a channel count
@@ -251,8 +251,7 @@ def test_a_freed_network_must_give_the_files_own_outputs(monkeypatch):
 
     def spoil(editor, network):
         right(editor, network)
-        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
-        editor.replace(name, editor.detach(name) * 0.8)
+        spoil_first_layer(editor)
 
     monkeypatch.setattr(proof, "declare_input", spoil)
     with pytest.raises(nms_onnx.InputError, match="failed the check"):

@@ -17,6 +17,7 @@ from nms_onnx.runtime.detections import Detections
 from nms_onnx.verification.original import compare_rows
 from tests import builders
 from tests.importers.end2end import endings
+from tests.passes.networks import spoil_first_layer
 from tests.support import DEMO
 
 MISREADINGS = {"unit": {"units": "fractions"}, "coding": {"coding": "corners"}, "order": {"order": "yx"}}
@@ -104,8 +105,7 @@ def test_a_change_that_every_pass_let_through_differs_from_the_users_file(build,
 
     def spoilt(network, *others, **more):
         editor = Editor(network.proto)
-        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
-        editor.replace(name, editor.detach(name) * 0.8)
+        spoil_first_layer(editor)
         return right(network.with_proto(editor.finish()), *others, **more)
 
     monkeypatch.setattr(raw, "prepare_network", spoilt)

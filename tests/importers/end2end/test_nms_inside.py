@@ -13,6 +13,7 @@ from nms_onnx.passes.runner import PassResult
 from tests.importers.end2end import endings
 from tests.importers.end2end.comparing import IMAGE, assert_same_rows, detections, stacked
 from tests.importers.end2end.endings import SIZE, Ending
+from tests.passes.networks import spoil_first_layer
 from tests.support import runner
 
 
@@ -137,8 +138,7 @@ def test_a_part_that_we_cut_wrongly_is_our_fault_and_no_lack_of_evidence(monkeyp
 def test_the_rewrites_that_open_a_file_are_checked(rewrite, monkeypatch):
     def spoil(loaded):
         editor = Editor(loaded.proto)
-        name = next(node for node in editor.nodes if node.op_type == "Tanh").output[0]
-        editor.replace(name, editor.detach(name) * 0.8)
+        spoil_first_layer(editor)
         return PassResult(editor.finish())
 
     monkeypatch.setattr(preparation, rewrite, spoil)
