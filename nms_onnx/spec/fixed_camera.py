@@ -18,7 +18,7 @@ CHANGE = 12.0  # levels of 255 by which a block's red, green or blue has to move
 MARGIN = 24  # the least that the network is shown around what changed
 REACH = 4.1  # how near a box touches a block or a window's edge. It is no round number, so that ties are rare
 WHOLE_SHARE = 0.9  # windows that cost more than this share of the frame give way to the whole frame
-SURE = 0.5  # a new box that a window cuts is dropped, unless its score is above this
+SURE = 0.5  # a new box that a window cuts is dropped. Above this score, the whole frame is then looked at
 WINDOW_COST = 16  # what starting the network once more costs, in cells
 
 # With tiles: the most blocks along a side, which suits 4K, and the rows that the state holds for each of `max_det`.
