@@ -166,9 +166,9 @@ def _run_views(
     report: Verification,
 ) -> Iterator[Feeds]:
     """The outputs of the model for one tile, run alone on each of `parts` of the case's frame, which has `size`."""
-    assert record.input and case.geometry
     if record.settings.fixed_camera:
         case = case._replace(feeds={name: value for name, value in case.feeds.items() if name != STATE_INPUT})
+    assert record.input and case.geometry
     if record.settings.takes_plain_frames:
         run, frame = runtime.open(one_tile(tiled, record)[0]), case.feeds[IMAGE_INPUT]
         yield from (run(case.feeds | {IMAGE_INPUT: frame[:, y1:y2, x1:x2].copy()}) for x1, y1, x2, y2 in parts)
