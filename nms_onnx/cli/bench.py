@@ -35,7 +35,7 @@ def bench(
     if json:
         terminal.print_json(timings)
         return
-    is_clip = timings[0].mean_ms is not None
+    is_clip = isinstance(timings[0], speed.ClipSpeed)
     header = ("model", "network size", "median ms", "95th percentile ms", *["mean ms"] * is_clip, "speed")
     terminal.print_table(header, map(_row, timings))
     if len({each.resizes for each in timings}) > 1:
@@ -49,5 +49,5 @@ def bench(
 
 def _row(speed: "Speed") -> list[str]:
     size = f"{speed.size[0]}x{speed.size[1]}" + (" tiles" if speed.tiled else "")
-    times = [f"{ms:.2f}" for ms in (speed.median_ms, speed.p95_ms, speed.mean_ms) if ms is not None]
+    times = [f"{ms:.2f}" for ms in (speed.median_ms, speed.p95_ms, getattr(speed, "mean_ms", None)) if ms is not None]
     return [speed.name, size, *times, f"{speed.ratio:.2f}x"]

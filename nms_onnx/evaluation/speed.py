@@ -1,7 +1,7 @@
 """Comparing the speed of detectors, each on the input that it expects."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, cycle, islice, repeat
 from numbers import Integral
 from statistics import fmean
@@ -39,14 +39,20 @@ Feeds = dict[str, np.ndarray]
 _GENERATED_COUNT, _GENERATED_SIZE = 4, (1280, 720)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Speed(Timing):
     """A timing, with what went into it."""
 
     size: tuple[int, int]  # at which the network ran: the median, where that follows the photo's shape
     resizes: bool  # it takes whole frames, so its time includes fitting them to that size
     tiled: bool  # the network ran once for each tile
-    mean_ms: float | None = None  # beside a fixed camera's model, whose frames differ widely. `ratio` then compares it
+
+
+@dataclass(frozen=True)
+class ClipSpeed(Speed):
+    """The same on consecutive frames. A fixed camera's times differ widely, so `ratio` compares the means."""
+
+    mean_ms: float
 
 
 class _TimedModel:
@@ -125,7 +131,7 @@ def bench(
     if not is_clip:
         return speeds
     means = [each.mean_ms for each in entrants.values()]
-    return [dataclasses.replace(x, mean_ms=ms, ratio=means[0] / ms) for x, ms in zip(speeds, means, strict=True)]
+    return [ClipSpeed(**vars(x) | {"ratio": means[0] / ms}, mean_ms=ms) for x, ms in zip(speeds, means, strict=True)]
 
 
 def _consecutive(photos: Sequence[Any]) -> Iterator[np.ndarray]:
