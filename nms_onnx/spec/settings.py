@@ -215,6 +215,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
         return self.frame and self.geometry.turn(self.frame)
 
     @property
+    def runs_in_loop(self) -> bool:
+        """Whether the network lies inside a Loop, which runs it on parts of one frame."""
+        return bool(self.tile or self.fixed_camera)
+
+    @property
     def takes_plain_frames(self) -> bool:
         """Whether a frame is an ordinary array of colours, all of which is used as it is."""
         return "r" in self.format.channels and not (self.padded_rows or self.rotate) and self.region is None

@@ -20,17 +20,13 @@ from typing import Any
 
 import cv2
 import numpy as np
-from onnx import helper, save_model
 
 import nms_onnx
 from nms_onnx import Detections, Detector
 from nms_onnx.core.sessions import open_session
 from nms_onnx.core.timing import interleave
-from nms_onnx.importers.api import import_detector
-from nms_onnx.importers.request import Request
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import load
-from nms_onnx.ir.topology import metadata_of
 from nms_onnx.runtime.masks import Masks
 from nms_onnx.runtime.preprocessor import make_preprocessor
 from scripts.benchmarks.harness import (
@@ -45,7 +41,7 @@ from scripts.benchmarks.harness import (
     resident_megabytes,
     run_python,
 )
-from scripts.benchmarks.peers import open_ours, open_ultralytics, read_bgr_frames
+from scripts.benchmarks.peers import export_at_640x384, open_ours, open_ultralytics, read_bgr_frames
 
 MODEL = "yolo11n_fp32_640"
 MASKS = 20
@@ -57,14 +53,6 @@ def write_model(zoo: Path, name: str, folder: Path, **options: Any) -> Path:
     if not output.exists():
         nms_onnx.append(zoo / "models" / f"{name}.onnx", output, verify=False, **options)
     return output
-
-
-def export_at_640x384(zoo: Path, folder: Path) -> Path:
-    """What someone with the .pt would get: the same network with the constants of that size, and nothing else."""
-    model = import_detector(load(zoo / "models" / f"{MODEL}.onnx"), Request({"size": (640, 384)})).network.proto
-    helper.set_model_props(model, metadata_of(model) | {"imgsz": "[384, 640]"})
-    save_model(model, folder / "640x384.onnx")
-    return folder / "640x384.onnx"
 
 
 def speed(zoo: Path, folder: Path, runs: int) -> None:

@@ -1,20 +1,27 @@
 """The speed and agreement of `--fixed-camera` on the zoo's videos, in CPU time on one thread (docs/fixed-camera.md).
 
-python -m scripts.benchmarks.fixed_camera ZOO [videos] [extremes] [tiles]
+python -m scripts.benchmarks.fixed_camera ZOO [videos] [extremes] [tiles] [peers]
+
+The last part needs `pip install ultralytics`.
 """
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from nms_onnx import Detector, append
+from nms_onnx.core.background import in_batches
+from nms_onnx.core.timing import cpu_time
 from nms_onnx.evaluation.clips import ClipGain, compare_on_clip
 from nms_onnx.runtime.media.frames import Frames
-from scripts.benchmarks.harness import YOLO11N, make_parser, print_header, print_row, read_frames
+from scripts.benchmarks.harness import ULTRALYTICS_EXPORT, YOLO11N, make_parser, print_header, print_row, read_frames
+from scripts.benchmarks.peers import export_at_640x384, open_ultralytics
 
+_PEER_FRAMES = 400
 _EXTREME_FRAMES = 29  # after the first, and before the refresh
 
 
@@ -49,8 +56,27 @@ def open_both(zoo: Path, **options: Any) -> list[Detector]:
     return [Detector(result, threads=1) for result in results]
 
 
+def compare_with_peers(zoo: Path) -> None:
+    """From a BGR frame to boxes, in turns of 10 frames."""
+    written = append(zoo / YOLO11N, input="image", fixed_camera=True, frame_format="bgr")
+    ours = Detector(written, threads=1, channels="bgr")
+    with TemporaryDirectory() as folder:
+        peers = [open_ultralytics(x, 1) for x in (zoo / ULTRALYTICS_EXPORT, export_at_640x384(zoo, Path(folder)))]
+    print_header("Clip", "Fixed camera, ms", "Over Ultralytics' `predict` at 640x640", "Over its 640x384 export")
+    for path in sorted((zoo / "videos").glob("*.mp4")):
+        calls, seconds, count = [ours.stream(), *peers], np.zeros(3), 0
+        for turn in in_batches((frame.pixels[..., ::-1].copy() for frame in islice(Frames(path), _PEER_FRAMES)), 10):
+            count += len(turn)
+            for number, call in enumerate(calls):
+                start = cpu_time()
+                for frame in turn:
+                    call(frame)
+                seconds[number] += cpu_time() - start
+        print_row(path.stem, f"{1000 * seconds[0] / count:.1f}", *(f"{x:.2f}x" for x in seconds[1:] / seconds[0]))
+
+
 def main() -> None:
-    arguments = make_parser(__doc__, ["videos", "extremes", "tiles"]).parse_args()
+    arguments = make_parser(__doc__, ["videos", "extremes", "tiles", "peers"]).parse_args()
     zoo, parts = arguments.zoo, arguments.parts
     whole, fixed = open_both(zoo)
     shares = ("Sure, found again", "Our sure, confirmed", "All, found again", "All ours, confirmed")
@@ -65,6 +91,8 @@ def main() -> None:
     if "tiles" in parts:
         whole, fixed = open_both(zoo, tile=640)
         print_gain("4K in tiles", compare_on_clip(whole, fixed.stream(), make_large_clip(zoo)))
+    if "peers" in parts:
+        compare_with_peers(zoo)
 
 
 if __name__ == "__main__":

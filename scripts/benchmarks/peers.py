@@ -6,10 +6,15 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from onnx import helper, save_model
 
 from nms_onnx import Detector, Result
 from nms_onnx.core.sessions import open_session
-from scripts.benchmarks.harness import read_frames
+from nms_onnx.importers.api import import_detector
+from nms_onnx.importers.request import Request
+from nms_onnx.ir.loading import load
+from nms_onnx.ir.topology import metadata_of
+from scripts.benchmarks.harness import YOLO11N, read_frames
 
 BLANK = np.zeros((64, 64, 3), np.uint8)
 Predictor = Callable[[np.ndarray], Sized]  # from a BGR frame to boxes
@@ -42,3 +47,11 @@ def open_ultralytics(model: Path, threads: int) -> Predictor:
 
 def open_ours(model: Path | Result, threads: int) -> Predictor:
     return Detector(model, threads=threads, channels="bgr")
+
+
+def export_at_640x384(zoo: Path, folder: Path) -> Path:
+    """What someone with the .pt would get: the same network with the constants of that size, and nothing else."""
+    model = import_detector(load(zoo / YOLO11N), Request({"size": (640, 384)})).network.proto
+    helper.set_model_props(model, metadata_of(model) | {"imgsz": "[384, 640]"})
+    save_model(model, folder / "640x384.onnx")
+    return folder / "640x384.onnx"

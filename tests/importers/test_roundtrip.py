@@ -37,6 +37,7 @@ def assert_same(changed, fresh, photo=PHOTO):
         ({"input": "image"}, {"target": "gpu", "method": "matrix"}),
         ({"input": "image", "frame": "320x200"}, {"frame": "200x320", "agnostic": True}),
         ({"input": "image", "tile": 160}, {"conf": 0.5}),
+        ({"input": "image", "fixed_camera": True}, {"refresh": 5}),
         ({"target": "npu", "conf": 0.5}, {"target": "cpu", "batch": 2}),
     ],
 )

@@ -33,7 +33,7 @@ def import_raw(
     preparing = replace(settings, dequantise=True) if settings.dequantise is None and request.calibration else settings
     if origin:  # what we had chosen for its size and batch is undone first
         size = "free" if origin.input.free_size and settings.input == "tensor" else origin.input.size
-        batch = None if settings.tile else origin.input.batch or "free"
+        batch = None if settings.runs_in_loop else origin.input.batch or "free"
         preparing = replace(preparing, size=settings.size or size, batch=settings.batch or batch)
     network = prepare_network(canonical, preparing, was_freed=bool(origin and not origin.input.free_size))
     network, stretches = take_inner_size(network, partial(_find_head, finding, request, settings))

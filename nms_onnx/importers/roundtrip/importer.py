@@ -107,7 +107,7 @@ def recipe_text(network: LoadedModel, written: LoadedModel, record: Record, orig
     editor = Editor(network.proto)
     editor.set_outputs(_outputs_read(record.head))
     needed = network.proto if editor.outputs == list(network.proto.graph.output) else editor.finish()
-    spare = collect_removed(network.with_proto(needed), written.proto, record.settings.tile is not None)
+    spare = collect_removed(network.with_proto(needed), written.proto, record.settings.runs_in_loop)
     own = {key: value for key, value in editor.metadata.items() if key in _CONSUMER_KEYS}
     return msgspec.json.encode(_Recipe(origin, own, zlib.compress(spare.SerializeToString()))).decode()
 
@@ -125,7 +125,7 @@ def strip_postprocessing(written: LoadedModel, record: Record) -> tuple[LoadedMo
         raise InputError(
             f"the {RECIPE_KEY} metadata of {written.label} is damaged: {error}. Start from the original model."
         ) from error
-    model = restore_network(written, spare, record.settings.tile is not None)
+    model = restore_network(written, spare, record.settings.runs_in_loop)
     others = {key: value for key, value in metadata.items() if key not in (KEY, RECIPE_KEY, *_CONSUMER_KEYS)}
     helper.set_model_props(model, others | recipe.metadata)
     return written.with_proto(model), recipe.origin

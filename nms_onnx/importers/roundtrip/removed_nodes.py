@@ -18,9 +18,9 @@ from nms_onnx.ir.running import SubgraphRunner
 _SMALL_BYTES = 1024  # cheaper to keep than to describe
 
 
-def collect_removed(loaded: LoadedModel, written: ModelProto, is_tiled: bool) -> GraphProto:
+def collect_removed(loaded: LoadedModel, written: ModelProto, in_loop: bool) -> GraphProto:
     """What `written` lacks of `loaded`. Its `value_info` names the weights that have to be computed first."""
-    network, held = loaded.proto, topology.producers(_nodes(written, is_tiled))
+    network, held = loaded.proto, topology.producers(_nodes(written, in_loop))
     nodes = [node for node in network.graph.node if held.get(next(filter(None, node.output))) != node]
     spare = helper.make_graph(nodes, "spare", network.graph.input, network.graph.output)
     weights = _weights(written)
@@ -41,12 +41,12 @@ def collect_removed(loaded: LoadedModel, written: ModelProto, is_tiled: bool) ->
     return spare
 
 
-def restore_network(written: LoadedModel, spare: GraphProto, is_tiled: bool) -> ModelProto:
+def restore_network(written: LoadedModel, spare: GraphProto, in_loop: bool) -> ModelProto:
     """The network that `written` was made from, with the metadata of `written`."""
     editor = Editor(written.proto)
     provided = {*topology.producers(spare.node), *(value.name for value in spare.input)}
     provided.update(tensor.name for tensor in spare.initializer)
-    editor.nodes = [node for node in _nodes(written.proto, is_tiled) if provided.isdisjoint(node.output)]
+    editor.nodes = [node for node in _nodes(written.proto, in_loop) if provided.isdisjoint(node.output)]
     editor.nodes += spare.node
     editor.weights = {name: tensor for name, tensor in _weights(written.proto).items() if name not in provided}
     editor.weights |= {tensor.name: tensor for tensor in spare.initializer}
@@ -82,11 +82,11 @@ def _weights(written: ModelProto) -> dict[str, TensorProto]:
     return {tensor.name: tensor for graph in topology.all_graphs(written.graph) for tensor in graph.initializer}
 
 
-def _nodes(written: ModelProto, is_tiled: bool) -> Iterator[NodeProto]:
-    """A tiled model runs its network inside a Loop."""
+def _nodes(written: ModelProto, in_loop: bool) -> Iterator[NodeProto]:
+    """With tiles or a fixed camera, the network lies inside a Loop."""
     for node in written.graph.node:
         yield node
-        if is_tiled and node.op_type == "Loop":
+        if in_loop and node.op_type == "Loop":
             yield from (inner for body in topology.subgraphs(node) for inner in body.node)
 
 
