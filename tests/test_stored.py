@@ -51,7 +51,8 @@ def test_a_stored_head_file_gives_the_stored_head():
 
 
 @pytest.mark.parametrize(
-    ("number", "name"), [(2, "trimmed.onnx"), (2, "tiled.onnx"), (2, "split"), (3, "camera.onnx"), (3, "tiled.onnx")]
+    ("number", "name"),
+    [(2, "trimmed.onnx"), (2, "tiled.onnx"), (2, "split"), (3, "camera.onnx"), (3, "tiled.onnx"), (3, "fixed.onnx")],
 )
 def test_a_later_model_opens_whole_and_gives_its_detections(number, name):
     path = FIXTURES.with_name(f"format-{number}") / name
@@ -69,7 +70,9 @@ def test_a_later_model_opens_whole_and_gives_its_detections(number, name):
     assert nms_onnx.verify(FORMAT_2 / "original.onnx", path).detections
 
 
-@pytest.mark.parametrize("path", [FORMAT_2 / "trimmed.onnx", FORMAT_2 / "tiled.onnx", FORMAT_3 / "camera.onnx"])
+@pytest.mark.parametrize(
+    "path", [FORMAT_2 / "trimmed.onnx", FORMAT_2 / "tiled.onnx", FORMAT_3 / "camera.onnx", FORMAT_3 / "fixed.onnx"]
+)
 def test_a_later_model_still_holds_its_network(path):
     changed = nms_onnx.append(path, max_det=3, verify=False)
     assert changed.outputs["det_masks"] == "uint8 [1,3,8,8]"
