@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import random
-import signal
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from fractions import Fraction
@@ -20,7 +22,6 @@ from nms_onnx.core.background import take_newest
 from nms_onnx.runtime.media import live
 from nms_onnx.runtime.media.frames import Frames
 from tests import patches, support
-from tests.cli.test_detect_video import room_for
 from tests.runtime.media.test_frames import encode
 from tests.videos import NO_LENGTH, noise, number_of, numbered_frames, serving, wait_until, write_video
 
@@ -203,14 +204,25 @@ def test_live_results_are_valid_json_after_every_frame(run, monkeypatch, earlier
         before = Path("out.json").read_text() if earlier else Path("out.json").write_text("")
 
 
-def test_live_results_survive_a_full_disk_and_ctrl_c_and_replace_nothing(run, monkeypatch):
+def detect_apart(setup, command):
+    """The exit status in a process of its own, since `setup` changes what holds for every thread and library in it."""
+    code = f"import resource, signal, sys; from nms_onnx.cli import main\n{setup}\nmain(sys.argv[1:])"
+    arguments = [sys.executable, "-B", "-X", "faulthandler", "-c", code, "detect", "m.onnx", *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(support.ROOT)})
+    print(done.stderr)
+    return done.returncode
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it limits the size of files, and sends SIGINT")
+def test_live_results_survive_a_full_disk_and_ctrl_c_and_replace_nothing(run):
     run("clip.mp4 --json out.json")
     whole = Path("out.json").read_text()
     write_video(Path("again.mp4"), [patches.photo()])
-    with room_for(700):  # one frame's lines fit, and two do not
-        assert run("clip.mp4 again.mp4 --frames newest --json out.json")[0] == 2
-    monkeypatch.setattr(Report, "add_frame", lambda *_: signal.raise_signal(signal.SIGINT))
-    assert run("clip.mp4 --frames newest --json out.json")[0] == 130
+    full_disk = "resource.setrlimit(resource.RLIMIT_FSIZE, (700, 700))"  # one frame's lines fit, and two do not
+    assert detect_apart(full_disk, "clip.mp4 again.mp4 --frames newest --json out.json") == 2
+    ctrl_c = "from nms_onnx.cli.detect_report import Report\n"
+    ctrl_c += "Report.add_frame = lambda *_: signal.raise_signal(signal.SIGINT)"
+    assert detect_apart(ctrl_c, "clip.mp4 --frames newest --json out.json") == 130
     kept = {path.name: len(json.loads(path.read_text())) for path in Path().glob("*.json")}
     assert kept == {"out.json": 24, "out.unfinished-1.json": 3, "out.unfinished-2.json": 3}
     assert Path("out.json").read_text() == whole
