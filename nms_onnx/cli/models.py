@@ -51,6 +51,12 @@ Int8 = Annotated[
         Topic.NETWORK, metavar="PHOTOS", help="Quantise it to 8 bits for speed, using these photos or a video."
     ),
 ]
+Cascade = Annotated[
+    str | None,
+    topic_option(
+        Topic.NETWORK, metavar="PHOTOS|off", help="Compute scores only where a test, fitted on these, sees an object."
+    ),
+]
 
 
 @with_options(OPTIONS)
@@ -65,6 +71,7 @@ def append(
     head: HeadName = None,
     anchors: Anchors = None,
     int8: Int8 = None,
+    cascade: Cascade = None,
     **options: Any,
 ) -> None:
     """Make a detector return final detections, faster. Check it, and save it."""
@@ -74,15 +81,17 @@ def append(
         "anchors": anchors,
         "names": names,
         "images": images,
+        "int8": int8,
+        "cascade": cascade,
     }
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the summary says it
-        result = nms_onnx.append(model, output, int8=int8, verify=not no_verify, force=force, **keywords)
+        result = nms_onnx.append(model, output, verify=not no_verify, force=force, **keywords)
     print_result(
         result, as_json, speed=None if no_verify else _speed(model, result, images), clip=_clip(result, images)
     )
     if not as_json:
         print_next_step(result)
-    note_passed_over(images, int8)
+    note_passed_over(images, int8, Path(cascade) if result.cascade and cascade else None)
 
 
 def _speed(model: Path, result: "Result", images: Path | None) -> "Gain | None":

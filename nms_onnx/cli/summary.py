@@ -78,7 +78,7 @@ def print_split(split: "Split", as_json: bool) -> None:
 
 def result_as_data(result: "Result") -> dict[str, Any]:
     keys = ("path", "record", "reasons", "preprocessing", "inputs", "outputs", "pushdown", "verification", "int8")
-    return {key: getattr(result, key) for key in (*keys, "notes")}
+    return {key: getattr(result, key) for key in (*keys, "cascade", "notes")}
 
 
 def _model(result: "Result") -> Facts:
@@ -179,6 +179,8 @@ def _changes(result: "Result") -> Facts:
         yield "Warning", FallbackWarning.LEAD + pushdown.summary
     if result.int8:
         yield from (("int8", line) for line in result.int8.lines())
+    if result.cascade:
+        yield from (("Cascade", line) for line in result.cascade.lines())
 
 
 def _checks(result: "Result", speed: "Gain | None") -> Facts:

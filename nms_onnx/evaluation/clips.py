@@ -11,14 +11,13 @@ from nms_onnx.core.background import in_batches
 from nms_onnx.core.errors import InputError
 from nms_onnx.core.files import PathLike
 from nms_onnx.core.timing import cpu_time
-from nms_onnx.pipeline.int8.agreement import count_matches
 from nms_onnx.pipeline.results import Result
+from nms_onnx.reference.matching import SURE, count_matches
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.media.frames import Frames
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source, Still, find_sources
-from nms_onnx.spec.fixed_camera import SURE
 
 _TURN = 10  # frames
 _SECONDS, _MOST_FRAMES = 15, 300  # that the summary spends

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nms_onnx.importers.preprocessing.choice import Choice
 from nms_onnx.importers.raw.matching import Finding
 from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.spec.cascade import Cascade
 from nms_onnx.spec.head import Head, Section
 from nms_onnx.spec.kept import KeptSelection
 from nms_onnx.spec.names import Names
@@ -35,3 +36,4 @@ class ImportedDetector:
     origin: Origin
     kept: KeptSelection | None = None  # the file's own selection, where it stays inside the network
     is_int8: bool = False  # by `--int8`
+    cascade: Cascade | None = None

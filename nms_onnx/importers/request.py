@@ -11,7 +11,7 @@ from nms_onnx.importers.families import HeadSource
 from nms_onnx.runtime.media.sources import Source, find_sources
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.names import NamesSource, NumberedNames, read_numbered_names
-from nms_onnx.spec.settings import Settings, as_defaults, parse_settings, read_options
+from nms_onnx.spec.settings import OFF, Settings, as_defaults, parse_settings, read_options
 
 Photos = PathLike | Iterable[PathLike]
 
@@ -26,6 +26,7 @@ class Request:
     photos: Sequence[Source] = field(default_factory=list)
     calibration: Sequence[Source] = field(default_factory=list)
     files: Sequence[PathLike] = field(default_factory=list)  # that were read, and must not be replaced
+    cascade: Sequence[Source] | None = None  # the photos to fit one on. Empty: take away the one that the file has
     verifies: bool = False  # a file of ours is checked, before it is taken apart
     needs_preprocessing: bool = True  # False where the outputs are only to be described
 
@@ -36,7 +37,7 @@ class Request:
     @property
     def evidence(self) -> Sequence[Source]:
         """The photos that may decide what the file leaves open."""
-        return self.photos or self.calibration
+        return self.photos or self.calibration or self.cascade or []
 
     def refuse_all_but(self, keys: Collection[str], why: str) -> None:
         """Raise InputError if an option other than `keys` was given. `why` completes a sentence about it."""
@@ -57,6 +58,7 @@ def read_request(
     names: NamesSource | None = None,
     images: Photos | None = None,
     int8: Photos | None = None,
+    cascade: Photos | None = None,
 ) -> Request:
     given = read_options(options)
     if settings is not None:
@@ -64,9 +66,11 @@ def read_request(
     if head is not None:
         expect("head", head, (str, os.PathLike, Mapping, Head), "a preset's name, a path, a dict or a result's `head`")
     photos, calibration = find_photos_of("images", images), find_photos_of("int8", int8)
-    paths = [each for each in (head, names, images, int8, *photos, *calibration) if isinstance(each, str | os.PathLike)]
+    fitting = None if cascade is None else [] if str(cascade) == OFF else find_photos_of("cascade", cascade)
+    read = (head, names, images, int8, cascade if fitting else None, *photos, *calibration, *(fitting or ()))
+    paths = [each for each in read if isinstance(each, str | os.PathLike)]
     class_names = None if names is None else read_numbered_names(names)
-    return Request(given, settings, head, anchors, class_names, photos, calibration, paths)
+    return Request(given, settings, head, anchors, class_names, photos, calibration, paths, fitting)
 
 
 def find_photos_of(keyword: str, paths: Photos | None) -> list[Source]:

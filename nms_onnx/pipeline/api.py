@@ -28,6 +28,7 @@ from nms_onnx.ir.loading import LoadedModel, Model, load, load_written, stored_r
 from nms_onnx.ir.saving import check_destination
 from nms_onnx.ir.tracing import Run, TracedModel
 from nms_onnx.passes.sizing import resize_like
+from nms_onnx.pipeline.cascade import add_cascade
 from nms_onnx.pipeline.emission import emit_model, verify_result
 from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
@@ -52,6 +53,7 @@ def append(
     names: NamesSource | None = None,
     images: Photos | None = None,
     int8: Photos | None = None,
+    cascade: Photos | None = None,
     settings: Settings | None = None,
     verify: bool = True,
     force: bool = False,
@@ -66,7 +68,7 @@ def append(
     expect("verify", verify, bool, "True or False")
     if images is not None and not verify:
         raise InputError(Message("{--images} gives the photos to verify on, so it cannot go with {--no-verify}."))
-    request, found = read_request(options, settings, head, anchors, names, images, int8), load(model)
+    request, found = read_request(options, settings, head, anchors, names, images, int8, cascade), load(model)
     if output is not None:
         check_destination(found, output, request.files, force)
     if not request.calibration:  # the quantiser needs the weights inside the graph
@@ -229,6 +231,8 @@ def _write_detector(detector: ImportedDetector, request: Request) -> Result:
         detector, result = quantise(detector, request.calibration)
     else:
         result = emit_model(detector)
+    if request.cascade:
+        detector, result = add_cascade(detector, result, request.cascade)
     return verify_result(result, detector, request.photos) if request.verifies else result
 
 

@@ -169,7 +169,7 @@ def _trim(network: TracedModel, head: Head, settings: Settings) -> TracedModel:
     bound = free.input.size
     if gcd(*bound) % head.preprocessing.trim_multiple == 0:
         stride = lcm(stride, head.preprocessing.trim_multiple)
-    size_varies = settings.tile or settings.fixed_camera or "free" in (settings.rotate, settings.region)
+    size_varies = settings.runs_in_loop or "free" in (settings.rotate, settings.region)
     if (frame := settings.upright_frame) and not size_varies:
         region = settings.geometry.region
         size = place_region(frame, replace(free.input, stride=stride), head.preprocessing.fit, region).padded

@@ -18,6 +18,7 @@ from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 
 if TYPE_CHECKING:
+    from nms_onnx.pipeline.cascade import CascadeReport
     from nms_onnx.pipeline.int8.agreement import Int8Report
 
 
@@ -35,6 +36,7 @@ class Result:
     int8: "Int8Report | None" = None
     notes: tuple[str, ...] = ()  # changes to the user's network
     is_preview: bool = False  # from `inspect`, which checks nothing
+    cascade: "CascadeReport | None" = None
 
     @property
     def model(self) -> ModelProto:

@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from nms_onnx.core.console import track
 from nms_onnx.importers.detector import ImportedDetector
+from nms_onnx.pipeline.comparison import ComparedModel, centre_of, read_as_frame
 from nms_onnx.pipeline.emission import emit_model
-from nms_onnx.pipeline.int8.agreement import ComparedModel, centre_of, count_matches, read_as_frame
 from nms_onnx.pipeline.preparation import prepare_detector, wants_trimming
+from nms_onnx.reference.matching import SURE, count_matches
 from nms_onnx.reference.preprocess import place
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 
-_SURE = 0.5  # the score above which a detection counts
 _LEAST_SURE = 30  # with fewer, a loss of one in ten could pass unseen
 _LEAST_KEPT = 0.9  # about what a YOLO keeps when its photo is shifted by a few pixels
 _LEAST_IN_ALL = 0.95  # counting those that are new
@@ -42,7 +42,7 @@ def count_sure(pairs: Iterable[tuple[Detections, Detections]]) -> SureDetections
     """Add up `pairs`, which hold each photo's detections with the padding and without."""
     padded = trimmed = both = 0
     for pair in pairs:
-        before, after = (found[found.scores > _SURE] for found in pair)
+        before, after = (found[found.scores > SURE] for found in pair)
         padded, trimmed, both = padded + len(before), trimmed + len(after), both + count_matches(before, after)
     return SureDetections(padded, trimmed, both)
 
@@ -78,7 +78,7 @@ def _compare(padded: ImportedDetector, trimmed: ImportedDetector, photos: Sequen
 
     sure = count(read_as_frame(photo, trimmed.settings) for photo in track(photos, "Comparing"))
     note = (
-        f"your photos give {sure.padded} detections above {_SURE} with the padding and {sure.trimmed} without, "
+        f"your photos give {sure.padded} detections above {SURE} with the padding and {sure.trimmed} without, "
         f"{sure.both} of them the same"
     )
     if sure.padded < _LEAST_SURE:

@@ -5,7 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from nms_onnx.reference.overlap import Measure
+from nms_onnx.reference.overlap import Measure, iou, probiou
+
+SURE = 0.5  # reports count the detections above this score apart
+_SAME_BOX = 0.5  # IoU
 
 
 class Rows(Protocol):
@@ -38,6 +41,16 @@ def match_detections(wanted: Rows, found: Rows, likeness: Measure, score_gap: fl
         likeness(box, found.boxes) * ((found.classes == label) & (np.abs(found.scores - score) <= gap))
         for box, score, label, gap in rows
     )
+
+
+def count_matches(expected: Rows, got: Rows) -> int:
+    """Each expected detection, best first, takes the free one of its class that it overlaps most."""
+
+    def likeness(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+        overlaps = (probiou if len(box) == 5 else iou)(box, others)
+        return np.where(overlaps >= _SAME_BOX, overlaps, 0)
+
+    return int((match_detections(expected, got, likeness) >= 0).sum())
 
 
 def nearness(absolute: float = np.inf, relative: float = 0) -> Measure:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from nms_onnx.core.errors import InputError
+from nms_onnx.spec.cascade import Cascade
 from nms_onnx.spec.formats import Table, migrate_table
 from nms_onnx.spec.head import Head, Section
 from nms_onnx.spec.kept import KeptSelection
@@ -59,6 +60,7 @@ class Record(Section, frozen=True, omit_defaults=False):
     head: Head | None = None  # None for a model from `build`, as is `input`
     input: NetworkInput | None = None
     int8: bool = False
+    cascade: Cascade | None = None
     kept: KeptSelection | None = None  # the original's own selection, where it is still inside
     may_saturate: bool = False  # it holds int8 weights from another tool, whose sums can overflow without VNNI
     revision: int = 2  # of the graph. Revision 1 keeps boxes that lie in the padding, and merges tiles by another rule.

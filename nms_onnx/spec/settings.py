@@ -78,7 +78,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
         OptionInfo(Topic.OUTPUTS, "Boxes, scores and classes apart (tensors), or as rows (packed, flat)."),
     ] = "tensors"
 
-    target: Annotated[TargetName, OptionInfo(Topic.DEVICE, "The kind of processor. Phones and WASM are cpu.")] = "cpu"
+    target: Annotated[TargetName, OptionInfo(Topic.DEVICE, "What it will run on. Phones and WASM are cpu.")] = "cpu"
     candidates: Annotated[
         int,
         Meta(ge=1, le=limits.MAX_CANDIDATES),

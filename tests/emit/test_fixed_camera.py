@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 import nms_onnx
 from nms_onnx import Detector
 from nms_onnx.ir.editor import Editor, declare_value
-from nms_onnx.pipeline.int8.agreement import count_matches
 from nms_onnx.reference import iou
+from nms_onnx.reference.matching import count_matches
 from nms_onnx.spec.fixed_camera import VIEW, WINDOW
 from nms_onnx.verification.tiles import expose_each_run
 from tests import patches

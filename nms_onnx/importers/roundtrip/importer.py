@@ -76,7 +76,8 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
     imported = import_raw(canonicalise(network, settings.input == "image"), original, settings, request, origin=origin)
     sources = {key: "you" if key in request.options else "the file" for key in KEYS}
     choice = Choice(imported.head.preprocessing, sources) if own_head else imported.choice
-    return dataclasses.replace(imported, choice=choice, kept=record.kept, is_int8=record.int8)
+    cascade = record.cascade if request.cascade is None else None
+    return dataclasses.replace(imported, choice=choice, kept=record.kept, is_int8=record.int8, cascade=cascade)
 
 
 def _with_family_trimming(head: Head) -> Head:

@@ -24,7 +24,7 @@ def change_thresholds(written: LoadedModel, record: Record, request: Request) ->
     names = request.names.required_for(count, background) if request.names else record.names
     settings = number_classes(request.over(record.settings), names, count)
     differing = {key for key in OPTIONS if getattr(settings, key) != getattr(record.settings, key)}
-    if request.head or request.anchors or request.calibration or differing - set(_CHANGEABLE):
+    if request.head or request.anchors or request.calibration or request.cascade or differing - set(_CHANGEABLE):
         return None
     editor, taps = Editor(written.proto), record.taps
     table = class_table(settings, record.head.scores.classes)

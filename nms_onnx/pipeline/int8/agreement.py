@@ -3,32 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from nms_onnx.core.console import track
-from nms_onnx.ir.inputs import other_feeds
-from nms_onnx.ir.loading import LoadedModel
-from nms_onnx.reference import iou, probiou
-from nms_onnx.reference.matching import match_detections
-from nms_onnx.runtime.detections import Detections
-from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.media.photos import read_photo
+from nms_onnx.pipeline.comparison import CONFIDENCE, ComparedModel, read_as_frame
+from nms_onnx.reference.matching import count_matches
 from nms_onnx.runtime.media.sources import Source
-from nms_onnx.runtime.preprocessor import make_preprocessor
-from nms_onnx.spec.fixed_camera import STATE_INPUT
-from nms_onnx.spec.record import Record
-from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.tapping import with_confidence
 
-CONFIDENCE = 0.25
 LEAST_AGREEMENT = 0.8
-_SAME_BOX = 0.5  # IoU
 _CHANCE_MISSES = 2  # among a handful of detections, this many can cross the threshold by chance
-LEAST_PHOTOS = 16
-_HOLD_BACK_EVERY = 4
-_LEAST_CALIBRATED = 8
 
 
 @dataclass(frozen=True)
@@ -60,25 +44,6 @@ class Agreement:
         )
 
 
-class ComparedModel:
-    """A written model that detects at the confidence of the comparison, whatever its own is."""
-
-    def __init__(self, loaded: LoadedModel, record: Record) -> None:
-        assert record.input is not None
-        self.settings = record.settings
-        self._detector = Detector(
-            with_confidence(loaded.proto, record, CONFIDENCE).SerializeToString(),
-            feeds=other_feeds(
-                loaded.proto, record.input.batch or 1, STATE_INPUT, *make_preprocessor(record, loaded.label).input_names
-            ),
-            data_folder=loaded.data_folder,
-        )
-
-    def __call__(self, pixels: np.ndarray) -> Detections:
-        found = self._detector.detect_upright(pixels)
-        return found[found.scores > CONFIDENCE]  # --class-conf may be lower
-
-
 def compare(float_model: ComparedModel, int8_model: ComparedModel, photos: Sequence[Source]) -> Agreement:
     totals = np.zeros(3, int)
     for photo in track(photos, "Comparing"):
@@ -86,48 +51,6 @@ def compare(float_model: ComparedModel, int8_model: ComparedModel, photos: Seque
         expected, got = float_model(pixels), int8_model(pixels)
         totals += len(expected), len(got), count_matches(expected, got)
     return Agreement(len(photos), *totals.tolist())
-
-
-def count_matches(expected: Detections, got: Detections) -> int:
-    """Each expected detection, best first, takes the free one of its class that it overlaps most."""
-
-    def likeness(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-        overlaps = (probiou if got.rotated else iou)(box, others)
-        return np.where(overlaps >= _SAME_BOX, overlaps, 0)
-
-    return int((match_detections(expected, got, likeness) >= 0).sum())
-
-
-class PhotoSplit(NamedTuple):
-    calibration: list[Source]
-    held_back: list[Source]
-    unused: list[Source]  # they have no detections
-
-
-def split_photos(photos: Sequence[Source], detections: Sequence[int]) -> PhotoSplit:
-    """Both used parts get their share of busy photos. Each keeps the order given, in which a video reads fastest."""
-    order = sorted(range(len(photos)), key=lambda index: -detections[index])
-    rest = [index for place, index in enumerate(order) if place % _HOLD_BACK_EVERY]
-    # Ranges are means over photos, so many empty ones would pull them below what an object needs.
-    wanted = max(_LEAST_CALIBRATED, sum(detections[index] > 0 for index in rest))
-    parts = rest[:wanted], order[::_HOLD_BACK_EVERY], rest[wanted:]
-    return PhotoSplit(*([photos[index] for index in sorted(part)] for part in parts))
-
-
-def read_as_frame(photo: Source, settings: Settings) -> np.ndarray:
-    """The photo's pixels, cut to the shape of `--frame` if the model takes no other."""
-    pixels = read_photo(photo)
-    if settings.upright_frame is None or settings.tile:
-        return pixels
-    width, height = settings.upright_frame
-    scale = min(pixels.shape[1] / width, pixels.shape[0] / height)
-    return centre_of(pixels, (max(1, round(width * scale)), max(1, round(height * scale))))
-
-
-def centre_of(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """At most `size`, as (width, height)."""
-    left, top = max(0, (pixels.shape[1] - size[0]) // 2), max(0, (pixels.shape[0] - size[1]) // 2)
-    return pixels[top : top + size[1], left : left + size[0]]
 
 
 @dataclass(frozen=True)

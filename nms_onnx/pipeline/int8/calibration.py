@@ -13,7 +13,7 @@ from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.pipeline.int8.agreement import centre_of, read_as_frame
+from nms_onnx.pipeline.comparison import centre_of, read_as_frame
 from nms_onnx.pipeline.int8.choice import CLIPPERS, REARRANGERS
 from nms_onnx.reference.preprocess import preprocess_frame
 from nms_onnx.runtime.media.sources import Source

@@ -16,18 +16,9 @@ from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.runner import run_pass
+from nms_onnx.pipeline.comparison import CONFIDENCE, LEAST_PHOTOS, ComparedModel, read_as_frame, split_photos
 from nms_onnx.pipeline.emission import emit_model
-from nms_onnx.pipeline.int8.agreement import (
-    CONFIDENCE,
-    LEAST_AGREEMENT,
-    LEAST_PHOTOS,
-    Agreement,
-    ComparedModel,
-    Int8Report,
-    compare,
-    read_as_frame,
-    split_photos,
-)
+from nms_onnx.pipeline.int8.agreement import LEAST_AGREEMENT, Agreement, Int8Report, compare
 from nms_onnx.pipeline.int8.calibration import calibrate
 from nms_onnx.pipeline.int8.choice import (
     choose_nodes,

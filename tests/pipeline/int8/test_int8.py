@@ -19,12 +19,14 @@ from nms_onnx.importers.request import Request
 from nms_onnx.ir import topology
 from nms_onnx.ir.loading import load
 from nms_onnx.passes.runner import run_pass
-from nms_onnx.pipeline.int8.agreement import Agreement, count_matches, split_photos
+from nms_onnx.pipeline.comparison import split_photos
+from nms_onnx.pipeline.int8.agreement import Agreement
 from nms_onnx.pipeline.int8.calibration import calibrate
 from nms_onnx.pipeline.int8.choice import choose_nodes, last_convolution_outputs, list_float_tensors
 from nms_onnx.pipeline.int8.quantise import _convert, quantise
 from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
 from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
+from nms_onnx.reference.matching import count_matches
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.settings import Settings
 from tests import builders

@@ -14,7 +14,7 @@ from nms_onnx.cli.demo.scenes import make_scene
 from nms_onnx.ir.editor import Editor
 from nms_onnx.passes import dequantise as dynamic_pass
 from nms_onnx.passes.small_weights import store_as_bytes
-from nms_onnx.pipeline.int8.agreement import count_matches
+from nms_onnx.reference.matching import count_matches
 from tests import builders
 from tests.pipeline.int8.quantisers import dynamic_int8, kernels_of, operators, scene_tensor, static_int8
 from tests.pipeline.int8.valgrind import needs_another_cpu, run_without_vnni
