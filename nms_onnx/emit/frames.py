@@ -148,10 +148,12 @@ def read_crop(
     resized: Pair,
     part: tuple[Pair, Pair] | None = None,
     samples: int = 0,
+    gain: float = 1.0,
 ) -> Tensor:
     """Float [B,C,h,w]: the crop, upright and at the size `resized`. C is the format's channels, in its order.
 
     `samples` fixes how many a new pixel averages along each side. `part` is the origin and size of all that is wanted.
+    On a CPU, the pixels are multiplied by `gain`.
     """
     is_swapped, is_mirrored = crop.turns % 2, (crop.turns // 2, (crop.turns + 1) // 2 % 2)
     origin, size, after = (_swap_if(is_swapped, pair) for pair in (crop.origin, crop.size, resized))
@@ -164,6 +166,7 @@ def read_crop(
     if part:
         parts = zip(*(_swap_if(is_swapped, pair) for pair in part), strict=True)
         spans = [span._replace(side=span.side._replace(part=each)) for span, each in zip(spans, parts, strict=True)]
+    spans[1] = spans[1]._replace(side=spans[1].side._replace(gain=gain))
     read = _read_by_rows if settings.device.tuned_for_cpu_kernels else _read_with_resize
     planes = read(image, settings, batch, crop.buffer, spans, swap=settings.rotate in (90, 270, "free"))
     if isinstance(is_swapped, int):
@@ -223,15 +226,18 @@ def _find_plane(
     )
 
 
-def convert_colours(planes: Tensor, settings: Settings, wanted: str, size: Pair) -> Tensor:
-    """`planes` [B,C,h,w] of `size` (w, h), from the channels of the frame's format to `wanted`, such as "bgr"."""
+def convert_colours(planes: Tensor, settings: Settings, wanted: str, size: Pair, gain: float = 1.0) -> Tensor:
+    """`planes` [B,C,h,w] of `size` (w, h), from the channels of the frame's format to `wanted`, such as "bgr".
+
+    They hold the pixels times `gain`, as does the result.
+    """
     given = settings.format.channels
     if settings.format.is_yuv:
         space = COLOUR_SPACES[settings.colour_space]
         matrix = np.linalg.inv(space.matrix)[["rgb".index(colour) for colour in wanted]]
-        weights, bias = matrix[:, ["yuv".index(channel) for channel in given]], -matrix @ space.black
+        weights, bias = matrix[:, ["yuv".index(channel) for channel in given]], -gain * matrix @ space.black
         colours = planes.g.op("MatMul", weights.astype(np.float32), planes.reshape(0, 3, -1))
-        return (colours + bias.astype(np.float32)[:, None]).apply("Clip", 0.0, 255.0).reshape(0, 3, *size[::-1])
+        return (colours + bias.astype(np.float32)[:, None]).apply("Clip", 0.0, 255.0 * gain).reshape(0, 3, *size[::-1])
     if given == wanted:
         return planes
     order = [0 if given == "y" else given.index(colour) for colour in wanted]

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from nms_onnx.emit.decode import Decoded, move_points
 from nms_onnx.emit.filter import total
 from nms_onnx.emit.frames import Crop, Pair, at_least_one, convert_colours, locate_crop, read_crop
-from nms_onnx.emit.resampling import plan_side, resample_by_rows, resample_if_needed, resample_planes
+from nms_onnx.emit.resampling import plan_side, resample_by_rows, resample_planes
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.spec.fixed_camera import WINDOW
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
@@ -40,19 +40,28 @@ def emit_image_input(
     if is_window:
         placement, shown, first = _narrow(g, placement)
         part = first, shown.resized
+    wanted = steps.channels if network.channels == 3 else "rgb"
+    # On a CPU the resampler scales the pixels and orders their channels as it goes, which spares a pass for each.
+    by_rows = settings.device.tuned_for_cpu_kernels
+    gain = 1 / steps.std[0] if by_rows and len(set(steps.std)) == 1 else 1.0
     if settings.takes_plain_frames:
         across, down = (plan_side(*pair, settings.antialias) for pair in zip(*placement[:2], strict=True))
         if part:
             across, down = (side._replace(part=(part[0][i], part[1][i])) for i, side in enumerate((across, down)))
-        resample = resample_by_rows if settings.device.tuned_for_cpu_kernels else resample_planes
-        planes = (resample_if_needed if is_tile else resample)(image, batch, len(settings.frame_format), across, down)
+        given = settings.frame_format
+        if by_rows:
+            order = [given.index(colour) for colour in wanted]
+            planes = resample_by_rows(image, batch, len(given), across, down._replace(gain=gain), order=order)
+        else:
+            planes = resample_planes(image, batch, len(given), across, down)
     else:
-        planes = read_crop(image, settings, batch, crop, placement.resized, part)
-    planes = convert_colours(planes, settings, steps.channels if network.channels == 3 else "rgb", shown.resized)
+        planes = read_crop(image, settings, batch, crop, placement.resized, part, gain=gain)
+    if not (by_rows and settings.takes_plain_frames):
+        planes = convert_colours(planes, settings, wanted, shown.resized, gain)
     if steps.fit != "stretch" or settings.region:
-        planes = _pad(planes, batch, shown, steps.pad, settings.device)
+        planes = _pad(planes, batch, shown, steps.pad * gain, settings.device)
     width, height = placement.padded
-    planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network)
+    planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network, gain)
     if network.axes.endswith("hwc"):
         planes = planes.transpose(0, 2, 3, 1)
     return planes if network.axes[0] == "n" else planes.squeeze(0), placement
@@ -72,7 +81,7 @@ def _narrow(g: Builder, placement: Placement) -> tuple[Placement, Placement, Pai
     return moved, moved._replace(resized=pair(visible), margin=pair(margin - start + first)), pair(first)
 
 
-def _pad(planes: Tensor, batch: Dim, placement: Placement, value: int, device: Target) -> Tensor:
+def _pad(planes: Tensor, batch: Dim, placement: Placement, value: float, device: Target) -> Tensor:
     _, (new_width, new_height), (left, top), (width, height) = placement[:4]
     right, bottom = width - new_width - left, height - new_height - top
     if not device.arithmetic_only:
@@ -81,7 +90,7 @@ def _pad(planes: Tensor, batch: Dim, placement: Placement, value: int, device: T
     return _between(wide, [batch, 3, new_height, width], 2, top, bottom, value)
 
 
-def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Dim, value: int) -> Tensor:
+def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Dim, value: float) -> Tensor:
     """Padding of constant lengths along one axis, as a Concat, since CoreML has no Pad."""
     g = planes.g
 
@@ -126,8 +135,9 @@ def _scale(g: Builder, length: Dim, numerator: Dim, denominator: Dim) -> Dim:
     return at_least_one(g, (length * (2 * numerator) + denominator) // (denominator * 2))
 
 
-def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput) -> Tensor:
-    mean, std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (steps.mean, steps.std))
+def _normalise(planes: Tensor, steps: Preprocessing, network: NetworkInput, gain: float) -> Tensor:
+    """`planes` hold the pixels times `gain`."""
+    mean, std = (np.multiply(x, gain).astype(np.float32).reshape(-1, 1, 1) for x in (steps.mean, steps.std))
     if network.channels == 1:
         planes = (planes * np.array(LUMA, np.float32).reshape(3, 1, 1)).sum(1)
     if mean.any():

@@ -1,6 +1,7 @@
 """Resizing a frame: each new pixel is the mean of bilinear samples that lie at most two old pixels apart."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Side(NamedTuple):
     samples: Dim
     storage: Storage | None = None  # None: the image holds these pixels in order, and no others
     part: tuple[Dim, Dim] | None = None  # the first and the number of the new pixels, if only some are wanted
+    gain: float = 1.0  # multiplies the new pixels
 
     @property
     def wanted(self) -> Dim:
@@ -40,87 +42,177 @@ def plan_side(before: Dim, after: Dim, antialias: bool) -> Side:
 
 
 def resample_by_rows(
-    image: Tensor, batch: Dim, channels: int, across: Side, down: Side, band_count: int = _BANDS, swap: bool = False
+    image: Tensor,
+    batch: Dim,
+    channels: int,
+    across: Side,
+    down: Side,
+    band_count: int = _BANDS,
+    swap: bool = False,
+    order: Sequence[int] | None = None,
 ) -> Tensor:
     """Float [B,C,h,w] from uint8 [B,H,W,C], for CPUs: they gather and add whole rows quicker than they run Resize.
 
-    With `swap` it is [B,C,w,h], which costs less.
+    With `swap` it is [B,C,w,h]. `order` lists the channels to return, if those are not all in their own order.
     """
-    keeps_size = isinstance(across.before, int) and (across.before, down.before) == (across.after, down.after)
-    if keeps_size and not (across.storage or across.part):
-        return image.transpose(0, 3, 1, 2).cast(FLOAT)
-    g, band = image.g, (down.wanted + (band_count - 1)) // band_count
-    rows, row_weights = _taps(g, down, band * band_count)  # those past the last row are cut off below
-    rows, row_weights = rows.reshape(band_count, band, -1), row_weights.reshape(band_count, band, 1, -1)
-    columns, column_weights = _taps(g, across, across.wanted)
-    width, height = (side.storage.length if side.storage else side.before for side in (across, down))
-    lines, bands = image.reshape(batch, height, -1), []
-    if across.part:  # only the columns that it reads become floats
-        left, right = (
-            columns.cast(FLOAT).reshape(-1).reduce(name, 0).cast(INT64) for name in ("ReduceMin", "ReduceMax")
+    picked = list(order or range(channels))
+
+    def keep(g: Builder) -> Tensor:
+        planes = _pick(g.tensor(image.name).transpose(0, 3, 1, 2), picked, channels).cast(FLOAT) * down.gain
+        return planes.transpose(0, 1, 3, 2) if swap else planes
+
+    def resample(g: Builder) -> Tensor:
+        pixels, count, columns, side = _inside(g, (image, batch, across, down))
+        band = (side.wanted + (band_count - 1)) // band_count
+        rows, weights = _taps(g, side, band * band_count)  # those past the last row are cut off later
+        lines = pixels.reshape(count, side.storage.length if side.storage else side.before, -1)
+        rows, weights = rows.reshape(band_count, band, -1), weights.reshape(band_count, band, 1, -1)
+        bands = _Bands(lines, rows, weights, band_count, band, side.wanted, count, channels, picked)
+        return _choose(
+            g,
+            _list_misfits(g, bands, columns),
+            lambda inner: _narrow_by_whole_factor(_inside(inner, bands), _inside(inner, columns), swap),
+            lambda inner: _narrow_by_columns(_inside(inner, bands), _inside(inner, columns), swap),
         )
-        columns, width = columns - left, right + 1 - left
-    for number in range(band_count):
-        weights, pixels = row_weights.take(number), lines.take(rows.take(number), 1)
-        if across.part:
-            pixels = pixels.slice(left * channels, (right + 1) * channels, 3)
-        shorter = weights @ pixels.cast(FLOAT)  # [B,band,1,W x C]
-        turned = shorter.reshape(batch, band, -1).transpose(0, 2, 1).reshape(batch, width, -1)
-        narrower = column_weights @ turned.take(columns, 1)  # [B,w,1,C x band]
+
+    if across.storage or across.part or (isinstance(across.samples, int) and across.samples > 1):
+        return resample(image.g)
+    return _choose(image.g, [across.before - across.after, down.before - down.after], keep, resample)
+
+
+def _choose(
+    g: Builder, lengths: list[Dim], yes: Callable[[Builder], Tensor], no: Callable[[Builder], Tensor]
+) -> Tensor:
+    """What `yes` builds where all `lengths` are 0, and otherwise what `no` does: an If, unless that is known now."""
+    unknown = [each for each in lengths if isinstance(each, Tensor)]
+    if any(each for each in lengths if isinstance(each, int)):
+        return no(g)
+    if not unknown:
+        return yes(g)
+    is_zero = g.vector(*unknown).cast(FLOAT).apply("Abs").sum(0) < 0.5
+    return g.branch(is_zero, yes(g.subgraph()), no(g.subgraph()))
+
+
+def _pick(planes: Tensor, order: list[int], channels: int) -> Tensor:
+    return planes if order == list(range(channels)) else planes.take(order, 1)
+
+
+class _Bands(NamedTuple):
+    """A frame, and the taps that give each band of it its new height."""
+
+    lines: Tensor  # uint8 [B,H,W x C]
+    rows: Tensor  # [bands,band,T]
+    weights: Tensor  # [bands,band,1,T]
+    number: int
+    band: Dim
+    height: Dim  # that is wanted, which the last bands may pass
+    batch: Dim
+    channels: int
+    order: list[int]
+
+    @property
+    def last_band(self) -> Dim:
+        return self.height - self.band * (self.number - 1)
+
+    def shorten(self, number: int, columns: tuple[Dim, Dim] | None, is_cut: bool = False) -> Tensor:
+        """Float [B,band,1,W x C]. Only `columns` (first, stop) become floats. If it `is_cut`, it ends at `height`."""
+        rows, weights = self.rows.take(number), self.weights.take(number)
+        if is_cut:
+            rows, weights = rows.slice(0, self.last_band, 0), weights.slice(0, self.last_band, 0)
+        pixels = self.lines.take(rows, 1)
+        if columns:
+            pixels = pixels.slice(columns[0] * self.channels, columns[1] * self.channels, 3)
+        return weights @ pixels.cast(FLOAT)
+
+
+def _inside(g: Builder, value: Any) -> Any:
+    """An operation joins the graph of its first operand, so a branch needs its own view of each tensor in `value`."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_inside(g, each) for each in value)
+    return g.tensor(value.name) if isinstance(value, Tensor) else value
+
+
+def _list_misfits(g: Builder, bands: _Bands, across: Side) -> list[Dim]:
+    """Lengths that are all 0 where each new column has its own equal run of stored ones, and no band is empty."""
+    length, _, direction, shared_by, step, _ = across.storage or Storage(across.before, 0, 1, 1)
+    run, least = across.after * shared_by, across.after * across.samples
+    return [
+        across.before - across.before // run * run,
+        length * shared_by - across.before * step if across.storage else 0,
+        1 - direction,
+        least - g.smaller(least, across.before),
+        1 - g.smaller(bands.last_band, 1),
+    ]
+
+
+def _narrow_by_whole_factor(bands: _Bands, across: Side, swap: bool) -> Tensor:
+    """One product adds up each run of columns and makes planes of the channels, in about half the time."""
+    g, batch, count = bands.lines.g, bands.batch, len(bands.order)
+    factor = (across.storage.length if across.storage else across.before) // across.after
+    places, shares = _taps(g, across._replace(part=None), 1)
+    run = shares @ places.reshape(-1, 1).equals(g.arange(factor)).cast(FLOAT)  # [1,1,factor]
+    picks = np.eye(bands.channels, dtype=np.float32)[bands.order, None]
+    matrix = (run.reshape(1, -1, 1) * picks).reshape(count, -1)
+    columns = across.part and (across.part[0] * factor, (across.part[0] + across.part[1]) * factor)
+    pieces = []
+    for number in range(bands.number):
+        shorter = bands.shorten(number, columns, is_cut=number == bands.number - 1)
+        piece = matrix.apply("Gemm", shorter.reshape(-1, factor * bands.channels), transB=1)
+        if is_one(batch):
+            pieces.append(piece.reshape(1, count, -1, across.wanted))
+        else:
+            pieces.append(piece.reshape(count, batch, -1, across.wanted).transpose(1, 0, 2, 3))
+    planes = g.concat(pieces, 2)
+    return planes.transpose(0, 1, 3, 2) if swap else planes
+
+
+def _narrow_by_columns(bands: _Bands, across: Side, swap: bool) -> Tensor:
+    """For any two widths. Each band is transposed, so that its columns can be gathered and added as its rows were."""
+    g, batch, band, channels = bands.lines.g, bands.batch, bands.band, bands.channels
+    places, shares = _taps(g, across, across.wanted)
+    width, columns = across.storage.length if across.storage else across.before, None
+    if across.part:
+        left, right = (
+            places.cast(FLOAT).reshape(-1).reduce(name, 0).cast(INT64) for name in ("ReduceMin", "ReduceMax")
+        )
+        places, width, columns = places - left, right + 1 - left, (left, right + 1)
+    pieces = []
+    for number in range(bands.number):
+        turned = bands.shorten(number, columns).reshape(batch, band, -1).transpose(0, 2, 1).reshape(batch, width, -1)
+        narrower = shares @ turned.take(places, 1)  # [B,w,1,C x band]
         if swap:
-            bands.append(narrower.reshape(batch, across.wanted, channels, band).transpose(0, 2, 1, 3))
+            pieces.append(narrower.reshape(batch, across.wanted, channels, band).transpose(0, 2, 1, 3))
         else:
             upright = narrower.reshape(batch, across.wanted, -1).transpose(0, 2, 1)
-            bands.append(upright.reshape(batch, channels, band, across.wanted))
+            pieces.append(upright.reshape(batch, channels, band, across.wanted))
     axis = 3 if swap else 2
-    return g.concat(bands, axis).slice(0, down.wanted, axis) if band_count > 1 else bands[0]
-
-
-def resample_if_needed(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:
-    """The same behind an If, for tiles: most have the network's size, and their model has control flow anyway."""
-    g, as_it_is, resized = image.g, image.g.subgraph(), image.g.subgraph()
-
-    def inside(side: Side) -> Side:
-        """An operation joins the graph of its first operand, so the branch needs its own view of each length."""
-        before, after, samples = (x if isinstance(x, int) else resized.tensor(x.name) for x in side[:3])
-        return Side(before, after, samples)
-
-    results = (
-        as_it_is.tensor(image.name).transpose(0, 3, 1, 2).cast(FLOAT),
-        resample_by_rows(resized.tensor(image.name), batch, channels, inside(across), inside(down)),
-    )
-    fits = g.vector(across.before).equals(g.vector(across.after)) & g.vector(down.before).equals(g.vector(down.after))
-    return g.branch(fits, *results)
+    planes = g.concat(pieces, axis).slice(0, bands.height, axis) if bands.number > 1 else pieces[0]
+    return _pick(planes, bands.order, channels)
 
 
 def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
-    """For `count` new pixels: the old ones that each reads [count,T], and their weights [count,1,T]."""
+    """For `count` new pixels: the places in the image that each reads [count,T], and their weights [count,1,T]."""
     before, after, samples = (g.vector(length).cast(FLOAT) for length in side[:3])
-    last = before - 1.0
     # The step must be exactly 1 where a side keeps its length, but OpenVINO's 425 / 425 is 0.99999994.
     step = (before - after * samples) / (after * samples) + 1.0
     numbers = g.arange(count * side.samples) + (side.part[0] * side.samples if side.part else 0)
-    centres = (numbers.cast(FLOAT) + 0.5) * step
-    position = (centres - 0.5).apply("Relu").apply("Min", last).reshape(count, -1)
-    first = position.apply("Floor")
-    second, share = (first + 1.0).apply("Min", last), position - first
-    weights = g.concat([1.0 - share, share], 1) / samples
-    # A side that keeps its length has no share for the second pixel, and half the work.
-    needed = g.vector(side.samples) * 2 - g.vector(side.before).equals(g.vector(side.after)).cast(INT64)
-    pixels, weights = g.concat([first, second], 1).cast(INT64).slice(0, needed, 1), weights.slice(0, needed, 1)
+    centres = ((numbers.cast(FLOAT) + 0.5) * step - 0.5).apply("Relu").apply("Min", before - 1.0)
+    positions = centres.reshape(count, -1).transpose(1, 0)  # operators are slow along so short a last axis
+    places, weights = _merge(positions, g.op("Div", side.gain, samples))
     if side.storage:
-        pixels, weights = _locate(pixels, weights, side.storage)
-    return pixels, weights.unsqueeze(1)
+        _, first, direction, shared_by, stride, offset = side.storage
+        places, weights = _merge(((places * direction + first) // shared_by).cast(FLOAT), weights)
+        places = places * stride + offset
+    return places.transpose(1, 0), weights.transpose(1, 0).unsqueeze(1)
 
 
-def _locate(pixels: Tensor, weights: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:
-    """The same taps [count,T] as places in the image. Those that read one place become one, which saves most work."""
-    g, weights = pixels.g, weights.transpose(1, 0)  # operators are slow along so short a last axis
-    places = ((pixels.transpose(1, 0) * storage.direction + storage.first) // storage.shared_by).cast(FLOAT)
-    low, high = places.reduce("ReduceMin", 0), places.max(0)
+def _merge(positions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Weighted bilinear samples [S,count] as whole places [T,count] and their weights, so that none is read twice."""
+    g = positions.g
+    low, high = positions.reduce("ReduceMin", 0).apply("Floor"), positions.max(0).apply("Ceil")
     run = low + g.arange((high - low).max(1).reshape(1).cast(INT64) + 1).cast(FLOAT).unsqueeze(1)
-    merged = ((1.0 - (places - run.unsqueeze(1)).apply("Abs")).apply("Relu") * weights).sum(1, keep=False)
-    return (run.apply("Min", high).cast(INT64) * storage.step + storage.offset).transpose(1, 0), merged.transpose(1, 0)
+    merged = ((1.0 - (positions - run.unsqueeze(1)).apply("Abs")).apply("Relu") * weights).sum(1, keep=False)
+    return run.apply("Min", high).cast(INT64), merged
 
 
 def resample_planes(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:

@@ -1,7 +1,7 @@
 """Measure `Detector`: its speed against Ultralytics, resizing, masks, import time and memory.
 
 pip install ultralytics
-python -m scripts.benchmarks.detector ZOO [speed resizing masks finished import memory]
+python -m scripts.benchmarks.detector ZOO [speed resizing small masks finished import memory]
 """
 
 import os
@@ -14,6 +14,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,11 @@ import numpy as np
 import nms_onnx
 from nms_onnx import Detections, Detector
 from nms_onnx.core.sessions import open_session
-from nms_onnx.core.timing import interleave
+from nms_onnx.core.timing import cpu_time, interleave
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import load
 from nms_onnx.runtime.masks import Masks
-from nms_onnx.runtime.preprocessor import make_preprocessor
+from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 from scripts.benchmarks.harness import (
     RUN_CLI,
     ULTRALYTICS_EXPORT,
@@ -45,6 +46,7 @@ from scripts.benchmarks.peers import export_at_640x384, open_ours, open_ultralyt
 
 MODEL = "yolo11n_fp32_640"
 MASKS = 20
+SMALLEST = ("blazeface_128", "fastestdet_352", "ultraface_rfb320_decoded", "yunet_n_dynamic")
 SMALL_MODEL = "fastestdet_352"  # the memory runs are long, so they use the quickest detector of 80 classes
 
 
@@ -100,6 +102,36 @@ def resizing(zoo: Path, folder: Path, runs: int) -> None:
     for size in ((1280, 720), (1920, 1080), (3840, 2160), (7680, 4320)):
         timings = interleave(calls, read_frames(zoo, size, 1) * runs).values()
         print_row(f"{size[0]}x{size[1]}", *(f"{timing.median_ms:.1f} ms" for timing in timings))
+
+
+def small_models(zoo: Path, folder: Path, runs: int) -> None:
+    """The saved model with `--input image`, against OpenCV's averaging resize and then the original, with no NMS."""
+    cv2.setNumThreads(1)
+    sizes = (640, 480), (1280, 720), (1366, 768), (1920, 1080)
+    print_header("Model", *(f"{width}x{height}" for width, height in sizes))
+    for name in SMALLEST:
+        path = write_model(zoo, name, folder, input="image")
+        preprocessor, session = make_preprocessor(Detector(path).record, name), open_session(path, threads=1)
+        calls = {
+            "pair": partial(resize_and_run, open_session(zoo / f"models/{name}.onnx", threads=1), preprocessor),
+            "ours": lambda frame, run=session.run: run(None, {"image": frame[None]}),
+        }
+        timings = [interleave(calls, read_frames(zoo, size, 8) * (runs // 4), clock=cpu_time)["ours"] for size in sizes]
+        print_row(name, *(f"{timing.ratio:.2f}x ({timing.median_ms:.1f} ms)" for timing in timings))
+
+
+def resize_and_run(session: Any, preprocessor: Preprocessor, frame: np.ndarray) -> object:
+    """The same steps as the graph's, at the same size."""
+    steps, placement = preprocessor.steps, preprocessor.placement_in_graph(frame)
+    (left, top), (right, bottom) = placement.margin, np.subtract(placement.padded, placement.resized) - placement.margin
+    small = cv2.resize(frame, placement.resized, interpolation=cv2.INTER_AREA)
+    padded = cv2.copyMakeBorder(small, top, bottom, left, right, cv2.BORDER_CONSTANT, value=[steps.pad] * 3)
+    if preprocessor.network.axes == "nhwc":
+        tensor = (padded[None].astype(np.float32) - steps.mean[0]) / steps.std[0]
+    else:
+        mean = np.broadcast_to(steps.mean, 3).tolist()
+        tensor = cv2.dnn.blobFromImage(padded, 1 / steps.std[0], mean=mean, swapRB=steps.channels == "bgr")
+    return session.run(None, {session.get_inputs()[0].name: tensor})
 
 
 def finished_masks(zoo: Path, folder: Path, runs: int) -> None:
@@ -197,6 +229,7 @@ def main() -> None:
     parts = {
         "speed": speed,
         "resizing": resizing,
+        "small": small_models,
         "masks": masks,
         "finished": finished_masks,
         "import": import_time,

@@ -58,4 +58,4 @@ def test_standalone_nodes_are_allowed(target, shape, options):
 
 def test_the_cpu_graph_would_not_pass():
     model = nms_onnx.append(builders.yolov8(), input="image", verify=False).model
-    assert unlisted(model, ALLOWED["gpu"]["TensorRT"]) >= {("NonMaxSuppression", "float"), ("Reshape", "uint8")}
+    assert unlisted(model, ALLOWED["gpu"]["TensorRT"]) >= {("NonMaxSuppression", "float"), ("If", "bool")}

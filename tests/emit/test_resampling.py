@@ -1,11 +1,14 @@
 """Resizing: the reference against worked values, and the graph and Detector against the reference."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 import nms_onnx
-from nms_onnx.reference.preprocess import place, preprocess, resample
+from nms_onnx.reference.preprocess import place, preprocess, preprocess_frame, resample
+from nms_onnx.runtime.buffers import encode_photo
 from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.record import NetworkInput
@@ -47,6 +50,41 @@ def test_the_graph_follows_the_reference(target, options):
     for photo in map(noise, sizes(8)):
         expected, _ = preprocess(photo, record.head.preprocessing, record.input, record.settings.antialias)
         np.testing.assert_allclose(run(image=photo[None])["images"], expected, atol=0.1 / 255)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"frame_format": "bgra", "std": 58, "mean": (120, 110, 100)},
+        {"std": (50, 60, 70), "antialias": False},
+        {"frame_format": "nv12", "rotate": "free", "padded_rows": True},
+        {"frame_format": "yuyv", "fit": "stretch"},
+        {"frame_format": "i420", "region": (0, 0.5, 1, 1)},
+    ],
+    ids=str,
+)
+def test_whole_factors_follow_the_reference(options):
+    """Frames that shrink by 1 to 7, with so few rows that some bands are empty, in a batch of two."""
+    result = nms_onnx.append(builders.yolov8(batch=None), input="image", verify=False, **options)
+    run, record = runner(with_taps(result.model, ["images"])), result.record
+    preprocessor, random = make_preprocessor(record, "the model"), np.random.default_rng(0)
+    for factor, rows in product((1, 2, 3, 4, 7), (2, 10, 54, 64)):
+        rotation = int(random.choice([0, 90, 180, 270])) * ("rotate" in options)
+        geometry = record.settings.geometry._replace(rotation=rotation)
+        buffers = [
+            encode_photo(noise((96 * factor, rows * factor), seed), record.settings, geometry) for seed in (0, 1)
+        ]
+        got = run(**preprocessor._replace(given=geometry).make_feeds([each[None] for each in buffers]))["images"]
+        for image, buffer in zip(got, buffers, strict=True):
+            expected, _ = preprocess_frame(buffer, geometry, record.settings, record.head.preprocessing, record.input)
+            np.testing.assert_allclose(image, expected[0], atol=1e-3)
+
+
+@pytest.mark.parametrize(("frame", "products"), [("96x64", 0), ("288x192", 8), ("290x192", 0)])
+def test_a_fixed_frame_has_one_way_to_resize(frame, products):
+    graph = nms_onnx.append(builders.yolov8(), input="image", frame=frame, verify=False).model.graph
+    operators = [node.op_type for node in graph.node if node.name.startswith("nms/image")]
+    assert "If" not in operators and operators.count("Gemm") == products
 
 
 def test_accelerators_only_cast_the_frame():

@@ -14,7 +14,7 @@ TRIANGLE = "0.1,0.1 0.9,0.1 0.5,0.9"
 def changed(module, name, change):
     """Pass a function's result through `change`."""
     right = getattr(module, name)
-    return lambda patch: patch.setattr(module, name, lambda *given: change(right(*given)))
+    return lambda patch: patch.setattr(module, name, lambda *given, **named: change(right(*given, **named)))
 
 
 def replaced(table, key, other):
