@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nms_onnx.evaluation.tuning.api import tune
     from nms_onnx.evaluation.tuning.report import Tuning
     from nms_onnx.pipeline.api import append, build, inspect, verify, write_head
+    from nms_onnx.pipeline.cascade.judging import CascadeReport
     from nms_onnx.pipeline.int8.agreement import Int8Report
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split, split
@@ -38,6 +39,7 @@ _HOMES = {
     "Accuracy": "evaluation.accuracy",
     "AppendOptions": "spec.keywords",
     "BuildOptions": "spec.keywords",
+    "CascadeReport": "pipeline.cascade.judging",
     "Detections": "runtime.detections",
     "Detector": "runtime.detector",
     "FallbackWarning": "core.errors",
@@ -72,6 +74,7 @@ __all__ = [
     "Accuracy",
     "AppendOptions",
     "BuildOptions",
+    "CascadeReport",
     "Detections",
     "Detector",
     "FallbackWarning",

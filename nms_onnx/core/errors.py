@@ -108,7 +108,7 @@ class VerificationError(_Failure, RuntimeError):
 
 
 class Disagreement(VerificationError):
-    """An int8 model finds other objects than the float one, which no change to the graph around it can mend."""
+    """With int8 or a cascade, a model finds other objects than without, which no change to its graph can mend."""
 
 
 class FallbackWarning(UserWarning):

@@ -7,7 +7,7 @@ from onnx import ModelProto
 
 from nms_onnx import __version__
 from nms_onnx.emit.decode import Decoded, decode, score_bound
-from nms_onnx.emit.filter import emit_thresholds
+from nms_onnx.emit.filter import emit_thresholds, gate
 from nms_onnx.emit.fixed_camera import emit_camera_loop
 from nms_onnx.emit.frames import declare_frame_inputs
 from nms_onnx.emit.image import (
@@ -56,6 +56,8 @@ def append_nms(
         placement = _take_frames(editor, settings, head, network, outer)
     reader = make_reader(g, traced, head, measure_extent(g, traced, head))
     thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
+    with g.stage("cascade"):
+        reader.screen(partial(gate, thresholds=thresholds))
     selection, taps = emit_selection(_source(reader, placement), thresholds, settings)
     with g.stage("output"):
         boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)

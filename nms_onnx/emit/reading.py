@@ -1,5 +1,6 @@
 """How later stages get at a head's raw values: a little for every box, and the rest only for boxes that pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -83,6 +84,9 @@ class Reader:
         axis = 1 if self.head.place(field).output.layout == "map" else 3
         start, stop, repeats = self.head.channels(field, level)
         return self.g.concat([values.slice(start, stop, axis) for _ in range(repeats)], axis)
+
+    def screen(self, gate: Callable[[Tensor], Tensor]) -> None:
+        """Called before anything is read, with the test of scores [B,N]. Only a cascade has a use for it."""
 
     def best(self, field: Field) -> Tensor:
         """[B,N]: at least the largest of a field's columns, or NaN."""

@@ -37,7 +37,7 @@ class Request:
     @property
     def evidence(self) -> Sequence[Source]:
         """The photos that may decide what the file leaves open."""
-        return self.photos or self.calibration or self.cascade or []
+        return self.photos or self.calibration
 
     def refuse_all_but(self, keys: Collection[str], why: str) -> None:
         """Raise InputError if an option other than `keys` was given. `why` completes a sentence about it."""

@@ -28,7 +28,7 @@ from nms_onnx.ir.loading import LoadedModel, Model, load, load_written, stored_r
 from nms_onnx.ir.saving import check_destination
 from nms_onnx.ir.tracing import Run, TracedModel
 from nms_onnx.passes.sizing import resize_like
-from nms_onnx.pipeline.cascade import add_cascade
+from nms_onnx.pipeline.cascade.judging import add_cascade, check_cascade
 from nms_onnx.pipeline.emission import emit_model, verify_result
 from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
@@ -178,6 +178,8 @@ def verify(
         from nms_onnx.pipeline.int8.quantise import check_agreement  # ONNX Runtime's quantiser is slow to import
 
         report.notes.append(check_agreement(network, written, record, photos))
+    elif record.cascade:
+        report.notes.append(check_cascade(network, written, record, photos))
     return report
 
 
@@ -224,6 +226,9 @@ def _plainer_settings(settings: Settings) -> Iterator[Settings]:
 
 
 def _write_detector(detector: ImportedDetector, request: Request) -> Result:
+    # A stored cascade does not suit a network that is quantised anew, so the same photos fit another.
+    fitting = request.cascade or (request.calibration if detector.cascade else None)
+    detector = dataclasses.replace(detector, cascade=None) if fitting else detector
     detector = prepare_detector(try_trimming(detector, request.evidence))
     if request.calibration:
         from nms_onnx.pipeline.int8.quantise import quantise  # ONNX Runtime's quantiser is slow to import
@@ -231,8 +236,8 @@ def _write_detector(detector: ImportedDetector, request: Request) -> Result:
         detector, result = quantise(detector, request.calibration)
     else:
         result = emit_model(detector)
-    if request.cascade:
-        detector, result = add_cascade(detector, result, request.cascade)
+    if fitting:
+        detector, result = add_cascade(detector, result, fitting)
     return verify_result(result, detector, request.photos) if request.verifies else result
 
 

@@ -8,7 +8,10 @@ from onnx import helper
 
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.emit.appended import append_nms
+from nms_onnx.emit.pushdown.cascade import Branch, list_branches
 from nms_onnx.emit.pushdown.plan import Plan, plan_pushdown
+from nms_onnx.emit.pushdown.views import NoRule
+from nms_onnx.emit.pushdown.walk import walk
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.roundtrip.importer import RECIPE_KEY, recipe_text
 from nms_onnx.ir.loading import LoadedModel
@@ -16,6 +19,7 @@ from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.small_weights import store_as_bytes
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.media.sources import Source
+from nms_onnx.spec.cascade import Cascade
 from nms_onnx.spec.record import KEY, Record, encode
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.ultralytics import ultralytics_notes
@@ -30,14 +34,39 @@ _SATURATION = (
 
 def emit_model(detector: ImportedDetector) -> Result:
     network, head, settings = detector.network, detector.head, detector.settings
-    plan = plan_pushdown(network, head, settings)
+    if detector.cascade:
+        _check_cascade(detector, detector.cascade)
+    plan = plan_pushdown(network, head, settings, cascade=detector.cascade)
     model, record = append_nms(network, head, settings, detector.names, plan.make_reader, detector.is_int8)
-    record = structs.replace(record, kept=detector.kept)
+    record = structs.replace(record, kept=detector.kept, cascade=detector.cascade)
     recipe = recipe_text(network, network.with_proto(model), record, detector.origin)
     helper.set_model_props(model, metadata_of(model) | {KEY: encode(record), RECIPE_KEY: recipe})
     if detector.origin.small_weights:
         model = store_as_bytes(network.with_proto(model).inline_weights().proto)
     return as_result(detector, network.with_proto(model), record, plan)
+
+
+def find_branches(detector: ImportedDetector) -> list[Branch]:
+    """The layers that a cascade could spare. Raises NoRule with the reason why there can be no cascade."""
+    settings = detector.settings
+    if settings.device.caps_candidates:
+        raise NoRule(Message("with {--target=} no shape may depend on the photo", settings.target))
+    if not settings.pushdown:
+        raise NoRule(Message("it builds on pushdown, which {--pushdown False} turns off"))
+    return list_branches(walk(detector.network), detector.head)
+
+
+def _check_cascade(detector: ImportedDetector, cascade: Cascade) -> None:
+    """One that came with our own file was fitted to the network as it was then."""
+    network = detector.network
+    try:
+        maps = [{name: network.shape(name)[1] for name in branch.inputs} for branch in find_branches(detector)]
+        fits = (each.get(probe.tensor) == len(probe.weights) for each, probe in zip(maps, cascade, strict=False))
+        if len(maps) != len(cascade) or not all(fits):
+            raise NoRule("the layers that it was fitted to have changed")
+    except NoRule as refusal:
+        problem = Message("the cascade of {} cannot be kept, since {}.", network.label, refusal.args[0])
+        raise InputError(problem, Message("Give {--cascade off}, or photos to fit it again.")) from refusal
 
 
 def as_result(detector: ImportedDetector, written: LoadedModel, record: Record, plan: Plan) -> Result:

@@ -18,7 +18,7 @@ from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
 
 if TYPE_CHECKING:
-    from nms_onnx.pipeline.cascade import CascadeReport
+    from nms_onnx.pipeline.cascade.judging import CascadeReport
     from nms_onnx.pipeline.int8.agreement import Int8Report
 
 

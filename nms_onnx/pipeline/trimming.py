@@ -69,7 +69,7 @@ def _compare(padded: ImportedDetector, trimmed: ImportedDetector, photos: Sequen
     network, fit, square = trimmed.network.input, trimmed.head.preprocessing.fit, padded.network.input.size
     has_region = trimmed.settings.region is not None
     results = (emit_model(each) for each in (padded, trimmed))
-    before, after = (ComparedModel(result.loaded.inline_weights(), result.record) for result in results)
+    before, after = (ComparedModel(result.loaded, result.record) for result in results)
 
     def count(frames: Iterable[np.ndarray]) -> SureDetections:
         """A frame with no padding to trim shows nothing, and is left out."""

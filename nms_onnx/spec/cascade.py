@@ -1,7 +1,16 @@
-"""What a model stores of `--cascade`: a cheap estimate of each box's best score (docs/cascade.md)."""
+"""What a model stores of `--cascade`: a cheap estimate of each cell's best score (docs/cascade.md)."""
 
-from nms_onnx.spec.head import Section
+from nms_onnx.spec.head import Finite, Section
+
+ESTIMATES = "nms/cascade/estimates"  # the tensor [B,N] that holds them, which verification reads
 
 
-class Cascade(Section, frozen=True, omit_defaults=False):
-    pass
+class Probe(Section, frozen=True, omit_defaults=False):
+    """A linear function of one level's feature map. Its sigmoid is meant to exceed the cell's best score."""
+
+    tensor: str  # [B,C,H,W], in the network
+    weights: tuple[Finite, ...]  # one for each channel
+    bias: Finite
+
+
+Cascade = tuple[Probe, ...]  # by level

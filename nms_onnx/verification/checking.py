@@ -12,10 +12,12 @@ from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.preprocess import Placement
 from nms_onnx.reference.selection import class_thresholds
+from nms_onnx.spec.cascade import ESTIMATES
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.candidates import Tolerance, compare_candidates, read_tapped_candidates, without_padding
+from nms_onnx.verification.cascade import without_screened
 from nms_onnx.verification.cases import Case, generate_candidates
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
@@ -53,7 +55,7 @@ class Checker:
         taps, self._drops_padding = record.taps, record.revision > 1
         self._method = METHODS[record.settings.method]
         self._iou_unproven = self._method.uses_iou  # until the graph has suppressed at another IoU too
-        inner = list(taps.candidates.values())
+        inner = [*taps.candidates.values(), *[ESTIMATES] * bool(record.cascade)]
         if record.input and record.settings.input == "image":
             inner.append(record.input.name)
         with locate_errors("verification failed on the file itself"):
@@ -140,6 +142,8 @@ class Checker:
             if placement and self._drops_padding:
                 decoded, borderline = without_padding(decoded, placement, self.tolerance)
                 image = image.take(~np.isin(image.pairs.box_index, borderline))
+            if self.record.cascade:
+                decoded = without_screened(decoded, outputs[ESTIMATES][number], image.pairs.box_index, settings)
             with locate_errors(f"in image {number}"):
                 compare_candidates(image, decoded, settings, self.tolerance, self.report, self.step_tolerance)
         self.report.images += case.batch

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from nms_onnx.core.errors import Message
 from nms_onnx.emit.appended import MakeReader, measure_extent
 from nms_onnx.emit.decode import decode, score_bound
+from nms_onnx.emit.pushdown.cascade import CascadeReader
 from nms_onnx.emit.pushdown.costs import CostModel, get_costs, multiply_adds
 from nms_onnx.emit.pushdown.reader import PushedReader, output_views
 from nms_onnx.emit.pushdown.stopping import NO_GAIN, Stopper
@@ -15,6 +16,7 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.builder import Builder
 from nms_onnx.ir.editor import builder_for
 from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.spec.cascade import Cascade
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.settings import Settings
 
@@ -39,7 +41,12 @@ class Plan:
 
 
 def plan_pushdown(
-    traced: TracedModel, head: Head, settings: Settings, costs: CostModel | None = None, untouched: Collection[str] = ()
+    traced: TracedModel,
+    head: Head,
+    settings: Settings,
+    costs: CostModel | None = None,
+    untouched: Collection[str] = (),
+    cascade: Cascade | None = None,
 ) -> Plan:
     """The tensors `untouched` stay as the network computes them."""
     if not settings.pushdown:
@@ -58,9 +65,12 @@ def plan_pushdown(
     threshold = min([settings.conf, *settings.class_conf.values()]) ** (1 / power)
     stop = Stopper(steps, next(iter(views.values())).grid, threshold, costs or get_costs())
     stop.dense |= set(untouched)
+    stop.dense |= topology.upstream(traced.made_by, [probe.tensor for probe in cascade or ()])
     steps.fed = frozenset(untouched)
 
     def make_reader(g: Builder, traced: TracedModel, head: Head, extent: Extent) -> PushedReader:
+        if cascade:
+            return CascadeReader(g, traced, head, extent, steps, views, stop, cascade)
         return PushedReader(g, traced, head, extent, steps, views, stop)
 
     whole = {head.masks.prototypes} if head.masks.prototypes else set()  # an output, so needed at every cell
@@ -77,7 +87,7 @@ def plan_pushdown(
     stops = refusals | {
         str(step.tensor): stop.reason(step, shared) for step, shared in lowering.stops.items() if step.tensor
     }
-    if _time_saved(reader, stop) < 0:
+    if not cascade and _time_saved(reader, stop) < 0:
         return Plan(Pushdown(False, f"nothing moved: {NO_GAIN}", stops=stops))
     moved = {
         str(step.tensor): len(columns) / step.kernel.outputs for step, columns in lowering.moved.items() if step.kernel
@@ -92,6 +102,7 @@ def _rehearse(traced: TracedModel, head: Head, make_reader: MakeReader) -> Reade
     """Emit the head's nodes to no model, to see what they read and how many they are."""
     g = builder_for(traced.proto)
     reader = make_reader(g, traced, head, measure_extent(g, traced, head))
+    reader.screen(lambda estimates: estimates)
     decode(reader, reader.select(score_bound(reader)))
     return reader
 

@@ -73,6 +73,9 @@ class PushedReader(Reader):
         super().__init__(g, traced, head, extent)
         self.lowering, self._views = Lowering(g, steps, extent.batch, stop), views
         self._cells: dict[Rows, StackCells] = {}
+        stack = next(iter(views.values())).grid
+        assert isinstance(stack, Stack)
+        self.stack = stack
 
     def _view(self, field: Field) -> View | None:
         return self._views.get(self.head.place(field).output)
@@ -95,9 +98,8 @@ class PushedReader(Reader):
         return best.reshape(self.extent.batch, self.extent.boxes)
 
     def select(self, passes: Tensor) -> Rows:
-        stack = next(iter(self._views.values())).grid
-        assert isinstance(stack, Stack)
-        sizes = [self.lowering.size(level.map) for level in stack.levels]
-        rows = select_rows(passes, level_starts(stack.levels, sizes)[:-1])
-        self._cells[rows] = StackCells(rows, stack.levels, sizes)
+        levels = self.stack.levels
+        sizes = [self.lowering.size(level.map) for level in levels]
+        rows = select_rows(passes, level_starts(levels, sizes)[:-1])
+        self._cells[rows] = StackCells(rows, levels, sizes)
         return rows
