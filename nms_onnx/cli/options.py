@@ -19,10 +19,10 @@ class TopicCommand(TyperCommand):
     """Lists options under their topics. Typer does so only with rich markup, which would misread users' text."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """The points of a polygon may follow --region without quotes."""
+        """Several points may follow --region and --align without quotes."""
         joined: list[str] = []
         for word in args:
-            if joined[-2:-1] == [flag("region")] and re.fullmatch(r"[\d.]+,[\d.]+", word):
+            if joined[-2:-1] in ([flag("region")], [flag("align")]) and re.fullmatch(r"[\d.]+,[\d.]+", word):
                 joined[-1] += f" {word}"
             else:
                 joined.append(word)
@@ -73,5 +73,6 @@ def _flag(key: str) -> Any:
 
 
 def as_keywords(options: dict[str, Any]) -> dict[str, Any]:
-    """Parsed flags as keyword arguments. A repeated flag means the same as a list with commas."""
-    return {key: ",".join(value) or None if isinstance(value, list) else value for key, value in options.items()}
+    """Parsed flags as keyword arguments. A repeated flag means the same as one with a list."""
+    repeated = {key: value for key, value in options.items() if isinstance(value, list)}
+    return options | {key: OPTIONS[key].spelling.separator.join(value) or None for key, value in repeated.items()}

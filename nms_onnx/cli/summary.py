@@ -54,7 +54,7 @@ def _next_steps(result: "Result") -> Facts:
         yield "Next", f"nms-onnx detect {shlex.quote(str(result.path))} PHOTO.jpg --draw drawn"
         if result.settings.input == "tensor":
             yield "Tip", "with --input image, the model takes frames as they are, and is often quicker"
-    if not result.record.names:
+    if not result.record.network_names:
         yield "Tip", "its classes are only numbered. Name them with --names FILE"
 
 
@@ -89,15 +89,20 @@ def _model(result: "Result") -> Facts:
             levels = (" ".join(f"{w:g}x{h:g}" for w, h in level) for level in record.head.grid.anchors)
             yield "Anchors", f"{' / '.join(levels)}; if you trained with others, give --anchors"
     yield "Keeps", _selection(record)
+    yield from (("Groups", line) for line in _groups(record))
     yield from (("Takes", f"{name} {kind}") for name, kind in result.inputs.items())
     if record.head:
         yield from _pixels(result)
         yield from (("Frames", step) for step in _geometry(record.settings))
     yield from (("Returns", f"{name} {kind}") for name, kind in result.outputs.items())
+    if record.settings.crops:
+        margin = f", with a margin of {record.settings.crop_margin:g}" * bool(record.settings.crop_margin)
+        fit = "aligned by its keypoints" if record.settings.align else "stretched from its box"
+        yield "Crops", f"each detection in RGB from the full-size frame, {fit}{margin}"
 
 
 def _kind(record: "Record") -> str:
-    head, names = record.head, record.names
+    head, names = record.head, record.network_names
     assert head is not None
     text = f"{head.name}, 1 class" if head.scores.classes == 1 else f"{head.name}, {head.scores.classes} classes"
     if names:
@@ -141,16 +146,30 @@ def _geometry(settings: "Settings") -> Iterator[str]:
         yield f"looks at what changed, and at everything every {settings.refresh} frames; pass `next_state` as `state`"
 
 
+def _groups(record: "Record") -> Iterator[str]:
+    groups, names = record.settings.groups, record.network_names
+    for group in (*groups.merged, *groups.shared):
+        members = ", ".join(names[number] if names else str(number) for number in group.members)
+        if group.name and record.names:
+            yield f"{members} become {group.name}, which is class {record.names.index(group.name)}"
+        else:
+            yield f"{members} suppress each other"
+    if groups.removed:
+        yield "merging moves later classes down, so read their numbers from the model's names"
+
+
 def _selection(record: "Record") -> str:
     settings, method = record.settings, METHODS[record.settings.method]
 
     def name(number: str) -> str:
-        return record.names[int(number)] if record.names else number
+        return record.names[int(number)] if int(number) < len(record.names or ()) and record.names else number
 
     parts = [f"score > {settings.conf:g}"]
     parts += [f"{name(number)} > {conf:g}" for number, conf in settings.class_conf.items()]
     if settings.classes:
         parts.append(f"only {', '.join(map(name, settings.classes))}")
+    if settings.min_size:
+        parts.append(f"no side under {settings.min_size:g} px")
     overlap = {"iou": "IoU", "ios": "IoS", "diou": "DIoU"}[settings.overlap]
     if method.uses_iou:
         parts.append(f"{method.name} NMS at {overlap} {settings.iou:g}")

@@ -6,6 +6,7 @@ from functools import partial
 from onnx import ModelProto
 
 from nms_onnx import __version__
+from nms_onnx.emit.crops import add_crops
 from nms_onnx.emit.decode import Decoded, decode, score_bound
 from nms_onnx.emit.filter import emit_thresholds, gate
 from nms_onnx.emit.fixed_camera import emit_camera_loop
@@ -47,7 +48,9 @@ def append_nms(
     make_reader: MakeReader = Reader,
     int8: bool = False,
 ) -> tuple[ModelProto, metadata.Record]:
-    outer = settings
+    if settings.crops:
+        return add_crops(*append_nms(traced, head, settings.without_crops(), names, make_reader, int8), settings)
+    outer, classes = settings, (head.scores.classes or 1) - settings.groups.removed
     settings = tile_settings(outer) if outer.tile else window_settings(outer) if outer.fixed_camera else outer
     editor, network = _editor_for(traced, settings), traced.input
     g, batch = editor.g, _batch_dimension(editor, network)
@@ -55,13 +58,13 @@ def append_nms(
     if settings.input == "image":
         placement = _take_frames(editor, settings, head, network, outer)
     reader = make_reader(g, traced, head, measure_extent(g, traced, head))
-    thresholds = emit_thresholds(g, settings, head.scores.classes or 1)
+    thresholds = emit_thresholds(g, settings, classes)
     with g.stage("cascade"):
         reader.screen(partial(gate, thresholds=thresholds))
-    selection, taps = emit_selection(_source(reader, placement), thresholds, settings)
+    selection, taps = emit_selection(_source(reader, placement, classes), thresholds, settings)
     with g.stage("output"):
         boxes, extras = _in_frame(selection.boxes, selection.extras, head, placement)
-        outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, traced), head, settings, batch)
+        outputs = emit_outputs(selection, boxes, extras, _prototypes(reader, traced), head, settings, batch, classes)
     if settings.masks:
         _finish_masks(reader, settings, placement)
         outputs.append(declare_masks(settings, batch))
@@ -69,13 +72,13 @@ def append_nms(
         metadata.FORMAT,
         __version__,
         settings,
-        names,
+        None,
         taps,
         head,
         network,
         int8,
         may_saturate=not int8 and has_integer_layers(traced),
-    )
+    ).with_names(names, head.scores.classes)
     model = finish_model(editor, outputs, record)
     if outer.tile:
         return emit_tile_loop(model, record, outer)
@@ -108,8 +111,8 @@ def _take_frames(editor: Editor, settings: Settings, head: Head, network: Networ
     return placement
 
 
-def _source(reader: Reader, placement: Placement | None) -> Source:
-    classes, rotated = reader.head.scores.classes or 1, reader.head.task.rotated
+def _source(reader: Reader, placement: Placement | None, classes: int) -> Source:
+    rotated = reader.head.task.rotated
     bound = partial(score_bound, reader)
     points = reader.head.keypoints
     keypoints = (points.count or 0, points.values) if reader.head.task.has_keypoints else None
@@ -118,7 +121,10 @@ def _source(reader: Reader, placement: Placement | None) -> Source:
         decoded = decode(reader, rows)
         return decoded if placement is None else drop_outside(decoded, rotated, placement)
 
-    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, decode_rows, keypoints)
+    def to_results(boxes: Tensor) -> Tensor:
+        return boxes if placement is None else boxes_to_source(boxes, rotated, placement)
+
+    return Source(*reader.extent[:2], classes, rotated, bound, reader.select, decode_rows, keypoints, to_results)
 
 
 def _in_frame(

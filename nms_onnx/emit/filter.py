@@ -27,6 +27,7 @@ class Candidates(NamedTuple):
     scores: Tensor  # [n,1] of the best class, or [n,C] with --multi-label
     classes: Tensor | None  # [n,1] the best class; None where a score's column is its class
     extras: Tensor | None
+    class_scores: Tensor | None = None  # [n,C], with --class-scores
 
 
 def emit_thresholds(g: Builder, settings: Settings, class_count: int | None) -> Thresholds:
@@ -52,7 +53,7 @@ def filter_candidates(decoded: Decoded, thresholds: Thresholds, settings: Settin
     boxes, scores, extras = decoded
     classes = None
     if not settings.multi_label and not is_one(class_count):
-        scores, classes = _best_class(_without_nan(scores), 1)
+        scores, classes = _best_class(without_nan(scores), 1)
     broken = (boxes - boxes).sum(1)  # NaN for a box that is not finite, else 0
     return Candidates(boxes, apply_thresholds(scores + broken, classes, thresholds, class_count), classes, extras)
 
@@ -68,7 +69,7 @@ def best_classes(decoded: Decoded, class_count: Dim, box_width: int) -> Candidat
     From ThresholdedRelu to the TopK that follows there is no operator that CoreML or NNAPI would take back.
     """
     boxes, scores, extras = decoded
-    scores = _without_nan((scores + nan_unless_finite(boxes, box_width)).transpose(1, 0))
+    scores = without_nan((scores + nan_unless_finite(boxes, box_width)).transpose(1, 0))
     if is_one(class_count):
         return Candidates(boxes, scores, None, extras)
     return Candidates(boxes, *_best_class(scores, 0), extras)
@@ -92,12 +93,23 @@ def class_floors(classes: Tensor, thresholds: Thresholds, class_count: Dim) -> T
         return thresholds.conf
     table = thresholds.by_class
     if not isinstance(class_count, int):
-        numbers, last = table.g.arange(class_count), table.dim(0) - 1
-        table = table.take(table.g.where(numbers < last, numbers, last))
+        table = extend_table(table, class_count)
     return classes.g.op("Gather", table, classes)
 
 
-def _without_nan(scores: Tensor) -> Tensor:
+def extend_table(table: Tensor, length: Tensor) -> Tensor:
+    """[length]: `table`, cut short or with its last entry repeated."""
+    numbers, last = table.g.arange(length), table.dim(0) - 1
+    return table.take(table.g.where(numbers < last, numbers, last))
+
+
+def drop_small(scores: Tensor, boxes: Tensor, rotated: bool, least: Tensor) -> Tensor:
+    """`scores` [n,C], with zeros for each of `boxes` [n,4 or 5] that has a side shorter than `least`."""
+    sides = boxes.slice(2, 4, 1) if rotated else boxes.slice(2, 4, 1) - boxes.slice(0, 2, 1)
+    return scores * (1.0 - (sides.apply("Abs") < least).cast(FLOAT).max(1))
+
+
+def without_nan(scores: Tensor) -> Tensor:
     return scores.apply("ThresholdedRelu", alpha=0.0)  # NaN becomes 0, which passes no threshold
 
 

@@ -1,7 +1,7 @@
 """`--fixed-camera`: the model for one window, put in a Loop over what changed. `reference.fixed_camera` has the rules.
 
-Detections are kept as the rows of one table: box, score, class, and any keypoints or mask. Its first row is blank,
-so that it is never empty, and a row whose score is 0 is nothing.
+Detections are kept as the rows of one table: box, score, class, any keypoints or mask, and any class scores. Its first
+row is blank, so that it is never empty, and a row whose score is 0 is nothing.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from nms_onnx.emit.changes import Grid, emit_blocks, emit_grid, find_moved, merge_windows
 from nms_onnx.emit.frames import locate_crop
+from nms_onnx.emit.groups import group_numbers
 from nms_onnx.emit.image import place_frame
 from nms_onnx.emit.masks import declare_masks
 from nms_onnx.emit.outputs import emit_outputs, finish_model
@@ -53,7 +54,7 @@ def emit_camera_loop(window_model: ModelProto, window_record: Record, settings: 
     body, thresholds, record = extract_body(editor, window_record, settings, renamed)
     g, head, network = editor.g, record.head, record.input
     assert head and head.preprocessing and network
-    columns = _Columns(head.task.box_width, sum(row.shape[1] for row in blank_rows(head, settings)))
+    columns = _Columns(head.task.box_width, sum(row.shape[1] for row in blank_rows(record)))
     width, height = (-(-side // spec.BLOCK) for side in network.whole_size or network.size)
     layout = StateLayout(width * height, settings.max_det, columns.width)
 
@@ -105,14 +106,13 @@ def _loop(
     record: Record,
 ) -> list[Tensor]:
     """The number after the last window that ran, and the table of all detections."""
-    assert record.head
     g, before, after = windows.g, windows.g.subgraph(), windows.g.subgraph()
     number, table = after.tensor(g.fresh_name("number")), after.tensor(g.fresh_name("so_far"))
     before.named(before.tensor(windows.name).take(number).reshape(4), spec.WINDOW)
     with after.stage("update"):
-        found = after.concat([part.cast(FLOAT) for part in read_view(after, record.head) if part is not None], 1)
+        found = after.concat([part.cast(FLOAT) for part in read_view(after, record) if part is not None], 1)
         is_whole, whole, part = number < 1, after.subgraph(), after.subgraph()
-        verdicts = _judge(part.tensor(found.name), grid.inside(part), old, is_stale, columns, record.settings.agnostic)
+        verdicts = _judge(part.tensor(found.name), grid.inside(part), old, is_stale, columns, record)
         verdicts = after.branch(is_whole, whole.tensor(columns.scores(found).name).apply("Sign"), verdicts)
         verdicts = verdicts.reshape(-1, 1)
         kept = table.slice(0, after.where(is_whole, 1, table.dim(0)), 0)
@@ -136,7 +136,7 @@ def _loop(
     return g.op_outputs("Loop", 2, windows.dim(0).squeeze(0), (first > -1).squeeze(0), first, start, body=body)
 
 
-def _judge(found: Tensor, grid: Grid, old: Tensor, is_stale: Tensor, columns: _Columns, agnostic: bool) -> Tensor:
+def _judge(found: Tensor, grid: Grid, old: Tensor, is_stale: Tensor, columns: _Columns, record: Record) -> Tensor:
     """[n,1] for the WINDOW's rows: 1 to keep a row, 0 to drop it, and -1 if it matters but the window cuts it."""
     g, old = found.g, found.g.tensor(old.name)
     bounds, stale = columns.bounds(found), g.tensor(is_stale.name).cast(FLOAT).reshape(-1)
@@ -144,8 +144,11 @@ def _judge(found: Tensor, grid: Grid, old: Tensor, is_stale: Tensor, columns: _C
     theirs = [columns.bounds(old).take(side, 1) for side in range(4)]
     both = intersection(ours, theirs)
     overlap = both / (intersection(ours, ours) + intersection(theirs, theirs) - both).apply("Max", 1e-6)
-    is_alike = (columns.classes(found) - columns.classes(old).reshape(-1)).apply("Abs") < 0.5
-    rival = overlap if agnostic else overlap * is_alike.cast(FLOAT)
+    groups = [columns.classes(table) for table in (found, old)]
+    if record.settings.groups.shared:
+        groups = [group_numbers(x.cast(INT64), record.settings.groups, record.class_count).cast(FLOAT) for x in groups]
+    is_alike = (groups[0] - groups[1].reshape(-1)).apply("Abs") < 0.5
+    rival = overlap if record.settings.agnostic else overlap * is_alike.cast(FLOAT)
     is_known = (rival * (1.0 - stale)).max(1) > (rival * stale).max(1).apply("Max", SAME_OBJECT)
     replaces = (overlap * stale).max(1) > SAME_OBJECT
     is_news = (grid.touches_change(*grid.cover(bounds)) | replaces) & ~is_known & (columns.scores(found) > 0.0)
@@ -169,12 +172,17 @@ def _emit_best(table: Tensor, columns: _Columns, record: Record) -> tuple[list[V
     classes = columns.classes(table).reshape(-1).take(rows).cast(INT32)
     rest = table.pad([0, 0], [1, 0]).slice(1, limit + 2, 0)  # `emit_outputs` adds the blank row again
     boxes, extras = rest.slice(0, columns.score, 1), None
+    extras_end = columns.width - record.class_count * settings.class_scores
     if head.task.has_keypoints:
-        extras = rest.slice(columns.score + 2, columns.width, 1).reshape(0, -1, head.keypoints.values)
+        extras = rest.slice(columns.score + 2, extras_end, 1).reshape(0, -1, head.keypoints.values)
     selection = Selection(rows, scores, classes, count.reshape(1, 1).cast(INT32), boxes, extras)
-    outputs = emit_outputs(selection, boxes, extras, None, None if settings.masks else head, settings, 1)
+    if settings.class_scores:
+        selection = selection._replace(class_scores=rest.slice(extras_end, columns.width, 1))
+    outputs = emit_outputs(
+        selection, boxes, extras, None, None if settings.masks else head, settings, 1, record.class_count
+    )
     if side := settings.masks:
-        masks = table.slice(columns.score + 2, columns.width, 1).cast(TensorProto.UINT8)
+        masks = table.slice(columns.score + 2, extras_end, 1).cast(TensorProto.UINT8)
         g.named(masks.take(rows).reshape(1, limit, side, side), "det_masks")
         outputs.append(declare_masks(settings, 1))
     return outputs, table

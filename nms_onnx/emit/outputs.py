@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto, ValueInfoProto, helper
 
+from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.emit.filter import with_blank_row
 from nms_onnx.emit.selection import Selection
@@ -43,8 +44,9 @@ def emit_outputs(
     head: Head | None,
     settings: Settings,
     batch: int | str,
+    classes: int | str,
 ) -> list[ValueInfoProto]:
-    """Gather the selected rows of `boxes` and `extras`, and name the results."""
+    """Gather the selected rows of `boxes` and `extras`, and name the results. `classes` is how many there are."""
     g, limit = boxes.g, settings.max_det
     task = head.task if head else DETECT
     outputs = {
@@ -62,14 +64,21 @@ def emit_outputs(
         outputs[str(task.output)] = OutputTensor(taken, FLOAT, [limit, *shape])
     if settings.layout != "tensors":
         outputs = {"detections": _pack(outputs, head, limit)}
+    flat = []
     if settings.layout == "flat":
-        g.named(_flat(outputs["detections"].tensor, selection.scores, limit), "detections")
-        return [helper.make_tensor_value_info("detections", FLOAT, ["count", 7])]
+        g.named(_flat(outputs.pop("detections").tensor, selection.scores, limit), "detections")
+        flat.append(helper.make_tensor_value_info("detections", FLOAT, ["count", 7]))
     if prototypes:
         outputs["mask_prototypes"] = prototypes
     if selection.inexact is not None:
         outputs["inexact"] = OutputTensor(selection.inexact, INT32, [1])
-    return [
+    if selection.class_scores is not None:
+        if isinstance(classes, int):
+            what = Message("with {--class-scores True}, {--max-det} x the number of classes")
+            limits.enforce(what, limit * classes, limits.MAX_CLASS_SCORES)
+        taken = with_blank_row(selection.class_scores).take(selection.rows)
+        outputs["det_class_scores"] = OutputTensor(taken, FLOAT, [limit, classes])
+    return flat + [
         helper.make_tensor_value_info(g.named(tensor, name).name, kind, [batch, *shape])
         for name, (tensor, kind, shape) in outputs.items()
     ]
@@ -104,6 +113,7 @@ def finish_model(editor: Editor, outputs: Sequence[ValueInfoProto], record: meta
     editor.metadata |= {**ultralytics_metadata(record, editor.metadata), metadata.KEY: metadata.encode(record)}
     if record.settings.runtime_thresholds:
         used = {name for node in editor.g.nodes for name in topology.reads(node)}
+        used -= {value.name for value in editor.inputs}
         editor.inputs += [
             declare_value(name, FLOAT, [1]) for name in (record.taps.conf, record.taps.iou) if name in used
         ]

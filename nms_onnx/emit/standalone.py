@@ -32,15 +32,21 @@ def build_standalone(
         tables = boxes.reshape(-1, 4), scores.reshape(-1, classes)
         return Decoded(*(table.take(rows.index) if rows else table for table in tables))
 
-    source = Source(batch, count, classes, False, lambda: largest(scores, 2), lambda x: select_rows(x, [0]), decode)
-    thresholds = emit_thresholds(g, settings, shape[2] if shape else None)
+    removed = settings.groups.removed
+    source = Source(
+        batch, count, classes - removed, False, lambda: largest(scores, 2), lambda x: select_rows(x, [0]), decode
+    )
+    thresholds = emit_thresholds(g, settings, shape[2] - removed if shape else None)
     selection, taps = emit_selection(source, thresholds, settings)
     declared = shape or ("batch", "boxes", "classes")
     with g.stage("output"):
-        outputs = emit_outputs(selection, selection.boxes, None, None, None, settings, declared[0])
+        returned = shape[2] - removed if shape else "merged_classes" if removed else "classes"
+        outputs = emit_outputs(selection, selection.boxes, None, None, None, settings, declared[0], returned)
     editor.cut("boxes", FLOAT, [*declared[:2], 4])
     editor.cut("scores", FLOAT, declared)
-    record = metadata.Record(metadata.FORMAT, __version__, settings, names, taps)
+    record = metadata.Record(metadata.FORMAT, __version__, settings, None, taps).with_names(
+        names, shape[2] if shape else None
+    )
     return finish_model(editor, outputs, record), record
 
 

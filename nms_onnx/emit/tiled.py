@@ -10,6 +10,7 @@ from nms_onnx.core.limits import MAX_PHOTO_SIDE
 from nms_onnx.emit.changed_tiles import add_kept_rows, find_changed_tiles
 from nms_onnx.emit.filter import Candidates, Thresholds, emit_thresholds
 from nms_onnx.emit.frames import Crop, declare_frame_inputs, locate_crop
+from nms_onnx.emit.groups import group_numbers
 from nms_onnx.emit.image import stands_in_polygon
 from nms_onnx.emit.masks import declare_masks
 from nms_onnx.emit.outputs import emit_outputs, finish_model
@@ -19,7 +20,6 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Builder, Tensor
 from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.spec.fixed_camera import STATE_INPUT, STATE_OUTPUT, VIEW
-from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import IMAGE_INPUT, Record
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.tiles import IN_LOOP, SEAM_SCORES, VIEW_LIMIT, VIEW_REGION, VIEW_SCORES, edge_reach, names_in_loop
@@ -37,7 +37,7 @@ def emit_tile_loop(tile_model: ModelProto, tile_record: Record, settings: Settin
     with g.stage("windows"):
         crop = None if settings.takes_plain_frames else locate_crop(g, settings)
         windows = _windows(g, crop, settings)
-    starts, states = [np.zeros((1, 2), np.float32), *blank_rows(head, settings)], []
+    starts, states = [np.zeros((1, 2), np.float32), *blank_rows(record)], []
     if settings.fixed_camera:
         with g.stage("changes"):
             tiles = find_changed_tiles(windows, thresholds, record, sum(start.shape[1] for start in starts))
@@ -46,15 +46,17 @@ def emit_tile_loop(tile_model: ModelProto, tile_record: Record, settings: Settin
         states.append(tiles.layout.declare(STATE_OUTPUT))
     else:
         tables = _loop(windows, crop, tile_graph, record, starts)
+    class_scores = tables.pop() if settings.class_scores else None
     origins, boxes, scores, classes, *extras = tables
-    pool = Candidates(boxes, g.named(scores, SEAM_SCORES), classes, extras[0] if extras else None)
+    pool = Candidates(boxes, g.named(scores, SEAM_SCORES), classes, extras[0] if extras else None, class_scores)
     with g.stage("views"):
-        scores = view_scores(pool, origins, windows, head.task.rotated, settings.agnostic)
+        by_group = pool._replace(classes=group_numbers(classes, settings.groups, record.class_count))
+        scores = view_scores(by_group, origins, windows, head.task.rotated, settings.agnostic)
     with g.stage("merge"):
         scores = g.named(scores, VIEW_SCORES)
         if crop and (polygon := settings.geometry.polygon):  # only now, since a box outside may overrule its pieces
             scores = scores * stands_in_polygon(pool.boxes, head.task.rotated, polygon, crop.frame).cast(FLOAT)
-        outputs = _merge(pool._replace(scores=scores), thresholds, head, settings)
+        outputs = _merge(pool._replace(scores=scores), thresholds, record)
     return finish_model(editor, [*outputs, *states], record), record
 
 
@@ -66,8 +68,7 @@ def extract_body(
     The weights move too, since runtimes prepare only those that lie beside their nodes. The thresholds stay outside,
     where they can be fed.
     """
-    assert inner.head
-    thresholds, old = emit_thresholds(editor.g, settings, inner.head.scores.classes or 1), inner.taps
+    thresholds, old = emit_thresholds(editor.g, settings, inner.class_count), inner.taps
     stored = None if thresholds.stored is None else thresholds.stored.name
     taps = replace(old, conf=thresholds.conf.name, iou=thresholds.iou.name, class_conf=stored)
     shared = {old.conf: taps.conf, old.iou: taps.iou, str(old.class_conf): str(stored)}
@@ -145,14 +146,18 @@ def _split(table: Tensor, likes: Sequence[np.ndarray]) -> list[Tensor]:
     ]
 
 
-def blank_rows(head: Head, settings: Settings) -> list[np.ndarray]:
+def blank_rows(record: Record) -> list[np.ndarray]:
     """Zeros [1,values] for each part of what `read_view` gives."""
+    head, settings = record.head, record.settings
+    assert head
     rows: list[np.ndarray] = [np.zeros((1, width), np.float32) for width in (head.task.box_width, 1)]
     rows.append(np.zeros((1, 1), np.int64))
     if settings.masks:
         rows.append(np.zeros((1, settings.masks**2), np.uint8))
     elif head.task.has_keypoints:
         rows.append(np.zeros((1, head.width("keypoints")), np.float32))
+    if settings.class_scores:
+        rows.append(np.zeros((1, record.class_count), np.float32))
     return rows
 
 
@@ -164,37 +169,49 @@ def _append_tile(tables: Sequence[Tensor], run: Tensor, windows: Tensor, record:
     """`tables` after this run. The first holds the boxes' origins, and the others the candidates."""
     g, head = run.g, record.head
     assert head and record.input
-    found = read_view(g, head)
+    found = read_view(g, record)
     if record.settings.takes_plain_frames:
         found = move_to_frame(found, windows.take(run), head)
     scores, origins = seam_scores(found, run, windows, edge_reach(record.settings, record.input), head.task.rotated)
-    return [g.concat(pair, 0) for pair in zip(tables, (origins, *found._replace(scores=scores)), strict=False)]
+    parts = [origins, *(part for part in found._replace(scores=scores) if part is not None)]
+    return [g.concat(pair, 0) for pair in zip(tables, parts, strict=True)]
 
 
-def read_view(g: Builder, head: Head) -> Candidates:
+def read_view(g: Builder, record: Record) -> Candidates:
     """The detections of the model in the loop, each flattened to one row. If there are none, it is one blank row."""
     count = g.tensor(IN_LOOP["num_dets"]).reshape(1).cast(FLOAT).apply("Max", 1.0).cast(INT64)
 
     def rows(output: str) -> Tensor:
         return g.tensor(IN_LOOP[output]).slice(0, count, 1).reshape(count, -1)
 
-    extra = "det_masks" if head.task.has_masks else head.task.output
+    assert record.head
+    extra = "det_masks" if record.head.task.has_masks else record.head.task.output
+    class_scores = rows("det_class_scores") if record.settings.class_scores else None
     return Candidates(
-        rows("det_boxes"), rows("det_scores"), rows("det_classes").cast(INT64), rows(extra) if extra else None
+        rows("det_boxes"),
+        rows("det_scores"),
+        rows("det_classes").cast(INT64),
+        rows(extra) if extra else None,
+        class_scores,
     )
 
 
-def _merge(pool: Candidates, thresholds: Thresholds, head: Head, settings: Settings) -> list[ValueInfoProto]:
+def _merge(pool: Candidates, thresholds: Thresholds, record: Record) -> list[ValueInfoProto]:
+    head, settings, classes = record.head, record.settings, record.class_count
+    assert head
     masks, keypoints = pool.extras if head.task.has_masks else None, None
     pool = pool._replace(extras=None) if masks is not None else pool
     if pool.extras is not None:
         keypoints = head.keypoints.count or 0, head.keypoints.values
         pool = pool._replace(extras=pool.extras.reshape(-1, *keypoints))
-    sizes = Sizes(1, -1, head.scores.classes or 1, head.task.rotated, keypoints)
+    sizes = Sizes(1, -1, classes, head.task.rotated, keypoints)
     selection = select_again(pool, thresholds, settings, sizes)
     if masks is None:
-        return emit_outputs(selection, selection.boxes, selection.extras, None, head, settings, 1)
+        return emit_outputs(selection, selection.boxes, selection.extras, None, head, settings, 1, classes)
     assert settings.masks
     rows = selection.rows - (selection.rows > 0).cast(INT64)  # the pool's own first row is blank too
     masks.g.named(masks.take(rows).reshape(1, -1, settings.masks, settings.masks), "det_masks")
-    return [*emit_outputs(selection, selection.boxes, None, None, None, settings, 1), declare_masks(settings, 1)]
+    return [
+        *emit_outputs(selection, selection.boxes, None, None, None, settings, 1, classes),
+        declare_masks(settings, 1),
+    ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from math import gcd, lcm
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option, join_messages
+from nms_onnx.emit.crops import is_slanted
 from nms_onnx.emit.outputs import check_layout
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.raw.recognition import recognise
@@ -17,11 +19,14 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.operators import QUANTISERS
 from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.passes.canonicalise import raise_opset
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
+from nms_onnx.passes.runner import run_pass
 from nms_onnx.passes.sizing import resize_network, round_size_up, stride_of
 from nms_onnx.passes.speed import optimise
 from nms_onnx.reference.preprocess import place_region
 from nms_onnx.reference.tiles import region_windows
+from nms_onnx.spec.crops import GRID_SAMPLE_OPSET, list_template
 from nms_onnx.spec.fixed_camera import STATE_INPUT, STATE_OUTPUT
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.methods import METHODS
@@ -39,6 +44,8 @@ def prepare_detector(detector: ImportedDetector) -> ImportedDetector:
     detector = fit_input(detector)
     network, settings = optimise(detector.network, detector.settings), detector.settings
     network = resize_network(network, batch=settings.fixed_batch)  # last, since each step runs the whole batch
+    if is_slanted(settings, detector.head):
+        network = run_pass(network, partial(raise_opset, wanted=GRID_SAMPLE_OPSET))
     wanted = [] if network.input.batch else [Option("batch", 1)]
     if network.input.free_size:
         wanted.append(Option("size", "x".join(map(str, network.input.size))))
@@ -60,6 +67,7 @@ def refuse_unusable_options(detector: ImportedDetector, request: Request) -> Non
             settings.max_det * settings.masks**2,
             limits.MAX_MASK_BYTES,
         )
+    _refuse_missing_values(detector)
     added = settings.geometry_inputs
     if settings.fixed_camera:
         added |= dict.fromkeys((STATE_INPUT, STATE_OUTPUT), _FIXED_CAMERA)
@@ -74,6 +82,24 @@ def refuse_unusable_options(detector: ImportedDetector, request: Request) -> Non
         if reason and key in given:
             value = given[key] if isinstance(given[key], bool | str) else None
             raise InputError(Message("{} has no effect, since {}. Leave it out.", Option(key, value), reason))
+
+
+def _refuse_missing_values(detector: ImportedDetector) -> None:
+    """Raise InputError for an option that needs something which the file does not return."""
+    head, settings = detector.head, detector.settings
+    if settings.class_scores and "class_id" in head.fields:
+        template = "{--class-scores True} needs every score, but the file gives each box one. Export the raw network."
+        raise InputError(Message(template))
+    if settings.min_size and detector.kept and detector.kept.iou is not None:
+        template = "{--min-size} acts before NMS, but the file's own NMS stays inside. Export the model without it."
+        raise InputError(Message(template))
+    if settings.align and settings.crops:
+        wanted = len(list_template(settings.align, settings.crops))
+        if not head.task.has_keypoints:
+            raise InputError(Message("{--align} needs keypoints, and this model has none. Leave it out."))
+        if wanted != head.keypoints.count:
+            template = "{--align} has {} points, but the model has {} keypoints. Give an X,Y point for each."
+            raise InputError(Message(template, wanted, head.keypoints.count))
 
 
 def _idle_reasons(detector: ImportedDetector, request: Request) -> Mapping[str, Any]:

@@ -100,6 +100,8 @@ def why_unbatched(model: ModelProto, record: Record) -> str | None:
         return Message("a model with {--tile} takes one frame at a time.")
     if record.settings.fixed_camera:
         return Message("a model with {--fixed-camera True} takes one frame at a time.")
+    if record.settings.crops:
+        return Message("the rows of `det_crops` cannot be split by request. Write it with {--crops off}.")
     if record.settings.layout == "flat":
         return Message("the flat layout's rows cannot be split by request. Use {--layout tensors} or packed.")
     if record.settings.runtime_thresholds:

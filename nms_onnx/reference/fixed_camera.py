@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.reference.frames import unpack, yuv_to_rgb
+from nms_onnx.reference.frames import read_upright, yuv_to_rgb
 from nms_onnx.reference.layouts import Final
+from nms_onnx.reference.methods import group_numbers
 from nms_onnx.reference.overlap import iou
 from nms_onnx.reference.preprocess import Placement, resample
 from nms_onnx.reference.tiles import Window, upright_bounds
@@ -36,7 +37,7 @@ def measure_blocks(
     buffer: np.ndarray, geometry: Geometry, settings: Settings, network: NetworkInput, placement: Placement
 ) -> np.ndarray:
     """float32 [h,w,3]: the mean red, green and blue of each block of what the network is shown."""
-    upright = np.rot90(unpack(buffer, settings.frame_format)[:, : geometry.width], -geometry.rotation // 90)
+    upright = read_upright(buffer, settings.frame_format, geometry)
     (left, top), (width, height), samples = placement.origin, placement.source, spec.BLOCK_SAMPLES
     columns, rows = (ceil(side / spec.BLOCK) for side in placement.resized)
     if settings.tile:
@@ -110,7 +111,7 @@ def advance(
     for rectangle in rectangles:
         window = Window(*np.minimum(np.multiply(rectangle, cell), placement.padded * 2).tolist())
         found = look(window)
-        is_known, replaces = _match_old(found, state.found, is_stale, settings.agnostic)
+        is_known, replaces = _match_old(found, state.found, is_stale, settings)
         is_news = (touch_change(found) | replaces) & ~is_known
         clearance = (_to_network(found, placement) - window) * [1, 1, -1, -1]
         is_cut = (clearance[:, np.not_equal(window, whole)] < spec.REACH).any(axis=1)
@@ -147,12 +148,13 @@ def _merge(cells: np.ndarray) -> list[Sequence[int]]:
     return sorted(boxes, key=lambda box: (box[1], box[0]), reverse=True)
 
 
-def _match_old(found: Final, old: Final, is_stale: np.ndarray, agnostic: bool) -> np.ndarray:
+def _match_old(found: Final, old: Final, is_stale: np.ndarray, settings: Settings) -> np.ndarray:
     """bool [2,N]: whether each detection is an `old` one that stays, and whether it replaces one that does not."""
     flags = np.zeros((2, len(found.scores)), bool)
-    for row, (box, label) in enumerate(zip(upright_bounds(found.boxes), found.classes, strict=True)):
+    groups, old_groups = (group_numbers(each.classes, settings) for each in (found, old))
+    for row, (box, group) in enumerate(zip(upright_bounds(found.boxes), groups, strict=True)):
         overlaps = np.nan_to_num(iou(box, upright_bounds(old.boxes)))
-        rivals = overlaps * (agnostic | (old.classes == label))
+        rivals = overlaps * (old_groups == group)
         flags[0, row] = rivals[~is_stale].max(initial=0) > rivals[is_stale].max(initial=SAME_OBJECT)
         flags[1, row] = overlaps[is_stale].max(initial=0) > SAME_OBJECT
     return flags

@@ -15,6 +15,7 @@ class Final(NamedTuple):
     scores: np.ndarray
     classes: np.ndarray
     extras: np.ndarray | None
+    class_scores: np.ndarray | None = None
 
 
 def lay_out(images: Sequence[Final], settings: Settings) -> dict[str, np.ndarray]:
@@ -24,10 +25,11 @@ def lay_out(images: Sequence[Final], settings: Settings) -> dict[str, np.ndarray
             result[image, : len(values)] = values
         return result
 
+    boxes, scores, classes, extras, class_scores = zip(*images, strict=True)
+    beside = {} if class_scores[0] is None else {"det_class_scores": pad_rows(class_scores)}
     if settings.layout == "flat":
         rows = [np.column_stack([np.full(len(each.scores), image), *each[:3]]) for image, each in enumerate(images)]
-        return {"detections": np.concatenate(rows).astype(np.float32)}
-    boxes, scores, classes, extras = zip(*images, strict=True)
+        return {"detections": np.concatenate(rows).astype(np.float32)} | beside
     outputs = {
         "num_dets": np.array([[len(each)] for each in scores], np.int32),
         "det_boxes": pad_rows(boxes),
@@ -37,8 +39,8 @@ def lay_out(images: Sequence[Final], settings: Settings) -> dict[str, np.ndarray
     if extras[0] is not None:
         outputs["det_keypoints" if extras[0].ndim == 3 else "det_mask_coefs"] = pad_rows(extras)
     if settings.layout == "tensors":
-        return outputs
+        return outputs | beside
     _, all_boxes, *others = outputs.values()
     columns = [all_boxes[..., :4], *others, all_boxes[..., 4:]]
     flattened = [each.reshape(len(images), settings.max_det, each[0, 0].size) for each in columns]
-    return {"detections": np.concatenate(flattened, axis=2).astype(np.float32)}
+    return {"detections": np.concatenate(flattened, axis=2).astype(np.float32)} | beside

@@ -41,9 +41,8 @@ def resolve(
     settle near ties between decayed scores.
     """
     method = METHODS[settings.method]
-    groups = np.zeros_like(classes) if settings.agnostic else classes
     order = np.argsort(-scores, kind="stable")
-    rivals = _Rivals(boxes, groups, measure_for(settings.overlap, boxes))
+    rivals = _Rivals(boxes, group_numbers(classes, settings), measure_for(settings.overlap, boxes))
     if method.blends_boxes:
         clusters = list(islice(_clusters(rivals, order, settings.iou), settings.max_det))
         rows = np.array([cluster[0] for cluster in clusters], np.int64)
@@ -63,6 +62,16 @@ def resolve(
         if count >= len(order) or (len(rows) == settings.max_det and final[-1] >= scores[order[count]]):
             return Kept(rows, final, boxes[rows], None if keypoints is None else keypoints[rows])
         count *= 4
+
+
+def group_numbers(classes: np.ndarray, settings: Settings) -> np.ndarray:
+    """Numbers that are equal for `classes` that suppress each other."""
+    groups, numbers = settings.groups, np.zeros_like(classes) if settings.agnostic else classes.copy()
+    merged_away = [member for group in groups.merged for member in group.members[1:]]
+    for group in groups.shared:
+        members = [member - sum(gone < member for gone in merged_away) for member in group.members]
+        numbers[np.isin(numbers, members)] = members[0]
+    return numbers
 
 
 def greedy_nms(

@@ -28,6 +28,21 @@ def class_thresholds(settings: Settings, class_count: int) -> np.ndarray:
     return thresholds
 
 
+def merge_scores(scores: np.ndarray, settings: Settings) -> np.ndarray:
+    """The network's `scores` [N,C] with one column for each merged group: its best, in the place of its first."""
+    if not (groups := settings.groups.merged):
+        return scores
+    merged = scores.copy()
+    for group in groups:
+        merged[:, group.members[0]] = np.fmax.reduce(scores[:, group.members], axis=1)
+    return np.delete(merged, [member for group in groups for member in group.members[1:]], axis=1)
+
+
+def shorter_sides(boxes: np.ndarray) -> np.ndarray:
+    """[N], of `boxes` [N,4 or 5]. One for which this is less than `min_size` is no candidate."""
+    return np.abs(boxes[:, 2:4] if boxes.shape[1] == 5 else boxes[:, 2:] - boxes[:, :2]).min(axis=1)
+
+
 def confidence_filter(boxes: np.ndarray, scores: np.ndarray, settings: Settings) -> Candidates:
     """The candidates among `boxes` [N,4 or 5] and `scores` [N,C], by box and then class.
 

@@ -75,7 +75,8 @@ def pool_views(found: Sequence[Final], parts: Sequence[Window]) -> tuple[Final, 
     keypoints = np.concatenate(points) if points else None
     if keypoints is not None:
         keypoints[..., :2] += corners[:, None]
-    return Final(boxes, scores, classes, keypoints), views
+    vectors = [each.class_scores for each in found if each.class_scores is not None]
+    return Final(boxes, scores, classes, keypoints, np.concatenate(vectors) if vectors else None), views
 
 
 def seam_scores(pool: Final, views: np.ndarray, parts: Sequence[Window], reach: float) -> tuple[np.ndarray, np.ndarray]:

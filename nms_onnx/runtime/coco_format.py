@@ -36,6 +36,8 @@ def coco_entries(found: "Detections") -> Iterator[dict[str, Any]]:
             entry["keypoints"] = _round(np.pad(points, [(0, 0), (0, 3 - points.shape[1])], constant_values=1).ravel())
         if found.masks is not None:
             entry["segmentation"] = encode_rle(found.masks[index], found.masks.size)
+        if found.class_scores is not None:
+            entry["class_scores"] = _round(found.class_scores[index], 5)
         yield entry | flags
 
 

@@ -15,6 +15,8 @@ from nms_onnx.runtime.draw.drawing import Marks, draw
 from nms_onnx.runtime.masks import JoinedMasks, MaskList
 from nms_onnx.runtime.media.photos import Photo, as_pixels, is_bgr
 
+_OPTIONAL = {"keypoints": "f4", "class_scores": "f4", "crops": "u1"}  # arrays with a row for each detection
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -34,10 +36,12 @@ class Detections:
     inexact: bool = False  # a gpu or npu model reached its cap of candidates or rounds on this photo
     capped: bool = False  # the model returned as many detections as it can, so the photo may hold more
     region: np.ndarray | None = field(default=None, repr=False)  # float32 [P,2]: the corners of where the model looked
+    class_scores: np.ndarray | None = field(default=None, repr=False)  # float32 [N,C]: the score of every class
+    crops: np.ndarray | None = field(default=None, repr=False)  # uint8 RGB [N,H,W,3]
 
     def __post_init__(self) -> None:
-        for name, dtype in (("boxes", "f4"), ("scores", "f4"), ("classes", "i4"), ("keypoints", "f4")):
-            if name != "keypoints" or self.keypoints is not None:
+        for name, dtype in ({"boxes": "f4", "scores": "f4", "classes": "i4"} | _OPTIONAL).items():
+            if name not in _OPTIONAL or getattr(self, name) is not None:
                 object.__setattr__(self, name, numbers(name, getattr(self, name)).astype(dtype))
         if self.boxes.shape == (0,):
             object.__setattr__(self, "boxes", self.boxes.reshape(0, 4))
@@ -47,6 +51,10 @@ class Detections:
             raise InputError(f"boxes, scores and classes must be [N,4 or 5], [N] and [N], not {shapes}.")
         if self.keypoints is not None and self.keypoints.shape[::2] not in ((count, 2), (count, 3)):
             raise InputError(f"keypoints must be [{count},P,2 or 3], not {list(self.keypoints.shape)}.")
+        if self.class_scores is not None and self.class_scores.shape[:-1] != (count,):
+            raise InputError(f"class_scores must be [{count},C], not {list(self.class_scores.shape)}.")
+        if self.crops is not None and (self.crops.ndim != 4 or self.crops.shape[::3] != (count, 3)):
+            raise InputError(f"crops must be [{count},H,W,3], not {list(self.crops.shape)}.")
         if self.masks is not None and len(self.masks) != count:
             raise InputError(f"there are {count} boxes but {len(self.masks)} masks. Give one mask for each box.")
 
@@ -62,6 +70,8 @@ class Detections:
             classes=self.classes[which],
             keypoints=None if self.keypoints is None else self.keypoints[which],
             masks=None if self.masks is None else self.masks.take(which),
+            class_scores=None if self.class_scores is None else self.class_scores[which],
+            crops=None if self.crops is None else self.crops[which],
         )
 
     @property
@@ -100,11 +110,12 @@ class Detections:
         if len(kinds := {part._kind for part in parts}) > 1:
             raise InputError(
                 f"cannot join {' and '.join(sorted(kinds))}. Make them alike first, such as with "
-                "dataclasses.replace(found, boxes=found.xyxy, keypoints=None, masks=None)."
+                "dataclasses.replace(found, boxes=found.xyxy, keypoints=None, masks=None, crops=None)."
             )
         names, classes = _renumber_classes([part.names for part in parts], [part.classes for part in parts])
         points = [part.keypoints for part in parts if part.keypoints is not None]
         masks = [part.masks for part in parts if part.masks is not None]
+        crops = [part.crops for part in parts if part.crops is not None]
         joined = cls(
             np.concatenate([part.boxes for part in parts]),
             np.concatenate([part.scores for part in parts]),
@@ -114,6 +125,8 @@ class Detections:
             JoinedMasks.of(masks) if masks else None,
             inexact=any(part.inexact for part in parts),
             capped=any(part.capped for part in parts),
+            class_scores=_join_class_scores(parts),
+            crops=np.concatenate(crops) if crops else None,
         )
         return joined[np.argsort(-joined.scores, kind="stable")]
 
@@ -146,6 +159,8 @@ class Detections:
         words = "rotated boxes" if self.rotated else "boxes"
         if self.keypoints is not None:
             words += f" with keypoints {list(self.keypoints.shape[1:])}"
+        if self.crops is not None:
+            words += f" with crops {list(self.crops.shape[1:])}"
         return words if self.masks is None else f"{words} with masks"
 
     def draw(self, photo: Photo, *, labels: bool = True, zoom: int = 1, channels: str = "rgb") -> Image.Image:
@@ -165,7 +180,7 @@ class Detections:
         return [origin | entry for entry in coco_entries(self)]
 
     def to_supervision(self) -> Any:
-        """A `supervision.Detections`, with full-size masks. Its `data` holds names, keypoints and rotated corners."""
+        """A `supervision.Detections`, with full-size masks. Its `data` holds names, corners and the other arrays."""
         try:
             import supervision
         except ImportError as error:
@@ -173,8 +188,7 @@ class Detections:
         data = {"class_name": np.array(self.labels, str)}
         if self.rotated:
             data["xyxyxyxy"] = self.corners
-        if self.keypoints is not None:
-            data["keypoints"] = self.keypoints
+        data |= {name: value for name in _OPTIONAL if (value := getattr(self, name)) is not None}
         return supervision.Detections(
             xyxy=self.xyxy,
             mask=None if self.masks is None else self.masks.full(),
@@ -182,6 +196,16 @@ class Detections:
             class_id=self.classes.astype(int),
             data=data,
         )
+
+
+def _join_class_scores(parts: Sequence[Detections]) -> np.ndarray | None:
+    """None unless all `parts` have a score for the same classes, since one model does not score another's."""
+    vectors = [part.class_scores for part in parts if part.class_scores is not None]
+    kinds = {
+        (own.shape[1], tuple(() if part.names is None else part.names))
+        for own, part in zip(vectors, parts, strict=False)
+    }
+    return np.concatenate(vectors) if len(vectors) == len(parts) and len(kinds) == 1 else None
 
 
 def _renumber_classes(

@@ -35,7 +35,10 @@ def read_detections(outputs: Arrays, image: int, record: Record, route: Route) -
     inexact = "inexact" in outputs and bool(outputs["inexact"][image, 0])
     capped = len(scores) >= record.settings.max_det
     in_photo = route.ours.boxes_to_source(boxes) if route.ours else boxes
-    found = Detections(in_photo, scores, classes, record.names, keypoints, masks, inexact, capped, route.outline)
+    added = read_class_scores(outputs, image, len(scores)), _read_crops(outputs, image, record, len(scores))
+    found = Detections(
+        in_photo, scores, classes, record.names, keypoints, masks, inexact, capped, route.outline, *added
+    )
     if route.ours and len(found) and (outside := route.ours.distance_outside(boxes) > 0).any():
         return found[~outside]  # the graph cannot know of the padding that we added
     return found
@@ -45,6 +48,18 @@ def read_rows(outputs: Arrays, image: int, record: Record) -> _Rows:
     """The real rows of batch entry `image`, as the model returns them."""
     read = {"tensors": _read_tensors, "packed": _read_packed, "flat": _read_flat}[record.settings.layout]
     return read(outputs, image, record)
+
+
+def read_class_scores(outputs: Arrays, image: int, count: int) -> np.ndarray | None:
+    """[count,C] for the real rows of batch entry `image`, if the model returns them."""
+    return outputs["det_class_scores"][image, :count] if "det_class_scores" in outputs else None
+
+
+def _read_crops(outputs: Arrays, image: int, record: Record, count: int) -> np.ndarray | None:
+    if "det_crops" not in outputs:
+        return None
+    first = sum(len(read_rows(outputs, earlier, record).scores) for earlier in range(image))
+    return outputs["det_crops"][first : first + count]
 
 
 def _masks(

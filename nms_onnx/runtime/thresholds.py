@@ -79,4 +79,4 @@ def _every_class_has_its_own(record: Record) -> bool:
     own, classes = record.settings.class_conf, record.settings.classes
     if classes:
         return set(classes) <= own.keys()
-    return record.head is not None and len(own) == record.head.scores.classes
+    return record.head is not None and len(own) == record.class_count

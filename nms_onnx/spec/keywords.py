@@ -13,6 +13,8 @@ class BuildOptions(TypedDict, total=False):
     """Keep only these classes."""
     class_conf: str | Mapping[Any, float] | None
     """A class's own threshold."""
+    min_size: float | None
+    """Ignore a box with a side shorter than this."""
     multi_label: bool | None
     """Let one box count for several classes."""
     runtime_thresholds: bool | None
@@ -27,10 +29,14 @@ class BuildOptions(TypedDict, total=False):
     """How overlap is measured. ios also finds a box inside a box."""
     agnostic: bool | None
     """Compare boxes of different classes too."""
+    group: str | Iterable[str | int | Iterable[str | int]] | Mapping[str, Iterable[str | int]] | None
+    """Classes that suppress each other. With a name, they become one class."""
     layout: Literal["flat", "packed", "tensors"] | None
     """Boxes, scores and classes apart (tensors), or as rows (packed, flat)."""
+    class_scores: bool | None
+    """Also return each detection's score for every class."""
     target: Literal["cpu", "gpu", "npu"] | None
-    """The kind of processor. Phones and WASM are cpu."""
+    """What it will run on. Phones and WASM are cpu."""
     candidates: int | None
     """For gpu and npu: how many of the best boxes go into NMS."""
     rounds: int | None
@@ -64,6 +70,12 @@ class AppendOptions(BuildOptions, total=False):
     """Look only where the picture changed. Pass `next_state` back as `state`."""
     refresh: int | None
     """With fixed-camera: look at everything at least every N frames."""
+    crops: str | int | Sequence[int] | None
+    """Also return each detection, cut from the frame at this size."""
+    crop_margin: float | None
+    """Widen each crop by this share of its size, on every side."""
+    align: str | Sequence[float] | Sequence[Sequence[float]] | None
+    """Turn and scale each crop so that its keypoints lie here."""
     size: str | int | Sequence[int] | None
     """Change the network's input size."""
     batch: int | Literal["free"] | None

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.core.files import PathLike, read_text
+from nms_onnx.spec.groups import Group, Groups, split_group
 from nms_onnx.spec.names_files import as_pairs, parse_file, parse_literal
 from nms_onnx.spec.options import plain
-from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.settings import BEFORE_MERGING, Settings
 
 Names = tuple[str, ...]
 NamesSource = PathLike | Sequence[str] | Mapping[int, str] | Mapping[str, int]
@@ -119,37 +120,89 @@ def _is_parent_of_all(value: Any, name: str) -> bool:
 
 
 def number_classes(settings: Settings, names: Names | None, count: int | None) -> Settings:
-    """`settings` with each class in `classes` and `class_conf` given by its number."""
+    """`settings` with each class given by its number, for a network with `count` classes that have these `names`."""
+    settings = replace(settings, group=_number_groups(settings.group, names, count))
+    groups, own_names = settings.groups, names
+    names, count = groups.merge_names(names, count), count and count - groups.removed
 
     def numbers(key: str, given: str) -> list[int]:
-        known = names or ()
-        found = [i for i, name in enumerate(known) if name == given]
-        found = found or [i for i, name in enumerate(known) if name.strip().casefold() == given.casefold()]
-        if given.isascii() and given.isdecimal() and len(given) < 10 and int(given) < (count or limits.MAX_CLASSES):
-            if found and found != [int(given)]:
-                raise InputError(
-                    Message(
-                        "{}: {!r} is both a class number and the name of class {}. Write #{} for the number, or #{} "
-                        "for the name.",
-                        Option(key),
-                        given,
-                        found[0],
-                        given,
-                        found[0],
-                    )
-                )
-            return [int(given)]
-        number = given.removeprefix("#")
-        if not found and number.isascii() and number.isdecimal() and len(number) < 10:
-            found = [int(number)] if int(number) < (count or limits.MAX_CLASSES) else []
-        if found:
-            return found
-        raise InputError(Message("{}: there is no class {!r}. {}", Option(key), given, _advice(given, known, count)))
+        if given.startswith(BEFORE_MERGING):
+            return [_follow_merging(key, int(given.removeprefix(BEFORE_MERGING)), settings)]
+        for group in groups.merged if given not in (names or ()) else ():
+            if own_names and given in (own_names[member] for member in group.members):
+                raise InputError(Message("{}: {!r} is merged into {!r}. Give that.", Option(key), given, group.name))
+        return _find_class(key, given, names, count)
 
     wanted = () if settings.classes == ("all",) and "all" not in (names or ()) else settings.classes or ()
     classes = sorted({i for given in wanted for i in numbers("classes", given)})
     class_conf = {str(i): conf for given, conf in settings.class_conf.items() for i in numbers("class_conf", given)}
     return replace(settings, classes=tuple(map(str, classes)) if classes else None, class_conf=class_conf)
+
+
+def _find_class(key: str, given: str, names: Names | None, count: int | None) -> list[int]:
+    """The numbers of the classes that the word `given` means in the option `key`."""
+    known = names or ()
+    found = [i for i, name in enumerate(known) if name == given]
+    found = found or [i for i, name in enumerate(known) if name.strip().casefold() == given.casefold()]
+    if given.isascii() and given.isdecimal() and len(given) < 10 and int(given) < (count or limits.MAX_CLASSES):
+        if found and found != [int(given)]:
+            raise InputError(
+                Message(
+                    "{}: {!r} is both a class number and the name of class {}. Write #{} for the number, or #{} "
+                    "for the name.",
+                    Option(key),
+                    given,
+                    found[0],
+                    given,
+                    found[0],
+                )
+            )
+        return [int(given)]
+    number = given.removeprefix("#")
+    if not found and number.isascii() and number.isdecimal() and len(number) < 10:
+        found = [int(number)] if int(number) < (count or limits.MAX_CLASSES) else []
+    if found:
+        return found
+    raise InputError(Message("{}: there is no class {!r}. {}", Option(key), given, _advice(given, known, count)))
+
+
+def _number_groups(texts: Sequence[str], names: Names | None, count: int | None) -> tuple[str, ...]:
+    """The groups in their stored form."""
+    groups, taken = list[Group](), set[int]()
+    for text in texts:
+        name, given = split_group(text)
+        members = sorted({number for each in given for number in _find_class("group", each, names, count)})
+        if len(members) < (1 if name else 2):
+            raise InputError(
+                Message("{--group} cannot be {!r}: expected two classes or more, such as car,truck.", text)
+            )
+        for number in sorted(taken.intersection(members)):
+            label = names[number] if names else number
+            raise InputError(
+                Message("{--group}: the class {!r} is in two groups. Join them, or leave it out of one.", label)
+            )
+        if name and (name.removeprefix("#").isdecimal() or "," in name):
+            raise InputError(Message("{--group}: a class cannot be named {!r}. Give a word, such as vehicle.", name))
+        groups.append(Group(name, tuple(members)))
+        taken.update(members)
+    stored = tuple(str(group) for group in sorted(groups, key=lambda group: group.members))
+    times = Counter(Groups.read(stored).merge_names(names, count))
+    for group in [group for group in groups if group.name and times[group.name] > 1]:
+        template = "{--group}: two classes would be named {!r}. Put both in the group, or choose another name."
+        raise InputError(Message(template, group.name))
+    return stored
+
+
+def _follow_merging(key: str, number: int, settings: Settings) -> int:
+    """The new number of one of the network's classes, which a stored option names."""
+    groups = settings.groups
+    classes = groups.list_members(max(groups.least_classes, number + 1))
+    members = next(members for members in classes if number in members)
+    stored = settings.class_conf if key == "class_conf" else dict.fromkeys(settings.classes or (), 0.0)
+    if len({stored.get(f"{BEFORE_MERGING}{member}") for member in members}) > 1:
+        template = "the model's {} tells apart classes that {--group} would merge. Give it again, with the merged name."
+        raise InputError(Message(template, Option(key)))
+    return classes.index(members)
 
 
 def class_table(settings: Settings, class_count: int | None) -> list[float] | None:

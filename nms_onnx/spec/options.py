@@ -32,6 +32,7 @@ class Spelling(NamedTuple):
     annotation: str | None = None  # of the Python keyword, where that takes more than the stored form
     expected: str | None = None  # for errors, where the stored type does not say it well
     repeats: bool = False  # on the command line
+    separator: str = ","  # that joins the repeats into one text
 
 
 def plain(value: Any) -> Any:
@@ -77,9 +78,9 @@ def _rotation(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else _word(value)
 
 
-def _region(value: Any) -> Any:
-    if _word(value) == "free":
-        return "free"
+def _points(value: Any) -> Any:
+    if isinstance(value, str) and value.isalpha():
+        return value.lower()
     return [_number(number) for point in items(value, ";") for number in items(point, r"[,\s]")]
 
 
@@ -94,6 +95,15 @@ def _class_thresholds(value: Any) -> Any:
     if not all(name for name, _, _ in pairs):
         return value
     return {name.strip(): _number(threshold) for name, _, threshold in pairs}
+
+
+def _groups(value: Any) -> Any:
+    """Each group as text, from texts, lists of classes or a dict of those by name. A plain list is one group."""
+    if isinstance(value, dict):
+        return [f"{name}={','.join(_classes(members))}" for name, members in value.items()]
+    if isinstance(value, list) and value and not any(isinstance(x, list) or set(str(x)) & set(",=") for x in value):
+        value = [value]
+    return [",".join(_classes(group)) for group in items(value, ";")]
 
 
 def _size(limit: int, other: str = "") -> Spelling:
@@ -113,9 +123,26 @@ CLASS_THRESHOLDS = Spelling(
     "expected CLASS=THRESHOLD, such as person=0.5, with a threshold from 0 to 1",
     repeats=True,
 )
+GROUPS = Spelling(
+    _groups,
+    "str | Iterable[str | int | Iterable[str | int]] | Mapping[str, Iterable[str | int]]",
+    f"expected classes such as car,truck or vehicle=car,truck, in up to the limit of {limits.MAX_GROUPS} groups",
+    repeats=True,
+    separator=";",
+)
+CROP_SIZE = Spelling(
+    _sides,
+    PHOTO_SIZE.annotation,
+    f"expected WIDTHxHEIGHT such as 112x112, each from 1 to the limit of {limits.MAX_CROP_SIDE:,}",
+)
+TEMPLATE = Spelling(
+    _points,
+    "str | Sequence[float] | Sequence[Sequence[float]]",
+    "expected 'arcface', or an X,Y point in the crop's pixels for each keypoint",
+)
 ROTATION = Spelling(_rotation, 'Literal[90, 180, 270, "free", "off"]', "expected 90, 180, 270 or 'free'")
 REGION = Spelling(
-    _region,
+    _points,
     "str | Sequence[float] | Sequence[Sequence[float]]",
     "expected X1,Y1,X2,Y2 in fractions of the upright frame, three or more X,Y points, or 'free'",
 )

@@ -18,7 +18,7 @@ FORMAT = 3  # of the record. Head files have a number of their own.
 IMAGE_INPUT, CONF_INPUT, IOU_INPUT = "image", "conf_threshold", "iou_threshold"
 OUTPUT_NAMES = (
     *("num_dets", "det_boxes", "det_scores", "det_classes", "det_keypoints", "det_mask_coefs", "det_masks"),
-    *("detections", "mask_prototypes", "inexact"),
+    *("detections", "mask_prototypes", "inexact", "det_class_scores", "det_crops"),
 )
 
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
@@ -49,13 +49,14 @@ class Taps(Section, frozen=True, omit_defaults=False):
     iou: _Name
     class_conf: _Name | None  # per class: negative for `conf`, infinite for a class left out
     candidates: dict[str, _Name]
+    min_size: _Name | None = None
 
 
 class Record(Section, frozen=True, omit_defaults=False):
     format: int
     version: str
     settings: Settings
-    names: tuple[str, ...] | None
+    names: tuple[str, ...] | None  # of the classes that it returns
     taps: Taps
     head: Head | None = None  # None for a model from `build`, as is `input`
     input: NetworkInput | None = None
@@ -64,6 +65,22 @@ class Record(Section, frozen=True, omit_defaults=False):
     kept: KeptSelection | None = None  # the original's own selection, where it is still inside
     may_saturate: bool = False  # it holds int8 weights from another tool, whose sums can overflow without VNNI
     revision: int = 2  # of the graph. Revision 1 keeps boxes that lie in the padding, and merges tiles by another rule.
+    unmerged_names: tuple[str, ...] | None = None  # the network's own, where `--group` merges classes
+
+    @property
+    def network_names(self) -> tuple[str, ...] | None:
+        return self.unmerged_names if self.settings.groups.merged else self.names
+
+    @property
+    def class_count(self) -> int:
+        """How many classes a detector returns."""
+        return ((self.head and self.head.scores.classes) or 1) - self.settings.groups.removed
+
+    def with_names(self, network_names: tuple[str, ...] | None, count: int | None) -> "Record":
+        """This record, for a network with `count` classes that have these names."""
+        groups = self.settings.groups
+        names, unmerged = groups.merge_names(network_names, count), network_names if groups.merged else None
+        return msgspec.structs.replace(self, names=names, unmerged_names=unmerged)
 
     def __post_init__(self) -> None:
         if self.head and not (
@@ -75,6 +92,9 @@ class Record(Section, frozen=True, omit_defaults=False):
             for number in (*(self.settings.classes or ()), *self.settings.class_conf)
         ):
             raise ValueError("its settings do not give classes by number")
+        groups = self.settings.groups
+        if self.head and groups.least_classes > (self.head.scores.classes or 1):
+            raise ValueError("its groups name classes that its head lacks")
 
 
 def _from_format_1(stored: Table) -> Table:

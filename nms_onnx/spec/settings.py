@@ -10,7 +10,9 @@ from msgspec import Meta
 from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.spec import frames, options
+from nms_onnx.spec.crops import Align, template_problem
 from nms_onnx.spec.frames import ColourSpaceName, FormatName, FrameFormat, Geometry
+from nms_onnx.spec.groups import Groups, split_group
 from nms_onnx.spec.head import Byte, Channels, Finite, Fit, Positive, Section
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.options import OptionInfo, Topic
@@ -23,11 +25,14 @@ PhotoSide = Annotated[int, Meta(ge=1, le=limits.MAX_PHOTO_SIDE)]
 OFF = "off"  # given for an option that a file of ours was written with, it takes that option back
 _READING_OPTIONS = ("frame_format", "colour_space", "padded_rows", "rotate", "region")  # how a frame is read
 CAMERA_OPTIONS = (*_READING_OPTIONS, "fixed_camera", "refresh")
-_MAY_BE_OFF = ("frame", "tile", "masks", *_READING_OPTIONS)
+CROP_OPTIONS = ("crops", "crop_margin", "align")
+BEFORE_MERGING = "network #"  # marks a class number that counts the network's own classes
+_MAY_BE_OFF = ("frame", "tile", "masks", "group", "min_size", *CROP_OPTIONS, *_READING_OPTIONS)
 _MOST_REFRESH = 100_000  # frames
 _TILED_MAX_DET = 1000  # a frame worth tiling holds many times the objects of a photo
 _Length = Annotated[int, Meta(ge=1)]
 _ClassList = Annotated[tuple[str, ...], Meta(min_length=1)]
+_CropSide = Annotated[int, Meta(ge=1, le=limits.MAX_CROP_SIDE)]
 _MaskSide = Annotated[int, Meta(ge=1, le=limits.MAX_MASK_SIDE)]
 
 
@@ -47,6 +52,11 @@ class Settings(Section, frozen=True, omit_defaults=False):
         dict[str, Threshold],
         OptionInfo(Topic.FILTER, "A class's own threshold.", "person=0.5", options.CLASS_THRESHOLDS),
     ] = {}  # noqa: RUF012  (msgspec copies it)
+    min_size: Annotated[
+        float,
+        Meta(ge=0, le=limits.MAX_PHOTO_SIDE),
+        OptionInfo(Topic.FILTER, "Ignore a box with a side shorter than this.", "PX|off", options.NUMBER),
+    ] = 0.0
     multi_label: Annotated[bool, OptionInfo(Topic.FILTER, "Let one box count for several classes.")] = False
     runtime_thresholds: Annotated[
         bool, OptionInfo(Topic.FILTER, "Let the caller choose --conf and --iou for each run.")
@@ -72,11 +82,24 @@ class Settings(Section, frozen=True, omit_defaults=False):
         OptionInfo(Topic.OVERLAPS, "How overlap is measured. ios also finds a box inside a box."),
     ] = "iou"
     agnostic: Annotated[bool, OptionInfo(Topic.OVERLAPS, "Compare boxes of different classes too.")] = False
+    group: Annotated[
+        tuple[str, ...],
+        Meta(max_length=limits.MAX_GROUPS),
+        OptionInfo(
+            Topic.OVERLAPS,
+            "Classes that suppress each other. With a name, they become one class.",
+            "[NAME=]car,truck|off",
+            options.GROUPS,
+        ),
+    ] = ()
 
     layout: Annotated[
         Literal["tensors", "packed", "flat"],
         OptionInfo(Topic.OUTPUTS, "Boxes, scores and classes apart (tensors), or as rows (packed, flat)."),
     ] = "tensors"
+    class_scores: Annotated[bool, OptionInfo(Topic.OUTPUTS, "Also return each detection's score for every class.")] = (
+        False
+    )
 
     target: Annotated[TargetName, OptionInfo(Topic.DEVICE, "What it will run on. Phones and WASM are cpu.")] = "cpu"
     candidates: Annotated[
@@ -144,6 +167,26 @@ class Settings(Section, frozen=True, omit_defaults=False):
         Meta(ge=1, le=_MOST_REFRESH),
         OptionInfo(Topic.FRAMES, "With --fixed-camera: look at everything at least every N frames.", "N"),
     ] = 30
+    crops: Annotated[
+        tuple[_CropSide, _CropSide] | None,
+        OptionInfo(
+            Topic.FRAMES, "Also return each detection, cut from the frame at this size.", "WxH|off", options.CROP_SIZE
+        ),
+    ] = None
+    crop_margin: Annotated[
+        float,
+        Meta(ge=0, le=limits.MAX_CROP_MARGIN),
+        OptionInfo(Topic.FRAMES, "Widen each crop by this share of its size, on every side.", "0..2", options.NUMBER),
+    ] = 0.0
+    align: Annotated[
+        Align | None,
+        OptionInfo(
+            Topic.FRAMES,
+            "Turn and scale each crop so that its keypoints lie here.",
+            "arcface|X,Y X,Y...|off",
+            options.TEMPLATE,
+        ),
+    ] = None
 
     size: Annotated[
         tuple[NetworkSide, NetworkSide] | Literal["free"] | None,
@@ -229,6 +272,14 @@ class Settings(Section, frozen=True, omit_defaults=False):
         """Those that `classes` or `class_conf` name, once they are numbers."""
         return [int(number) for number in (*(self.classes or ()), *self.class_conf)]
 
+    @property
+    def groups(self) -> Groups:
+        """`group`, once its classes are numbers."""
+        return Groups.read(self.group)
+
+    def without_crops(self) -> "Settings":
+        return msgspec.structs.replace(self, crops=None, crop_margin=0.0, align=None)
+
     def at_confidence(self, conf: float) -> "Settings":
         """These settings with `conf`, and no class's own threshold above it."""
         class_conf = {number: min(own, conf) for number, own in self.class_conf.items()}
@@ -249,6 +300,8 @@ class Settings(Section, frozen=True, omit_defaults=False):
             )
         if self.fixed_camera:
             self._check_fixed_camera()
+        if self.crops:
+            self._check_crops(self.crops)
         if self.layout == "flat" and self.device.caps_candidates:
             raise InputError(
                 Message(
@@ -276,6 +329,18 @@ class Settings(Section, frozen=True, omit_defaults=False):
         if self.device.caps_candidates:
             template = "{--fixed-camera True} loops over what changed, which {--target=} cannot do. Leave out one."
             raise InputError(Message(template, self.target))
+
+    def _check_crops(self, size: tuple[int, int]) -> None:
+        if self.input != "image":
+            raise InputError(Message("{--crops} cuts from the full-size frame. Add {--input image}."))
+        if self.device.caps_candidates:
+            template = "{--crops} loops over the detections, which {--target=} cannot do. Use {--target cpu}."
+            raise InputError(Message(template, self.target))
+        if isinstance(self.align, tuple) and (problem := template_problem(self.align)):
+            raise InputError(Message("{--align} cannot be {}: {}.", ",".join(f"{x:g}" for x in self.align), problem))
+        limits.enforce(
+            Message("{--max-det} x the bytes of a crop"), self.max_det * size[0] * size[1] * 3, limits.MAX_CROP_BYTES
+        )
 
     def _check_camera_options(self) -> None:
         region = self.geometry.region
@@ -319,8 +384,11 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
     given = read_options(keywords)
     if given.get("tile", OFF) != OFF and not defaults.get("tile"):
         defaults = {**defaults, "max_det": max(defaults.get("max_det", 0), _TILED_MAX_DET)}
-    if defaults.get("method") == "none" and ("iou" in given or "overlap" in given or given.get("agnostic")):
+    compares_classes = given.get("agnostic") or given.get("group", OFF) not in (OFF, ())
+    if defaults.get("method") == "none" and ("iou" in given or "overlap" in given or compares_classes):
         defaults = {**defaults, "method": "greedy"}  # saying how to suppress is asking for suppression
+    if "group" in given and (defaults.get("classes") or defaults.get("class_conf")):
+        defaults = {**defaults, **_before_merging(defaults)}
     settings = Settings(**{key: value for key, value in {**defaults, **given}.items() if value != OFF})
     if not settings.format.is_yuv:
         if given.get("colour_space", OFF) != OFF:
@@ -349,6 +417,18 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
         if "refresh" in given:
             raise InputError(Message("{--refresh} applies to a fixed camera. Add {--fixed-camera True}."))
         settings = msgspec.structs.replace(settings, refresh=Settings().refresh)
+    if not settings.crops:
+        for key in [key for key in CROP_OPTIONS[1:] if given.get(key, OFF) not in (OFF, 0)]:
+            raise InputError(
+                Message("{} applies to crops. Give their size too, such as {--crops 112x112}.", Option(key))
+            )
+        settings = settings.without_crops()
+    if any(split_group(text)[0] is None for text in settings.group) and (
+        settings.agnostic or not method.compares_boxes
+    ):
+        other = Option("agnostic", True) if method.compares_boxes else Option("method", method.name)
+        template = "a {--group} without a name has no effect with {}. Leave out one, or give {--group off}."
+        raise InputError(Message(template, other))
     return settings if method.compares_boxes else msgspec.structs.replace(settings, agnostic=False)
 
 
@@ -357,6 +437,22 @@ def as_defaults(settings: Settings) -> dict[str, Any]:
     classes = None if settings.classes is None else tuple(f"#{number}" for number in settings.classes)
     class_conf = {f"#{number}": conf for number, conf in settings.class_conf.items()}
     return msgspec.structs.asdict(settings) | {"classes": classes, "class_conf": class_conf}
+
+
+def _before_merging(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The classes of `as_defaults` by the network's own numbers, which stay the same when the groups change."""
+    classes, class_conf, groups = (
+        defaults.get("classes"),
+        defaults.get("class_conf", {}),
+        Groups.read(defaults.get("group", ())),
+    )
+    numbers = {key: int(key.removeprefix("#")) for key in (*(classes or ()), *class_conf)}
+    members = groups.list_members(max(numbers.values(), default=0) + groups.least_classes + 1)
+    marked = {key: [f"{BEFORE_MERGING}{member}" for member in members[number]] for key, number in numbers.items()}
+    return {
+        "classes": classes and tuple(mark for key in classes for mark in marked[key]),
+        "class_conf": {mark: conf for key, conf in class_conf.items() for mark in marked[key]},
+    }
 
 
 def parse_shape(shape: Any) -> tuple[int, int, int]:

@@ -11,7 +11,7 @@ from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.methods import floors
 from nms_onnx.reference.preprocess import Placement
-from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter
+from nms_onnx.reference.selection import Candidates, class_thresholds, confidence_filter, shorter_sides
 from nms_onnx.spec.record import Taps
 from nms_onnx.spec.settings import Settings
 from nms_onnx.verification.report import Verification
@@ -41,16 +41,16 @@ class BoxDiffers(VerificationError):
 
 
 class TappedCandidates(NamedTuple):
-    """One image's candidates in the graph. `boxes` and `extras` have a row for each."""
+    """One image's candidates in the graph. The other arrays have a row for each."""
 
     pairs: Candidates
     boxes: np.ndarray
     extras: np.ndarray | None
+    class_scores: np.ndarray | None = None
 
     def take(self, which: np.ndarray) -> "TappedCandidates":
-        return TappedCandidates(
-            self.pairs.take(which), self.boxes[which], None if self.extras is None else self.extras[which]
-        )
+        extras, class_scores = (None if each is None else each[which] for each in (self.extras, self.class_scores))
+        return TappedCandidates(self.pairs.take(which), self.boxes[which], extras, class_scores)
 
 
 def read_tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Settings) -> list[TappedCandidates]:
@@ -71,9 +71,8 @@ def read_tapped_candidates(outputs: Feeds, taps: Taps, batch: int, settings: Set
         if settings.device.caps_candidates:  # these may apply the threshold later, which stage two then checks
             late = ~(pairs.scores <= floors(classes, pairs.scores, settings))
             pairs, rows = pairs.take(late), rows[late]
-        images.append(
-            TappedCandidates(pairs, tensors["boxes"][rows], tensors["extras"][rows] if "extras" in tensors else None)
-        )
+        extras, class_scores = (tensors[role][rows] if role in tensors else None for role in ("extras", "class_scores"))
+        images.append(TappedCandidates(pairs, tensors["boxes"][rows], extras, class_scores))
     return images
 
 
@@ -84,6 +83,30 @@ def without_padding(truth: Decoded, placement: Placement, tolerance: Tolerance) 
         slack = 2 * (tolerance.coordinate[0] + tolerance.coordinate[1] * np.abs(truth.boxes).max(axis=1))
     scores = np.where((distance > -slack)[:, None], np.nan, truth.scores)
     return truth._replace(scores=scores), np.flatnonzero(np.abs(distance) < slack)
+
+
+def without_screened(truth: Decoded, estimates: np.ndarray, found: np.ndarray, settings: Settings) -> Decoded:
+    """`truth` with no scores for the boxes whose cascade's `estimates` [N] pass no threshold, but for those `found`."""
+    is_screened = estimates <= class_thresholds(settings, truth.scores.shape[1]).min()
+    is_screened[found] = False
+    return truth._replace(scores=np.where(is_screened[:, None], np.nan, truth.scores))
+
+
+def measure_sides(truth: Decoded, placement: Placement | None) -> np.ndarray:
+    """[N]: each box's shorter side, in the pixels of the results."""
+    with np.errstate(all="ignore"):
+        return shorter_sides(placement.boxes_to_source(truth.boxes) if placement else truth.boxes)
+
+
+def without_small(
+    truth: Decoded, placement: Placement | None, least: float, coordinate: tuple[float, float]
+) -> tuple[Decoded, np.ndarray]:
+    """As `without_padding`, for boxes with a side shorter than `least`. `coordinate` is the tolerance."""
+    with np.errstate(all="ignore"):
+        slack = 2 * (coordinate[0] + coordinate[1] * np.abs(truth.boxes).max(axis=1))
+        spare, slack = measure_sides(truth, placement) - least, slack * (placement.scale.max() if placement else 1)
+    scores = np.where((spare < slack)[:, None], np.nan, truth.scores)
+    return truth._replace(scores=scores), np.flatnonzero(np.abs(spare) < slack)
 
 
 def compare_candidates(
@@ -120,8 +143,7 @@ def _subset(
     if invert and not boxes:
         return got, truth
     rows, wanted = (np.isin(each, boxes, invert=invert) for each in (got.pairs.box_index, np.arange(len(truth.boxes))))
-    got = TappedCandidates(got.pairs.take(rows), got.boxes[rows], None if got.extras is None else got.extras[rows])
-    return got, truth._replace(scores=np.where(wanted[:, None], truth.scores, np.nan))
+    return got.take(rows), truth._replace(scores=np.where(wanted[:, None], truth.scores, np.nan))
 
 
 def _compare(
@@ -134,6 +156,10 @@ def _compare(
     _compare_sets(got.pairs, truth, settings, tolerance)
     gap = _gap("score", boxes, scores, truth.scores[boxes, classes], tolerance.score)
     report.score_difference = max(report.score_difference, gap)
+    if settings.class_scores:
+        if got.class_scores is None or got.class_scores.shape[1:] != (class_count,):
+            raise VerificationError(f"the graph does not keep a score for each of the {class_count} classes.")
+        _gap("class scores", boxes, got.class_scores, np.fmax(truth.scores[boxes], 0), tolerance.score)
     expected = truth.boxes[boxes]
     gap = _gap("box", boxes, got.boxes[:, :4], expected[:, :4], tolerance.coordinate)
     report.box_difference = max(report.box_difference, gap)

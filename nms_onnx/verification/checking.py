@@ -5,19 +5,27 @@ from contextlib import contextmanager
 from copy import copy
 
 import numpy as np
+from msgspec.structs import replace
 
 from nms_onnx.core.errors import InputError, Message, VerificationError
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.decode import Decoded
 from nms_onnx.reference.preprocess import Placement
-from nms_onnx.reference.selection import class_thresholds
+from nms_onnx.reference.selection import class_thresholds, merge_scores
 from nms_onnx.spec.cascade import ESTIMATES
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
-from nms_onnx.verification.candidates import Tolerance, compare_candidates, read_tapped_candidates, without_padding
-from nms_onnx.verification.cascade import without_screened
+from nms_onnx.verification.candidates import (
+    Tolerance,
+    compare_candidates,
+    measure_sides,
+    read_tapped_candidates,
+    without_padding,
+    without_screened,
+    without_small,
+)
 from nms_onnx.verification.cases import Case, generate_candidates
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runner, Runtime
@@ -27,8 +35,12 @@ from nms_onnx.verification.tapping import (
     from_candidates,
     lower_thresholds,
     pass_everything,
+    threshold_passing,
     with_taps,
 )
+
+_SIZED_CANDIDATES = 300
+_INT8_SIDE = (4.0, 0.02)  # the tolerance of a coordinate where a step of int8 may decide whether a box is too small
 
 
 class _LocatedError(VerificationError):
@@ -55,6 +67,7 @@ class Checker:
         taps, self._drops_padding = record.taps, record.revision > 1
         self._method = METHODS[record.settings.method]
         self._iou_unproven = self._method.uses_iou  # until the graph has suppressed at another IoU too
+        self._size_unproven = bool(record.settings.min_size)  # until the graph has dropped boxes by another size too
         inner = [*taps.candidates.values(), *[ESTIMATES] * bool(record.cascade)]
         if record.input and record.settings.input == "image":
             inner.append(record.input.name)
@@ -79,6 +92,8 @@ class Checker:
         report.inexact += int(outputs["inexact"].sum()) if "inexact" in outputs else 0
         for name, values in self._as_saved(case.feeds).items():
             compare_output(f"{name} (untouched file)", values, outputs[name], self.tolerance.coordinate[0])
+        if self._size_unproven and truth and not case.blank:
+            self._check_min_size(case, truth, placement)
         # Where nothing is detected and suppressed, the run above proves nothing.
         if case.blank or (found and self.is_exercised and report.lowest_conf is not None):
             return
@@ -91,6 +106,17 @@ class Checker:
                 self._iou_unproven &= lenient.iou == settings.iou
                 if not self._iou_unproven:
                     return
+
+    def _check_min_size(self, case: Case, truth: Sequence[Decoded], placement: Placement | None) -> None:
+        """The model's own size may drop every candidate or none, so try one that drops about half of them."""
+        scores = self.scores(case, truth, placement)[0].reshape(len(truth[0].boxes), -1)
+        conf, sides = threshold_passing(scores, _SIZED_CANDIDATES), measure_sides(truth[0], placement)
+        sides = sides[(scores > conf).any(axis=1) & np.isfinite(sides)]
+        if len(sides):
+            halving = replace(pass_everything(self.record.settings), conf=conf, min_size=float(np.median(sides)))
+            with locate_errors(f"with a least size of {halving.min_size:.3g}"):
+                self.compare(case, self.run(case, halving), truth, halving, placement)
+            self._size_unproven = False
 
     @property
     def _evidence(self) -> int:
@@ -117,9 +143,8 @@ class Checker:
         """Check selection alone on what a network seldom gives: high scores, and more of one class than the cap."""
         settings, roles = self.record.settings, self.record.taps.candidates
         count = min(3 * settings.max_det, 3000) if not settings.device.caps_candidates else settings.candidates // 2
-        classes = (self.record.head and self.record.head.scores.classes) or 1
         like = {role: outputs[name] for role, name in roles.items()}
-        made = generate_candidates(like, case.batch, class_thresholds(settings, classes), max(count, 1))
+        made = generate_candidates(like, case.batch, class_thresholds(settings, self.record.class_count), max(count, 1))
         feeds = {roles[role]: values for role, values in made.items()}
         run = self.runtime.open(self.written.with_proto(from_candidates(self.written.proto, feeds)))
         with locate_errors("with generated candidates"):
@@ -139,6 +164,11 @@ class Checker:
         """Check both stages for `outputs`, which the model gave under `settings`. Returns the number of detections."""
         images = read_tapped_candidates(outputs, self.record.taps, case.batch, settings)
         for number, (image, decoded) in enumerate(zip(images, truth or (), strict=False)):
+            decoded = decoded._replace(scores=merge_scores(decoded.scores, settings))
+            if settings.min_size:
+                allowed = _INT8_SIDE if self.step_tolerance else self.tolerance.coordinate
+                decoded, borderline = without_small(decoded, placement, settings.min_size, allowed)
+                image = image.take(~np.isin(image.pairs.box_index, borderline))
             if placement and self._drops_padding:
                 decoded, borderline = without_padding(decoded, placement, self.tolerance)
                 image = image.take(~np.isin(image.pairs.box_index, borderline))
@@ -158,6 +188,7 @@ class Checker:
         if truth is None:
             images = read_tapped_candidates(self.run(case, settings), self.record.taps, case.batch, settings)
             return [image.pairs.scores for image in images]
+        truth = [each._replace(scores=merge_scores(each.scores, settings)) for each in truth]
         if placement and self._drops_padding:
             truth = [without_padding(each, placement, self.tolerance)[0] for each in truth]
         return [each.scores if settings.multi_label else np.fmax.reduce(each.scores, axis=1) for each in truth]

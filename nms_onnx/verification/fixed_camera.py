@@ -20,7 +20,7 @@ from nms_onnx.reference.tiles import Window, upright_bounds
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
-from nms_onnx.runtime.outputs import read_rows
+from nms_onnx.runtime.outputs import read_class_scores, read_rows
 from nms_onnx.spec.fixed_camera import (
     BLOCKS,
     CHANGE,
@@ -188,8 +188,10 @@ def _read_found(outputs: Feeds, record: Record) -> Final:
     assert record.head
     boxes, scores, classes, extras = read_rows(outputs, 0, record)
     if record.settings.masks:
-        return Final(boxes, scores, classes, outputs["det_masks"][0, : len(scores)])
-    return Final(boxes, scores, classes, extras if record.head.task.has_keypoints else None)
+        extras = outputs["det_masks"][0, : len(scores)]
+    elif not record.head.task.has_keypoints:
+        extras = None
+    return Final(boxes, scores, classes, extras, read_class_scores(outputs, 0, len(scores)))
 
 
 def _sort_rows(found: Final) -> np.ndarray:

@@ -80,7 +80,8 @@ class SelectionCheck(NamedTuple):
             if keypoints is not None and found.extras is not None:
                 keypoints = _if_close(found.extras, keypoints, *self.tolerance.coordinate)
         extras = image.extras[rows] if keypoints is None and image.extras is not None else keypoints
-        return Final(boxes, scores, image.pairs.classes[rows], extras)
+        class_scores = None if image.class_scores is None else image.class_scores[rows]
+        return Final(boxes, scores, image.pairs.classes[rows], extras, class_scores)
 
     def _score_tolerance(self) -> float:
         """Relative. A small sigma magnifies the rounding of an overlap."""
@@ -128,7 +129,7 @@ def compare_output(
     if got is None or got.shape != expected.shape or got.dtype != expected.dtype:
         found = "missing" if got is None else f"{got.dtype} {list(got.shape)}"
         raise VerificationError(f"the output {name} is {found}, but should be {expected.dtype} {list(expected.shape)}.")
-    exact = not tolerance or name in ("det_scores", "det_mask_coefs")
+    exact = not tolerance or name in ("det_scores", "det_mask_coefs", "det_class_scores")
     right = np.isclose(
         got, expected, rtol=0 if exact else tolerance / 1000, atol=0 if exact else tolerance, equal_nan=True
     )

@@ -31,8 +31,22 @@ def cap_thresholds(table: np.ndarray, conf: float) -> np.ndarray:
     return np.where(np.isfinite(table), np.minimum(table, np.float32(conf)), table)
 
 
+def without_crops(model: ModelProto, record: Record) -> tuple[ModelProto, Record]:
+    """A copy that only detects."""
+    if not record.settings.crops:
+        return model, record
+    editor, record = Editor(model), replace(record, settings=record.settings.without_crops())
+    editor.set_outputs([output for output in editor.outputs if output.name != "det_crops"])
+    editor.metadata[metadata.KEY] = metadata.encode(record)
+    return editor.finish(), record
+
+
 def with_confidence(model: ModelProto, record: Record, conf: float) -> ModelProto:
-    """A copy whose confidence threshold is `conf`, with no class's own threshold above it."""
+    """A copy whose confidence threshold is `conf`, with no class's own threshold above it.
+
+    It is for measuring, so it cuts no crops, of which a low threshold would give hundreds.
+    """
+    model, record = without_crops(model, record)
     editor = Editor(model)
     values = {record.taps.conf: np.array([conf], np.float32)}
     if name := record.taps.class_conf:
@@ -72,6 +86,8 @@ class StoredThresholds:
         settings, self._taps = record.settings, record.taps
         if not self._taps.class_conf and (settings.classes or settings.class_conf):
             raise VerificationError("its settings have per-class thresholds, but its graph has none.")
+        if settings.min_size and not self._taps.min_size:
+            raise VerificationError("its settings have a least size, but its graph has none.")
         table = self._taps.class_conf
         self._class_count = stored_constant(model, table).dims[0] if table else 0
         for name, values in self.feeds(settings).items():
@@ -89,11 +105,13 @@ class StoredThresholds:
             values[self._taps.iou] = np.array([settings.iou], np.float32)
         if self._taps.class_conf:
             values[self._taps.class_conf] = class_thresholds(replace(settings, conf=-1), self._class_count)
+        if self._taps.min_size:
+            values[self._taps.min_size] = np.array([settings.min_size], np.float32)
         return values
 
 
 def pass_everything(settings: Settings) -> Settings:
-    return replace(settings, conf=0.0, classes=None, class_conf={})
+    return replace(settings, conf=0.0, classes=None, class_conf={}, min_size=0.0)
 
 
 def lower_thresholds(settings: Settings, scores: Sequence[np.ndarray]) -> Iterator[Settings]:

@@ -15,12 +15,13 @@ from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.reference.frames import locate_region
 from nms_onnx.reference.layouts import Final
+from nms_onnx.reference.methods import group_numbers
 from nms_onnx.reference.selection import Candidates, class_thresholds
 from nms_onnx.reference.tiles import Window, pool_views, region_windows, seam_scores, view_scores
 from nms_onnx.runtime.media.photos import read_photo
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.media.synthetic import generate_pictures
-from nms_onnx.runtime.outputs import read_rows
+from nms_onnx.runtime.outputs import read_class_scores, read_rows
 from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.fixed_camera import STATE_INPUT
 from nms_onnx.spec.frames import REGION_INPUT, bounds_of
@@ -250,22 +251,27 @@ def _compare_scores(outputs: Feeds, found: Sequence[Final], parts: Sequence[Wind
         return pool._replace(scores=outputs[name][is_real, 0])
 
     scores, cut = seam_scores(pool, views, parts, edge_reach(settings, record.input))
-    return compare(VIEW_SCORES, view_scores(compare(SEAM_SCORES, scores), views, parts, cut, settings.agnostic))
+    by_group = compare(SEAM_SCORES, scores)._replace(classes=group_numbers(pool.classes, settings))
+    return compare(VIEW_SCORES, view_scores(by_group, views, parts, cut, settings.agnostic))
 
 
 def _final(each: Feeds, number: int, record: Record) -> Final:
     boxes, scores, classes, extras = read_rows(each, number, record)
-    return Final(boxes, scores, classes, extras if "det_keypoints" in each else None)
+    return Final(
+        boxes,
+        scores,
+        classes,
+        extras if "det_keypoints" in each else None,
+        read_class_scores(each, number, len(scores)),
+    )
 
 
 def _candidates(pool: Final, record: Record, frame: tuple[int, int]) -> TappedCandidates:
-    assert record.head
-    counts = pool.scores > class_thresholds(record.settings, record.head.scores.classes or 1)[pool.classes]
+    counts = pool.scores > class_thresholds(record.settings, record.class_count)[pool.classes]
     if polygon := record.settings.geometry.polygon:
         counts &= locate_region(frame, polygon).distance_outside(pool.boxes) <= 0
-    rows = np.flatnonzero(counts)
-    extras = None if pool.extras is None else pool.extras[rows]
-    return TappedCandidates(Candidates(rows, pool.classes[rows], pool.scores[rows]), pool.boxes[rows], extras)
+    pairs = Candidates(np.arange(len(counts)), pool.classes, pool.scores)
+    return TappedCandidates(pairs, pool.boxes, pool.extras, pool.class_scores).take(counts)
 
 
 def _compare_masks(outputs: Feeds, record: Record, pool: Final, masks: np.ndarray) -> None:

@@ -16,12 +16,14 @@ from nms_onnx.verification.candidates import FLOAT16, FLOAT32
 from nms_onnx.verification.cases import Case, detector_cases, generate_boxes, list_frame_sizes
 from nms_onnx.verification.changed_tiles import check_tiled_clip
 from nms_onnx.verification.checking import Checker, locate_errors
+from nms_onnx.verification.crops import check_crops
 from nms_onnx.verification.detector import DetectorChecker
 from nms_onnx.verification.fixed_camera import check_clip, check_window, one_window
 from nms_onnx.verification.original import Original
 from nms_onnx.verification.reading import check_reading
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, Runtime
+from nms_onnx.verification.tapping import without_crops
 from nms_onnx.verification.tiles import check_merging, look_in_tiles, one_tile
 
 _ROOT_OF_SIGMOID_ERROR = 5e-4  # Sigmoid is only good to 2e-7, however small its result
@@ -47,6 +49,11 @@ def verify_appended(
     tolerance = FLOAT16 if halves or not runtime.full_precision else FLOAT32
     if tolerance is FLOAT32 and _takes_roots(network, head):
         tolerance = FLOAT32._replace(score=(_ROOT_OF_SIGMOID_ERROR, FLOAT32.score[1]))
+    if record.settings.crops:
+        plain, inner = without_crops(written.proto, record)
+        report = verify_appended(network, written.with_proto(plain), inner, photos, runtime, original, same_network)
+        check_crops(written, record, photos, runtime, report)
+        return report
     if record.settings.tile:
         report = verify_appended(network, *one_tile(written, record), photos, runtime, original, same_network)
         check_merging(written, record, photos, runtime, tolerance, report)
@@ -104,8 +111,10 @@ def verify_standalone(model: LoadedModel, record: Record, shape: tuple[int, int,
 
 def _cases(record: Record, shape: tuple[int, int, int] | None, checker: Checker) -> Iterator[Case]:
     settings = record.settings
-    classes = max([len(record.names or ()), *(number + 2 for number in settings.mentioned_classes), 3])
-    shapes = [shape] if shape else [(3, 200, classes), (1, 1000, 1), (2, 0, 2)]
+    least, removed = settings.groups.least_classes, settings.groups.removed
+    mentioned = [number + removed + 2 for number in settings.mentioned_classes]
+    classes = max(len(record.network_names or ()), *mentioned, least + 1, 3)
+    shapes = [shape] if shape else [(3, 200, classes), (1, 1000, max(least, 1)), (2, 0, max(least, 2))]
 
     def case(sizes: tuple[int, int, int], seed: int, scored: int | None = None) -> Case:
         label = f"generated boxes of shape {list(sizes)}"

@@ -41,7 +41,8 @@ def select(
         return problem.to_selection(slots.best(settings.max_det))
     if problem.method is MATRIX:
         return by_matrix(problem, slots.rank())
-    if problem.method is GREEDY and settings.overlap == "iou" and not sizes.rotated:
+    shares_columns = settings.groups.shared and candidates.classes is None  # the operator keeps each column apart
+    if problem.method is GREEDY and settings.overlap == "iou" and not (sizes.rotated or shares_columns):
         return by_operator(problem, slots)
     return by_loop(problem, slots.rank())
 

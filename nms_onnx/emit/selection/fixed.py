@@ -56,6 +56,7 @@ def select_fixed(problem: Problem) -> Selection:
         problem.candidates.boxes,
         problem.candidates.extras,
         inexact=_at_most_one(outcome.doubt).cast(INT32),
+        class_scores=problem.candidates.class_scores,
     )
     if outcome.means is None:
         return selection
@@ -127,10 +128,11 @@ def _rivalry(problem: Problem, best: Shortlist) -> Tensor:
     before, count = _is_before(problem.g, best.size), problem.sizes.classes
     if not problem.by_class:
         return before
+    groups = problem.groups_of(best.classes, INT32)
     if problem.settings.device.arithmetic_only and isinstance(count, int) and count <= FLOAT16_COUNTS_TO:
-        classes = best.classes.cast(FLOAT)
-        return before * _same(classes.unsqueeze(2), classes.unsqueeze(1))
-    return before * best.classes.unsqueeze(2).equals(best.classes.unsqueeze(1)).cast(FLOAT)
+        groups = groups.cast(FLOAT)
+        return before * _same(groups.unsqueeze(2), groups.unsqueeze(1))
+    return before * groups.unsqueeze(2).equals(groups.unsqueeze(1)).cast(FLOAT)
 
 
 def _zero(best: Shortlist) -> Tensor:

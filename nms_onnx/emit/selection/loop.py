@@ -46,8 +46,8 @@ def _overlaps_with(best: Tensor, problem: Problem, ranked: Picks) -> Tensor:
         overlaps = overlap.clean(overlaps)
     if not problem.by_class:
         return overlaps
-    classes = body.tensor(ranked.classes.name)
-    return body.where(classes.take_along(best, 1).equals(classes), overlaps, 0.0)
+    groups = body.tensor(problem.groups_of(ranked.classes).name)
+    return body.where(groups.take_along(best, 1).equals(groups), overlaps, 0.0)
 
 
 def _pad_steps(steps: Tensor, count: int) -> Tensor:

@@ -59,5 +59,6 @@ def _block(problem: Problem, ranked: Picks, start: Tensor, stop: Tensor) -> Tens
     order = problem.g.arange(ranked.scores.dim(1)).unsqueeze(0)
     counts = as_rows(order) < as_columns(order)
     if problem.by_class:
-        counts = counts & as_rows(ranked.classes).equals(as_columns(ranked.classes))
+        groups = problem.groups_of(ranked.classes)
+        counts = counts & as_rows(groups).equals(as_columns(groups))
     return overlap.clean(overlaps) * counts.cast(FLOAT)

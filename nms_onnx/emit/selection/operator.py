@@ -21,7 +21,7 @@ def by_operator(problem: Problem, slots: Slots) -> Selection:
     elif slots.classes is None:
         kept = _with_every_class(problem, slots)
     else:
-        kept = _with_best_classes(problem, slots, slots.classes)
+        kept = _with_best_classes(problem, slots, problem.groups_of(slots.classes))
     return problem.to_selection(slots.best(problem.settings.max_det, kept))
 
 

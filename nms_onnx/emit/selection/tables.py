@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nms_onnx.emit.filter import Candidates, Thresholds, with_blank_row
+from nms_onnx.emit.groups import group_numbers
 from nms_onnx.emit.overlap import Overlap
 from nms_onnx.ir.builder import INT32, INT64, Builder, Dim, Tensor, is_one
 from nms_onnx.spec.methods import METHODS, Method
@@ -35,6 +36,7 @@ class Selection(NamedTuple):
     extras: Tensor | None
     blended_rows: Tensor | None = None  # where `boxes`, and any keypoints, are new tables: the rows of those
     inexact: Tensor | None = None  # int32 [B,1]
+    class_scores: Tensor | None = None  # a table like `extras`
 
     @property
     def box_rows(self) -> Tensor:
@@ -84,18 +86,23 @@ class Problem:
         """Whether boxes of different classes have to be kept apart."""
         return not self.settings.agnostic and not is_one(self.sizes.classes)
 
+    def groups_of(self, classes: Tensor, kind: int = INT64) -> Tensor:
+        """Numbers that are equal for `classes` that suppress each other."""
+        return group_numbers(classes, self.settings.groups, self.sizes.classes, kind)
+
     def boxes_of(self, picks: Picks) -> Tensor:
         return with_blank_row(self.candidates.boxes).take(picks.rows)
 
     def to_selection(self, picks: Picks) -> Selection:
         found = (picks.scores > 0.0).cast(INT32).sum(1)
-        boxes, _, _, extras = self.candidates
-        return Selection(picks.rows, picks.scores, picks.classes.cast(INT32), found, boxes, extras)
+        boxes, _, _, extras, class_scores = self.candidates
+        classes = picks.classes.cast(INT32)
+        return Selection(picks.rows, picks.scores, classes, found, boxes, extras, class_scores=class_scores)
 
 
 def blendable(problem: Problem, rows: Tensor) -> Tensor:
     """[B,n,width]: the box, then any keypoints, of `rows` [B,n]."""
-    table, _, _, extras = problem.candidates
+    table, extras = problem.candidates.boxes, problem.candidates.extras
     if problem.sizes.keypoints and extras is not None:
         table = problem.g.concat([table, extras.reshape(0, -1)], 1)
     return with_blank_row(table).take(rows)

@@ -27,7 +27,7 @@ from nms_onnx.passes.canonicalise import canonicalise
 from nms_onnx.spec.head import Head, Section
 from nms_onnx.spec.names import read_numbered_names
 from nms_onnx.spec.record import IMAGE_INPUT, KEY, Record
-from nms_onnx.spec.settings import CAMERA_OPTIONS, Settings
+from nms_onnx.spec.settings import CAMERA_OPTIONS, CROP_OPTIONS, Settings
 from nms_onnx.verification.original import Original
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.verify import verify_appended
@@ -36,7 +36,7 @@ RECIPE_KEY = "nms_onnx_source"  # it follows the record's format number
 # --layout packed sets these.
 _CONSUMER_KEYS = ("task", "names", "imgsz", "stride", "batch", "channels", "kpt_shape", "head", "end2end")
 _MOST_SPARE_BYTES = 2**31
-_FRAME_OPTIONS = ("frame", "tile", *CAMERA_OPTIONS)
+_FRAME_OPTIONS = ("frame", "tile", *CAMERA_OPTIONS, *CROP_OPTIONS)
 
 
 class _Recipe(Section, frozen=True):
@@ -66,7 +66,7 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
     settings = request.over(stored)
     if record.kept:
         record.kept.refuse_beyond(settings, request.options, written.label)
-    names = request.names or (read_numbered_names(record.names) if record.names else None)
+    names = request.names or (read_numbered_names(record.network_names) if record.network_names else None)
     own_head = request.head is None
     head = _with_family_trimming(record.head) if record.revision == 1 else record.head
     request = dataclasses.replace(request, head=head if own_head else request.head, names=names)
