@@ -26,6 +26,9 @@ def detect(
         Path | None, typer.Option(metavar="DIR", help="Write pictures and videos with the detections.")
     ] = None,
     hide_labels: Annotated[bool, typer.Option("--hide-labels", help="Draw no names or scores.")] = False,
+    save_crops: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each detection's crop, for a model with --crops.")
+    ] = None,
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="COCO labels whose ids --json uses.")] = None,
     conf: Annotated[
         float | None, typer.Option(metavar="0..1", help="Keep scores above this. [default: the model's]")
@@ -56,7 +59,7 @@ def detect(
     from nms_onnx.cli.detect_job import Job
     from nms_onnx.runtime.detector import Detector
 
-    refuse_address(model, json, draw, labels)
+    refuse_address(model, json, draw, save_crops, labels)
     if model.suffix.lower() != ".onnx" and (late := [name for name in sources if name.lower().endswith(".onnx")]):
         raise InputError(f"the model comes first: give {late[0]} before {model}.")
     if labels and not json:
@@ -65,6 +68,11 @@ def detect(
         raise InputError("--hide-labels applies to the pictures that --draw writes. Add --draw DIR.")
     allow_large_photos()
     detector = Detector(model, providers=provider, threads=threads, conf=conf, iou=iou, batch=batch)
+    if save_crops and not detector.record.settings.crops:
+        raise InputError(
+            f"--save-crops writes the crops that a model returns, and {model} returns none. Run `nms-onnx append` on "
+            "it with --input image --crops 224x224."
+        )
     job = Job(
         detector,
         sources,
@@ -74,6 +82,7 @@ def detect(
         labels=labels,
         draw=draw,
         captions=not hide_labels,
+        crops=save_crops,
         frames=frames,
         reconnect=reconnect,
         rotation=rotation,

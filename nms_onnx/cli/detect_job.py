@@ -19,12 +19,14 @@ from nms_onnx.core.files import explain_write_errors, make_folder, refuse_overwr
 from nms_onnx.core.partial_output import write_keeping_partial
 from nms_onnx.evaluation.datasets.results import ResultsWriter, choose_ids, holds_our_results
 from nms_onnx.runtime.buffers import read_geometry
+from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.detector import Detector
-from nms_onnx.runtime.draw.pictures import choose_drawing_paths, save_picture, zoom_for
+from nms_onnx.runtime.draw.crops import CROP_MARK, save_crops
+from nms_onnx.runtime.draw.pictures import check_drawing_paths, choose_paths, save_picture, zoom_for
 from nms_onnx.runtime.media.frames import Frames, may_be_live
-from nms_onnx.runtime.media.listing import Listing, is_drawn, list_media
+from nms_onnx.runtime.media.listing import DRAWN_MARK, Listing, is_drawn, list_media
 from nms_onnx.runtime.media.recording import Recording
-from nms_onnx.runtime.media.sources import Source, pages_of
+from nms_onnx.runtime.media.sources import Source, file_of, pages_of
 from nms_onnx.runtime.media.video import pyav
 from nms_onnx.runtime.sweep import sweep
 
@@ -43,6 +45,7 @@ class Job:
         labels: Path | None,
         draw: Path | None,
         captions: bool,
+        crops: Path | None,
         frames: str | None,
         reconnect: float | None,
         rotation: int | None,
@@ -55,7 +58,8 @@ class Job:
         self._geometry = read_geometry(settings, detector.label, rotation, None, region)
         given = [Path(source) for source in sources if source not in addresses]
         listing = list_media(given) if given else Listing([], [], "")
-        files = _without_earlier_drawings([*listing.photos, *listing.videos], draw)
+        files = _without_earlier({*listing.photos, *listing.videos}, draw, DRAWN_MARK)
+        files, self.crops = _without_earlier(files, crops, CROP_MARK), crops
         self.photos: list[Source] = []
         for photo in filter(files.__contains__, listing.photos):
             self.photos += pages_of(photo) or [photo]
@@ -83,7 +87,9 @@ class Job:
             for video in self.videos
         }
         others = [model, labels] if labels else [model]
-        self.drawn = choose_drawing_paths(self.photos, self.videos, given, draw, others) if draw else {}
+        self.drawn = choose_paths(self.photos, self.videos, given, draw) if draw else {}
+        self._crop_names = choose_paths(self.photos, self.videos, given, crops) if crops else {}
+        check_drawing_paths(self.drawn.values(), [*files, *others])
         if json and json != _STANDARD_OUTPUT:
             _check_results_path(json, [*others, *files], list(self.drawn.values()))
         self.ids = choose_ids(self.photos, detector, labels) if json else None
@@ -105,15 +111,17 @@ class Job:
                     save_picture(self.drawn[photo], picture, photo)
                     if self.draw not in self.report.written:
                         self.report.written.append(self.draw)
+                self._save_crops(photo, "", found, [file_of(photo)])
                 if results:
                     results.add_photo(photo, found)
                 self.report.add_photo(photo, found, alone=len(self.photos) + len(self.videos) == 1)
 
     def _detect_video(self, video: Path | str, results: ResultsWriter | None) -> None:
         frames, recording, skipped = self._frames[video], None, len(self.skipped)
+        sources = [video] if isinstance(video, Path) else []
         with ExitStack() as stack:
             if self.draw:
-                path, sources = self.drawn[video], [video] if isinstance(video, Path) else []
+                path = self.drawn[video]
                 make_folder(path.parent)
                 recording = stack.enter_context(
                     write_keeping_partial(
@@ -127,6 +135,7 @@ class Job:
                     picture = np.asarray(found.draw(frame.pixels, labels=self.captions))
                     with explain_write_errors(path):
                         recording.add(picture, frame.time or 0, frames.rate)
+                self._save_crops(video, f"_{frame.number:06}", found, sources)
                 if results:
                     live = frames.is_live or frames.takes_newest
                     results.add_frame(frames.label, frame, found, live)
@@ -135,6 +144,12 @@ class Job:
                         self._show_results = None
                 self.report.add_frame(frames.label, frame, found)
                 show(frame.number + 1, frames.count)
+
+    def _save_crops(self, source: Source | str, frame: str, found: Detections, files: Sequence[Path]) -> None:
+        if self.crops and len(found):
+            save_crops(Path(f"{self._crop_names[source]}{frame}"), found, files)
+            if self.crops not in self.report.written:
+                self.report.written.append(self.crops)
 
     @contextmanager
     def _results(self) -> Iterator[ResultsWriter | None]:
@@ -180,12 +195,12 @@ def _link_results(hidden: Path, path: Path) -> Iterator[None]:
                 link.unlink()
 
 
-def _without_earlier_drawings(files: Sequence[Path], draw: Path | None) -> set[Path]:
-    """A pattern that the shell expanded may name them. Folders are searched without them anyway."""
-    if draw is None:
-        return set(files)
-    folder = draw.resolve()
-    return {file for file in files if not (file.resolve().is_relative_to(folder) and is_drawn(file))} or set(files)
+def _without_earlier(files: set[Path], folder: Path | None, mark: str) -> set[Path]:
+    """`files` but for the pictures with `mark` that an earlier run wrote in `folder`, unless those are all."""
+    if folder is None:
+        return files
+    place = folder.resolve()
+    return {file for file in files if not (file.resolve().is_relative_to(place) and is_drawn(file, mark))} or files
 
 
 def _check_split_addresses(sources: Sequence[str], addresses: Mapping[str, str]) -> None:

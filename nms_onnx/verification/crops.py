@@ -69,7 +69,7 @@ def _generate_cases(written: LoadedModel, record: Record) -> Iterator[tuple[Case
         count = min(record.input.batch or 3, 3)
         pixels = [x // 4 * 3 + random.integers(0, 64, x.shape, np.uint8) for x in generate_pictures(count, size)]
         case = make_case("generated detections", pixels, written, record, geometry=geometry, padding=ROW_PADDING)
-        counts = [len(_PLACES), 0, 2, *[0] * case.batch][: case.batch]
+        counts = [len(_PLACES), *[0] * (case.batch - 2), 2][: case.batch]
         yield case, lay_out([_generate_rows(random, each, size, record) for each in counts], settings)
     yield case, lay_out([_generate_rows(random, 0, size, record)] * case.batch, settings)
 

@@ -22,6 +22,10 @@ CASES = {
     "batch": (partial(builders.yolov5, batch=None, size=None), {"batch": 2, "size": "96x64", "max_det": 200}),
     "matrix": (builders.yolov8, {"method": "matrix", "overlap": "ios", "class_conf": {1: 0.3}}),
     "blend": (TASKS["pose"][0], {"method": "blend", "overlap": "diou"}),
+    "groups": (
+        partial(builders.yolov8, classes=5),
+        {**FRAME, "group": ["0,4", "both=1,3"], "min_size": 20, "class_scores": True},
+    ),
     "none": (builders.yolov8, {"method": "none"}),
 }
 

@@ -29,6 +29,7 @@ VALUES = {
     **{"fixed_camera": True, "refresh": 7},
     **{"masks": 8, "dequantise": True, "channels": "bgr", "mean": 9, "std": 200, "fit": "top-left", "pad": 3},
     **{"colour_space": "bt709", "padded_rows": True, "rotate": 90, "region": "0,0,0.5,1"},
+    **{"group": "0,1", "min_size": 5, "class_scores": True, "crops": 16, "crop_margin": 0.1, "align": "arcface"},
 }
 SPEED_UPS = {"pushdown", "trim_padding"}  # their own tests cover them, since they apply only where they pay
 
@@ -95,6 +96,7 @@ def blazeface_by_level():
         (builders.yolov8, {"target": "npu", "input": "image"}, {"frame"}),
         (builders.yolov8, {"tile": 48}, {"input"}),
         (builders.yolov8, {"colour_space": "jpeg", "target": "gpu"}, {"frame_format", "input", "frame"}),
+        (builders.yolov8, {"crop_margin": 0.1}, {"crops", "input"}),
         (builders.yolov8, {"sigma": 0.3}, {"method"}),
         (lambda: builders.yolov8(task="segment"), {"tile": 48, "input": "image"}, {"masks"}),
         (blazeface_by_level, {"input": "image"}, set()),

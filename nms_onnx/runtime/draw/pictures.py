@@ -19,16 +19,15 @@ _FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
 _SMALLEST_SIDE = 400  # below this, captions would cover the photo
 
 
-def choose_drawing_paths(
-    photos: Sequence[Source], videos: Sequence[Path | str], given: Sequence[Path], folder: Path, kept: Sequence[Path]
+def choose_paths(
+    photos: Sequence[Source], videos: Sequence[Path | str], given: Sequence[Path], folder: Path
 ) -> dict[Source | str, Path]:
-    """A path under `folder` for each photo and video, which the user named by the files and folders `given`.
+    """A path of its own under `folder` for each photo and video, which the user named by the files and folders `given`.
 
-    A video that is no Path is the label of an address. No input may be replaced, and none of the files `kept`.
+    A video that is no Path is the label of an address.
     """
     files = {item: file_of(item) for item in photos}
-    files |= {video: video for video in videos if isinstance(video, Path)}
-    places = _relative_places(files.values(), given)
+    places = _relative_places([*files.values(), *(video for video in videos if isinstance(video, Path))], given)
     wanted: list[tuple[Source | str, Path, str]] = []
     for photo in photos:
         place = places[files[photo]]
@@ -36,21 +35,23 @@ def choose_drawing_paths(
     for video in videos:
         place = places[video] if isinstance(video, Path) else Path(re.sub(r"\W+", "-", video)[:100])
         wanted.append((video, place.with_suffix(".mp4"), ".mp4"))
-    inputs = {path.stat().st_ino: path for path in (*files.values(), *kept) if path.exists()}
     paths, taken = {}, set()
     for item, place, suffix in wanted:
         path, suffixes = folder / place, _FORMATS if suffix == ".jpg" else [suffix]
         while path.suffix.lower() not in suffixes or str(path).casefold() in taken:
             path = path.with_name(path.name + suffix)
         taken.add(str(path).casefold())
-        if os.path.exists(path):  # noqa: PTH110  (this one never raises)
-            refuse_overwrite(path, filter(None, [inputs.get(path.stat().st_ino)]))
-            if not is_drawn(path):
-                raise InputError(
-                    Message("{--draw} would replace {}, which it did not draw. Choose another folder.", path)
-                )
         paths[item] = path
     return paths
+
+
+def check_drawing_paths(paths: Iterable[Path], kept: Iterable[Path]) -> None:
+    """Raise InputError if one of `paths` is among the files `kept`, or holds anything but an earlier drawing."""
+    inputs = {path.stat().st_ino: path for path in kept if path.exists()}
+    for path in filter(os.path.exists, paths):  # this one never raises
+        refuse_overwrite(path, filter(None, [inputs.get(path.stat().st_ino)]))
+        if not is_drawn(path):
+            raise InputError(Message("{--draw} would replace {}, which it did not draw. Choose another folder.", path))
 
 
 def zoom_for(shape: tuple[int, ...]) -> int:

@@ -91,14 +91,14 @@ def as_paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return found
 
 
-def is_drawn(path: Path) -> bool:
-    """Whether a picture or video carries our mark."""
+def is_drawn(path: Path, mark: str = DRAWN_MARK) -> bool:
+    """Whether a picture or video carries one of our marks."""
     with suppress(OSError, InputError):
         if path.suffix.lower() in video.SUFFIXES:
             with video.open_video(path) as stream:
-                return stream.container.metadata.get("comment") == DRAWN_MARK
+                return stream.container.metadata.get("comment") == mark
         with path.open("rb", buffering=0) as start:
-            return DRAWN_MARK.encode() in start.read(_MARK_WITHIN)
+            return mark.encode() in start.read(_MARK_WITHIN)
     return False
 
 
