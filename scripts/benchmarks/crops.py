@@ -44,7 +44,9 @@ def make_call(model: bytes, feeds: dict[str, np.ndarray]) -> Callable[[object], 
 
 
 def time_calls(calls: dict[object, Callable]) -> list[float]:
-    return [timing.median_ms for timing in interleave(calls, range(ROUNDS), clock=process_time).values()]
+    """Each call's time, from its ratio to the first's in the same round, which drift affects least."""
+    timings = list(interleave(calls, range(ROUNDS), clock=process_time).values())
+    return [timings[0].median_ms / timing.ratio for timing in timings]
 
 
 def time_whole(zoo: Path) -> None:

@@ -112,11 +112,11 @@ def test_yuv_is_converted_as_by_opencv_and_is_black_outside():
             "pose",
             {"layout": "packed", "align": "arcface", "frame_format": "nv21", "rotate": "free", "padded_rows": True},
         ),
-        ("segment", {"tile": 64, "masks": 4, "frame_format": "grey"}),
-        ("detect", {"fixed_camera": True, "frame_format": "i420", "padded_rows": True, "crop_margin": 0.5}),
+        ("segment", {"frame_format": "i420", "padded_rows": True, "crop_margin": 0.5}),
     ],
 )
 def test_models_are_verified(task, options):
+    """test_groups.py has crops with tiles and a fixed camera."""
     result = nms_onnx.append(network(task=task, opset=12), crops="12x16", **IMAGE | options)
     onnx.checker.check_model(result.model, full_check=True)
     assert "crops are within" in result.verification.checked[-1]

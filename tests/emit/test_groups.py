@@ -70,8 +70,8 @@ def test_the_least_size_is_in_the_frames_pixels():
         ("detect", {"layout": "flat", "batch": 2, "multi_label": True}),
         ("obb", {"method": "soft", "layout": "packed", "rotate": 90, "region": "0,0,0.8,1", **IMAGE}),
         ("pose", {"method": "blend", "target": "gpu", "candidates": 200}),
-        ("segment", {"tile": 48, "masks": 4, "fixed_camera": True, "max_det": 40, **IMAGE}),
-        ("pose", {"fixed_camera": True, "input": "image", "trim_padding": True, "max_det": 40}),
+        ("segment", {"tile": 48, "masks": 4, "fixed_camera": True, "max_det": 20, "crops": 8, **IMAGE}),
+        ("pose", {"fixed_camera": True, "input": "image", "trim_padding": True, "max_det": 20, "crops": 8}),
     ],
 )
 def test_models_are_verified(task, options, always_push):
