@@ -22,7 +22,10 @@ from nms_onnx.cli.shared import (
 if TYPE_CHECKING:
     from nms_onnx.evaluation.accuracy import Accuracy
 
-_OPTIONS = ("conf", "max_det", "classes", "multi_label", "iou", "agnostic", "channels", "mean", "std", "fit", "pad")
+_OPTIONS = (
+    *("conf", "max_det", "classes", "min_size", "multi_label", "iou", "agnostic", "group"),
+    *("channels", "mean", "std", "fit", "pad"),
+)
 _MAX_SCORED = "Score only a photo's best N detections of each class. COCO's N is 100. [default: all]"
 _COMPARED = {"rotated": "rotated boxes"}
 

@@ -123,7 +123,9 @@ class _Evaluation:
     def _detect_as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
         """Return the detections at the model's own thresholds. It runs again only if weaker boxes may have mattered."""
         settings = self.settings
-        classes_compete = settings.class_conf and (settings.agnostic or found.capped or settings.tile)
+        classes_compete = settings.class_conf and (
+            settings.agnostic or settings.groups.shared or found.capped or settings.tile
+        )
         if classes_compete or found.inexact or METHODS[settings.method].blends_boxes:
             return self._deployed_detector.detect_upright(pixels)
         passing = found.scores > self.thresholds[found.classes]
@@ -149,7 +151,7 @@ class _Evaluation:
         overall = {name: summarise(table) for name, table in tables.items()}
         classes = [
             ClassAccuracy(
-                str(self.data.categories[index]),
+                self.classes.names[index],
                 int(self.counts.labels[index]),
                 {name: summarise(table[[index]]) for name, table in tables.items()},
                 self.counts.quality(index),

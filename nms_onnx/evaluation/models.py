@@ -129,7 +129,7 @@ def _open_as_found(
     except InputError:
         for other, record in ours.items() if "head" not in options else ():
             with suppress(InputError):
-                names = stored_names(loaded.metadata) or record.names  # the other may have renamed a class
+                names = stored_names(loaded.metadata) or record.network_names  # the other may have renamed a class
                 borrowed = {"head": record.head, "names": names} | _AS_FOUND | dict(options)
                 return append_in_memory(name, model, borrowed, f"it is fed and decoded as {other} is.")
         raise

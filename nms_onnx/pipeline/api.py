@@ -186,7 +186,7 @@ def verify(
 def _write_model(found: LoadedModel, request: Request) -> Result:
     record = stored_record(found)
     if record and record.head is None:
-        names = request.names or (read_numbered_names(record.names) if record.names else None)
+        names = request.names or (read_numbered_names(record.network_names) if record.network_names else None)
         request = dataclasses.replace(request, settings=request.settings or record.settings, names=names)
         return _write_standalone(request, _standalone_shape(found))
     try:

@@ -32,6 +32,11 @@ def unpack(buffer: np.ndarray, frame_format: FormatName) -> np.ndarray:
     return np.dstack([luma, chroma.repeat(2, axis=0).repeat(2, axis=1)])
 
 
+def read_upright(buffer: np.ndarray, frame_format: FormatName, geometry: Geometry) -> np.ndarray:
+    """As `unpack`, without the rows' padding and turned upright."""
+    return np.rot90(unpack(buffer, frame_format)[:, : geometry.width], -geometry.rotation // 90)
+
+
 def yuv_to_rgb(pixels: np.ndarray, colour_space: ColourSpaceName) -> np.ndarray:
     """float32 R, G, B from 0 to 255, for float32 Y, U, V [H,W,3]."""
     black, luma_gain, chroma_gain, red_share, blue_share = _STANDARDS[colour_space]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nms_onnx.reference.frames import Region, locate_region, unpack, yuv_to_rgb
+from nms_onnx.reference.frames import Region, locate_region, read_upright, yuv_to_rgb
 from nms_onnx.reference.overlap import in_own_axes, rotate_extent
 from nms_onnx.spec.frames import Geometry
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
@@ -154,7 +154,7 @@ def preprocess_frame(
     limit: tuple[int, int] | None = None,
 ) -> tuple[np.ndarray, Placement]:
     """The same for one camera `buffer`. Its colours are converted last, when there are fewest pixels."""
-    upright = np.rot90(unpack(buffer, settings.frame_format)[:, : geometry.width], -geometry.rotation // 90)
+    upright = read_upright(buffer, settings.frame_format, geometry)
     placement = place_region((upright.shape[1], upright.shape[0]), network, steps.fit, geometry.region, limit)
     (left, top), (width, height) = placement.origin, placement.source
     pixels = resample(upright[top : top + height, left : left + width], placement.resized, settings.antialias)

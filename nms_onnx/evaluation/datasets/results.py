@@ -40,6 +40,10 @@ def choose_ids(photos: Sequence[Source], detector: Detector, labels: PathLike | 
             Message("{} is not listed in {}. Give only listed photos, or leave out {--labels}.", unlisted[0], labels)
         )
     categories = match_categories(data, detector.record, detector.label)
+    named = {detector.names[number] for number in categories} if detector.names else set()
+    for group in [group for group in detector.record.settings.groups.merged if group.name not in named]:
+        template = "{} has no category for the merged class {!r}. Add one, or leave out {--labels}."
+        raise InputError(Message(template, labels, group.name))
     return Ids({photo: ids[photo] for photo in files}, {number: each.id for number, each in categories.items()})
 
 

@@ -17,6 +17,7 @@ from nms_onnx.evaluation.datasets.dataset import DataSet, Objects, Size
 from nms_onnx.evaluation.models import Device, EvalModel
 from nms_onnx.evaluation.overlaps import IouType, choose_iou_types, pair_up
 from nms_onnx.ir.editor import Editor
+from nms_onnx.reference.methods import group_numbers
 from nms_onnx.reference.selection import class_thresholds
 from nms_onnx.runtime.arrays.suppression import resolve_all
 from nms_onnx.runtime.detections import Detections
@@ -80,7 +81,7 @@ class CandidateBatch:
         photos = np.repeat(self.photos, np.diff(self._ends, prepend=0))
         thresholds = class_thresholds(settings, len(self._categories))
         rows = np.flatnonzero(self._scores > thresholds[self._classes])
-        groups = photos[rows] * len(self._categories) + (0 if settings.agnostic else self._classes[rows])
+        groups = photos[rows] * len(self._categories) + group_numbers(self._classes[rows], settings)
         lowest = replace(settings, conf=float(thresholds.min()))
         kept = resolve_all(self._boxes[rows], self._scores[rows], groups, lowest)
         rows = rows[kept.rows]
@@ -180,7 +181,7 @@ def _read_candidates(record: Record, conf: float, tensors: Mapping[str, np.ndarr
     rows, columns = np.nonzero(scores > 0)
     classes = tensors["classes"].ravel()[rows].astype(int) if "classes" in tensors else columns
     found = Detections(boxes[rows], scores[rows, columns], classes)
-    thresholds = class_thresholds(record.settings.at_confidence(conf), record.head.scores.classes or 1)
+    thresholds = class_thresholds(record.settings.at_confidence(conf), record.class_count)
     passing, owners = found.scores > thresholds[classes], np.searchsorted(np.cumsum(counts), rows, side="right")
     return (found[passing & (owners == image)] for image in range(images))
 

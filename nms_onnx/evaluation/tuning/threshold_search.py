@@ -164,7 +164,7 @@ class ThresholdSearch:
         shared = _find_middle_of_best(scores)
         yield _Choice(float(scores[shared]), nms, levels[shared], {})
         own = 1 + np.flatnonzero(labels[1:] >= ENOUGH_LABELS)  # in these folds
-        classes_apart = not (nms.get("agnostic") or METHODS[nms["method"]].blends_boxes)
+        classes_apart = not (nms.get("agnostic") or self._base.groups.shared or METHODS[nms["method"]].blends_boxes)
         if not (classes_apart and len(own) and np.count_nonzero(labels) > 1):
             return
         # With a price on each detection, every class can choose alone. Each price gives one set of thresholds.
