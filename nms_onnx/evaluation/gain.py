@@ -12,7 +12,7 @@ from nms_onnx.core.files import PathLike
 from nms_onnx.core.sessions import open_session, run_session
 from nms_onnx.core.timing import cpu_time, interleave
 from nms_onnx.ir.inputs import describe_input, other_feeds
-from nms_onnx.ir.loading import LoadedModel, load
+from nms_onnx.ir.loading import LoadedModel, load, release_freed_memory
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.media.photos import read_photo
@@ -45,6 +45,7 @@ def measure_gain(original: PathLike, result: Result, images: PathLike | None) ->
         return None
     if (network.batch or 1) * network.size[0] * network.size[1] > _MOST_PIXELS or result.model.ByteSize() > _MOST_BYTES:
         return None
+    release_freed_memory()
     steps = result.head.preprocessing or COMMON_PREPROCESSING
     ours = Preprocessor(network, steps, settings)
     try:

@@ -8,11 +8,11 @@ from onnx import helper
 from nms_onnx.core.errors import Message, RunError, VerificationError
 from nms_onnx.core.sessions import CPU, reason
 from nms_onnx.ir.editor import Editor
-from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.loading import LoadedModel, release_freed_memory
 
 Feeds = dict[str, np.ndarray]
 
-_LARGE_INPUT_BYTES = 2**24
+_LARGE_INPUT_BYTES = _LARGE_OUTPUT_BYTES = 2**24
 
 
 class Runner:
@@ -44,6 +44,8 @@ class Runner:
                     "again."
                 ),
             ) from error
+        if sum(getattr(values, "nbytes", 0) for values in results) >= _LARGE_OUTPUT_BYTES:
+            release_freed_memory()
         return {name: x.copy() if uses_arena else x for name, x in zip(self._model.outputs, results, strict=True)}
 
 

@@ -133,20 +133,24 @@ def _differ_by_ties(name: str, expected: Feeds, got: Feeds, tolerance: float) ->
 
 
 def is_close(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> np.ndarray:
-    wanted, found = wanted.astype(np.float32, copy=False), found.astype(np.float32, copy=False)
-    return np.isclose(found, wanted, 0, tolerance * _magnitudes(wanted), equal_nan=True)
+    wanted, found = (np.atleast_1d(each.astype(np.float32, copy=False)) for each in (wanted, found))
+    with np.errstate(invalid="ignore"):
+        close = np.abs(found - wanted) <= tolerance * _LEAST_SCALE
+    rest = np.nonzero(~close)  # few, as a rule, which spares several copies of a large output
+    close[rest] = np.isclose(found[rest], wanted[rest], 0, tolerance * _magnitudes(wanted, rest), equal_nan=True)
+    return close
 
 
-def _magnitudes(values: np.ndarray) -> np.ndarray:
-    """The scale of each value: the least, over the axes, of the largest magnitude at its index along that axis.
+def _magnitudes(values: np.ndarray, places: tuple[np.ndarray, ...]) -> np.ndarray:
+    """The scale at each of `places`: the least, over the axes, of the largest magnitude at its index along that axis.
 
     One output may hold pixels beside tiny scores. So the scores are judged against scores, and a logit that happens
     to be near 0 against the other logits.
     """
-    sizes = np.abs(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
+    sizes = np.abs(values, where=np.isfinite(values), out=np.zeros_like(values))
     scale = np.asarray(sizes.max(initial=0))
     for axis, length in enumerate(sizes.shape):
         if 1 < length <= sizes.size // 8:  # a few values say little about a scale
             others = tuple(each for each in range(sizes.ndim) if each != axis)
-            scale = np.minimum(scale, sizes.max(others, keepdims=True))
+            scale = np.minimum(scale, sizes.max(others)[places[axis]])
     return np.maximum(scale, _LEAST_SCALE)

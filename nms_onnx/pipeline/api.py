@@ -24,7 +24,7 @@ from nms_onnx.importers.roundtrip.importer import NetworkLost
 from nms_onnx.importers.roundtrip.thresholds import change_thresholds
 from nms_onnx.ir.external_weights import externalise_weights
 from nms_onnx.ir.inputs import declared_shape
-from nms_onnx.ir.loading import LoadedModel, Model, load, load_written, stored_record
+from nms_onnx.ir.loading import LoadedModel, Model, load, load_written, release_freed_memory, stored_record
 from nms_onnx.ir.saving import check_destination
 from nms_onnx.ir.tracing import Run, TracedModel
 from nms_onnx.passes.sizing import resize_like
@@ -197,6 +197,7 @@ def _write_model(found: LoadedModel, request: Request) -> Result:
         result = _verify_selection(*changed, request)
     else:
         refuse_unusable_options(detector, request)
+        release_freed_memory()  # recognition leaves several copies of the outputs behind
         result = _write_fastest(detector, request)
     return dataclasses.replace(result, loaded=result.loaded.inline_weights())
 

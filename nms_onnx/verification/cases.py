@@ -27,7 +27,7 @@ from nms_onnx.spec.settings import Settings
 _FRAME_SIZES = ((1403, 789), (333, 500))  # wide and tall, neither a round ratio, and one large enough to be averaged
 _REGIONS = ((0.21, 0.13, 0.83, 0.72), (0.97, 0.4, 0.99, 0.43), (0.0, 0.31, 0.55, 1.0), (0.37, 0.0, 1.0, 0.61))
 ROW_PADDING = 22  # pixels
-_SMALL_BATCH = 4
+SMALL_BATCH = 4
 _CAMERA_SIZES = ((640, 480), (704, 576), (1280, 720), (1080, 1920), (3840, 2160))
 _EXTREME_SIZES = ((1, 1), (3, 2), (2, 3001), (9001, 17))
 _MOST_SWEPT_PIXELS = 2**26  # in one batch
@@ -126,9 +126,13 @@ def detector_cases(
     step, case = network.batch or 1, partial(make_case, written=written, record=record)
     for start in track(range(0, len(photos), step), "Verifying"):
         yield case(photos[start].name, [read_photo(path) for path in photos[start : start + step]])
-    if not photos or record.settings.input == "image":
-        yield case("a generated picture", generate_pictures(step, _wide_size(record, network)))
-    yield case("a blank frame", [np.full((64, 64, 3), 114, np.uint8)])._replace(blank=True)
+    blank, is_large = np.full((64, 64, 3), 114, np.uint8), step > SMALL_BATCH
+    if not photos or record.settings.input == "image" or is_large:
+        # A large batch has room for the blank frame, and takes too long to run for that alone.
+        pictures = generate_pictures(step - is_large, _wide_size(record, network))
+        yield case("a generated picture", [*pictures, *[blank] * is_large])
+    if not is_large:
+        yield case("a blank frame", [blank])._replace(blank=True)
     # A large fixed batch of tensors has had many pictures already, and cannot be given anything of another shape.
     needs_more = not photos and (step < 3 or record.settings.input == "image")
     if needs_more or network.free_size or not network.batch:
@@ -151,7 +155,7 @@ def detector_cases(
 def _wide_size(record: Record, network: NetworkInput) -> tuple[int, int]:
     """A large batch of tensors gets pictures no larger than it can use, since drawing them would take the longest."""
     (width, height), side = _FRAME_SIZES[0], max(network.size)
-    if record.settings.input == "image" or (network.batch or 1) <= _SMALL_BATCH or side >= width:
+    if record.settings.input == "image" or (network.batch or 1) <= SMALL_BATCH or side >= width:
         return width, height
     return side, side * height // width + 1
 

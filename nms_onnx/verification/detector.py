@@ -8,7 +8,7 @@ import numpy as np
 
 from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
-from nms_onnx.ir.inputs import other_feeds
+from nms_onnx.ir.inputs import describe_input, other_feeds
 from nms_onnx.ir.layers import last_convolutions
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.quantisation import dequantiser_of
@@ -21,7 +21,7 @@ from nms_onnx.reference.preprocess import Placement, place, preprocess_frame
 from nms_onnx.runtime.outputs import read_rows
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.verification.candidates import FLOAT16, FLOAT32, Tolerance
-from nms_onnx.verification.cases import Case, steps_of
+from nms_onnx.verification.cases import SMALL_BATCH, Case, steps_of
 from nms_onnx.verification.checking import Checker
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import Runtime
@@ -58,23 +58,41 @@ class DetectorChecker(Checker):
         self.network, self.head, self.input = network, record.head, record.input
         self._run_network = runtime.open(network.reference) if report.compared_with_original else None
 
-    def observe(self, case: Case) -> Observation:
-        """Run both models, and check the network's input and the mask prototypes on the way."""
-        outputs, name = self.run(case, self.record.settings), self.input.name
+    def observe(self, case: Case, needs_outputs: bool = True) -> Observation:
+        """Run both models, and check the network's input and the mask prototypes on the way.
+
+        Without `needs_outputs`, the written model is run only if it is what prepares the network's input.
+        """
+        outputs = self.run(case, self.record.settings) if needs_outputs or case.geometry else {}
+        name = self.input.name
         image = outputs[name] if case.geometry else case.feeds[name]
         placement = compare_network_input(image, case, self.record, self.report) if case.geometry else None
         if self._run_network is None:
             return Observation(outputs, image, placement, None)
-        feeds = {name: image, **other_feeds(self.network.proto, case.batch)}
-        raw, size = self._run_network(feeds), size_of(image, self.input)
-        if prototypes := self.head.masks.prototypes:
+        raw, size = self._run_reference(image, case.batch), size_of(image, self.input)
+        if (prototypes := self.head.masks.prototypes) and outputs:
             expected = raw[prototypes].astype(np.float32)
             compare_output("mask_prototypes", outputs.get("mask_prototypes"), expected, self.tolerance.coefficient[0])
         if any(node.op_type == "QuantizeLinear" for node in self.network.made_by.values()):
+            feeds = {name: image, **other_feeds(self.network.proto, case.batch)}
             self.step_tolerance = partial(self._effect_of_one_step, feeds, case.batch)
         return Observation(
             outputs, image, placement, [decode(self.head, raw, size, each) for each in range(case.batch)]
         )
+
+    def _run_reference(self, images: np.ndarray, batch: int) -> Feeds:
+        """A large batch is run an image at a time where it can be, which is quicker, and runs a repeated image once."""
+        assert self._run_network
+        reference, name = self.network.reference, self.input.name
+        mixes_images = any(node.op_type == "DynamicQuantizeLinear" for node in reference.made_by.values())
+        if batch <= SMALL_BATCH or mixes_images or describe_input(reference.proto).batch:
+            return self._run_network({name: images, **other_feeds(self.network.proto, batch)})
+        results: list[Feeds] = []
+        for number, image in enumerate(images):
+            is_repeat = number and np.array_equal(image, images[number - 1])
+            feeds = {name: image[None], **other_feeds(reference.proto, 1)}
+            results.append(results[-1] if is_repeat else self._run_network(feeds))
+        return {output: np.concatenate([each[output] for each in results]) for output in results[0]}
 
     def check_masks(self, case: Case, seen: Observation) -> None:
         record, levels, size = self.record, _MASK_LEVELS[self.tolerance.name], size_of(seen.image, self.input)

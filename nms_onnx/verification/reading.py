@@ -37,12 +37,13 @@ _KEPT_CONF_SHARE = 1 / 8  # for a selection that stays inside, where letting eve
 
 
 class _Crowd(NamedTuple):
-    """The finished model's run on one picture."""
+    """The finished model's run on a picture, and perhaps on further ones."""
 
     picture: np.ndarray
     seen: Observation
     conf: float
     candidates: Detections  # best first, in the network's pixels
+    others: list[Detections]  # the same for each further picture
 
 
 def check_reading(checker: DetectorChecker, original: Original, photos: Sequence[Source]) -> None:
@@ -55,10 +56,9 @@ def check_reading(checker: DetectorChecker, original: Original, photos: Sequence
     pairs = picture_pairs(size)
     picture, moved = next(pairs)
     with locate_errors("verification failed on a generated picture"):
-        crowd = _run_crowd(checker, picture, original)
-        first = crowd.candidates, _find(checker, moved, crowd.conf)[1]
-        others = ([_find(checker, each, crowd.conf)[1] for each in pair] for pair in pairs)
-        if follow_boxes(chain([first], others), step_for(size)):
+        crowd = _run_crowd(checker, original, picture, moved)
+        others = (_find(checker, pair, crowd.conf)[1] for pair in pairs)
+        if follow_boxes(chain([[crowd.candidates, *crowd.others]], others), step_for(size)):
             report.checked.append("its boxes move with the picture")
         else:
             report.not_checked.append("that boxes move with the picture: too few could be followed in a generated one")
@@ -85,25 +85,27 @@ def _relax(checker: DetectorChecker, conf: float) -> Settings:
     return replace(pass_everything(checker.record.settings), conf=conf, iou=1.0)
 
 
-def _find(checker: DetectorChecker, picture: np.ndarray, conf: float) -> tuple[Feeds, Detections]:
-    """The finished model's outputs for a picture, and its candidates."""
-    case, settings = make_case("", [picture], checker.written, checker.record), _relax(checker, conf)
-    outputs = checker.run(case, settings)
-    image = read_tapped_candidates(outputs, checker.record.taps, case.batch, settings)[0]
-    found = Detections(image.boxes, image.pairs.scores, image.pairs.classes)
-    return outputs, found[np.argsort(-found.scores, kind="stable")]
+def _find(checker: DetectorChecker, pictures: Sequence[np.ndarray], conf: float) -> tuple[Feeds, list[Detections]]:
+    """The finished model's outputs for the first batch of `pictures`, and its candidates in each of them."""
+    settings, step, runs, found = _relax(checker, conf), checker.input.batch or 1, [], []
+    for start in range(0, len(pictures), step):
+        case = make_case("", list(pictures[start : start + step]), checker.written, checker.record)
+        runs.append(checker.run(case, settings))
+        found += read_tapped_candidates(runs[-1], checker.record.taps, case.batch, settings)
+    rows = [Detections(image.boxes, image.pairs.scores, image.pairs.classes) for image in found[: len(pictures)]]
+    return runs[0], [each[np.argsort(-each.scores, kind="stable")] for each in rows]
 
 
-def _run_crowd(checker: DetectorChecker, picture: np.ndarray, original: Original) -> _Crowd:
+def _run_crowd(checker: DetectorChecker, original: Original, *pictures: np.ndarray) -> _Crowd:
     """Run the finished model at a threshold that lets a crowd through, and check that run against its network."""
     record = checker.record
-    case = make_case("", [picture], checker.written, record)
-    seen = checker.observe(case)
+    case = make_case("", list(pictures[: checker.input.batch or 1]), checker.written, record)
+    seen = checker.observe(case, needs_outputs=False)
     wanted = max(_LEAST_CROWD, 3 * record.settings.max_det * original.gives_max_det)
     conf = threshold_passing(checker.scores(case, seen.truth, seen.placement)[0], min(wanted, _MOST_CROWD))
-    outputs, candidates = _find(checker, picture, conf)
+    outputs, (candidates, *others) = _find(checker, pictures, conf)
     checker.compare(case, outputs, seen.truth, _relax(checker, conf), seen.placement)
-    return _Crowd(picture, seen, conf, candidates)
+    return _Crowd(pictures[0], seen, conf, candidates, others)
 
 
 def _compare_with_original(
@@ -134,7 +136,7 @@ def _compare_with_original(
     if not obstacle:
         count = compare(crowd, rows, "a generated picture")
         for photo in photos[:_MOST_PHOTOS]:
-            each = _run_crowd(checker, stretch(read_photo(photo), crowd.picture.shape[1::-1]), original)
+            each = _run_crowd(checker, original, stretch(read_photo(photo), crowd.picture.shape[1::-1]))
             count += compare(each, detect(each), photo.name)
         obstacle = None if count else "that finds nothing in a generated picture. Give photos"
     if obstacle:
@@ -143,7 +145,7 @@ def _compare_with_original(
         report.checked.append(f"{count} of the original file's own detections are among its candidates")
     if original.gives_max_det:
         (other,) = generate_pictures(1, crowd.picture.shape[1::-1], seed=1)
-        _check_cap(checker, original, crowd, len(rows), lambda: len(detect(_run_crowd(checker, other, original))))
+        _check_cap(checker, original, crowd, len(rows), lambda: len(detect(_run_crowd(checker, original, other))))
 
 
 def _check_cap(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import nms_onnx
 from nms_onnx import VerificationError
+from nms_onnx.emit.reading import Reader
 from nms_onnx.importers.end2end import plugins, replacing, wrapping
 from nms_onnx.importers.raw import importer as raw
 from nms_onnx.ir.editor import Editor
@@ -121,3 +122,17 @@ def test_a_row_of_the_original_needs_its_box_score_and_class(shift, gain, label)
     scores[1] = np.eye(2)[label] * 0.5 * gain
     with pytest.raises(VerificationError, match=r"finds class 1 at \(60, 10, 90, 40\)"):
         compare_rows(theirs, Decoded(boxes + np.float32([[0], [shift]]), scores, None))
+
+
+@pytest.mark.parametrize("options", [{}, {"input": "image"}], ids=str)
+def test_a_large_batch_is_checked_image_by_image(options, monkeypatch):
+    assert "its boxes move with the picture" in nms_onnx.append(DEMO, batch=5, size=192, **options).verification.checked
+    take = Reader.read  # a graph that reads another image's boxes
+
+    def from_the_first_image(self, field, rows):
+        values = take(self, field, rows)
+        return take(self, field, None).take(rows.index % self.extent.boxes) if rows and field == "box" else values
+
+    monkeypatch.setattr(Reader, "read", from_the_first_image)
+    with pytest.raises(VerificationError, match="in image 1"):
+        nms_onnx.append(DEMO, batch=5, size=192, pushdown=False, **options)
