@@ -22,6 +22,8 @@ _OPERAND_COUNTS = {
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 1),
     **dict.fromkeys(("QLinearAdd", "QLinearMul", "QLinearConv", "QLinearMatMul"), 2),
 }
+PER_CHANNEL_OPSET = 13
+_LARGEST_WEIGHT = 127
 _OWN_ATTRIBUTES = ("opset", "channels_last")  # which the float operators lack
 _BOUNDED = ("Sigmoid", "HardSigmoid", "Softmax", "Relu", "Clip")  # no quantiser finds a Relu to drop after these
 
@@ -69,7 +71,7 @@ def real_values(integers: np.ndarray, scale: np.ndarray, zero: np.ndarray | None
     return np.asarray(steps * along_axis(scale), scale.dtype)
 
 
-def _read_weights(model: LoadedModel, operand: Operand, axis: int) -> np.ndarray | None:
+def read_weights(model: LoadedModel, operand: Operand, axis: int) -> np.ndarray | None:
     """The float values of integer weights. None if they are not constants, or are quantised in blocks."""
     integers, scale, zero = map(model.constant, operand)
     if integers is None or scale is None or scale.ndim > 1 or (operand[2] and zero is None):
@@ -82,12 +84,34 @@ def real_constant(traced: TracedModel, name: str) -> np.ndarray | None:
     node = dequantiser_of(traced, name)
     if node is None:
         return traced.constant(name)
-    return _read_weights(traced, operand_of(node), attributes(node).get("axis", 1))
+    return read_weights(traced, operand_of(node), attributes(node).get("axis", 1))
 
 
 def dequantiser_of(traced: TracedModel, name: str) -> NodeProto | None:
     node = traced.made_by.get(name)
     return node if node is not None and node.op_type == "DequantizeLinear" else None
+
+
+def weight_scales(weights: np.ndarray, in_pairs: bool) -> np.ndarray:
+    """A scale for each output channel of `weights` [outputs,inputs,...] with which no x86 kernel saturates.
+
+    Without VNNI, the products of two neighbouring input channels are added in 16 bits. With activations up to 255
+    that is safe where the two weights add up to 128 at most, which takes less range than halving every weight.
+    Depthwise kernels widen first, and so do not work `in_pairs`.
+    """
+    cells = np.moveaxis(weights, 1, -1).reshape(len(weights), -1, weights.shape[1])  # as the kernels read them
+    largest = np.abs(cells).max(axis=(1, 2))
+    if in_pairs:
+        # With an odd number of channels, ONNX Runtime's pairs run on into the next cell, and OpenVINO's do not.
+        for rows in (cells.reshape(len(weights), 1, -1), cells):
+            pairs = np.add.reduceat(rows, np.arange(0, rows.shape[2], 2), axis=2)
+            largest = np.maximum(largest, np.abs(pairs).max(axis=(1, 2)))
+    return np.where(largest > 1e-20, largest / _LARGEST_WEIGHT, 1e-6).astype(np.float32)
+
+
+def is_depthwise(conv: NodeProto, weights: np.ndarray) -> bool:
+    groups = attributes(conv).get("group", 1)
+    return groups > 1 and weights.shape[:2] == (groups, 1)
 
 
 class Rounding(NamedTuple):
@@ -136,7 +160,7 @@ class FloatTwins:
 
     def _known(self, operand: Operand, axis: int) -> Tensor | np.ndarray | None:
         """None for integers from outside `nodes`, and for weights in a form that is not read here."""
-        return self.floats[operand[0]] if operand[0] in self.floats else _read_weights(self._model, operand, axis)
+        return self.floats[operand[0]] if operand[0] in self.floats else read_weights(self._model, operand, axis)
 
     def _follow(self, node: NodeProto) -> None:
         editor, floats, first = self._editor, self.floats, node.input[0] if node.input else ""

@@ -15,6 +15,7 @@ from nms_onnx.ir.quantisation import FloatTwins, real_values, result_of
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.topology import attributes
 from nms_onnx.ir.tracing import TracedModel, noise_feeds
+from nms_onnx.passes.rounded_grids import unround_coordinates
 from nms_onnx.passes.runner import PassResult, run_pass
 from nms_onnx.spec.settings import Settings
 
@@ -30,7 +31,7 @@ def dequantise(traced: TracedModel, settings: Settings) -> TracedModel:
         return remove_int8(traced)
     if settings.dequantise is None and settings.device.tuned_for_cpu_kernels:
         try:
-            return run_pass(traced, _remove_dynamic_int8, _check_same_layers)
+            return run_pass(traced, _remove_dynamic_int8, check_same_layers)
         except (InputError, VerificationError) as error:
             return traced.with_note(Message("left the dynamic int8 as it is: {}", error.problem))
     return traced
@@ -38,8 +39,8 @@ def dequantise(traced: TracedModel, settings: Settings) -> TracedModel:
 
 def remove_int8(traced: TracedModel) -> TracedModel:
     """The network computed in float, whether its int8 is dynamic or static."""
-    traced = run_pass(traced, _remove_dynamic_int8, _check_same_layers)
-    return run_pass(traced, _remove_static_int8, _check_same_layers)
+    traced = run_pass(traced, _remove_dynamic_int8, check_same_layers)
+    return run_pass(unround_coordinates(traced), _remove_static_int8, check_same_layers)
 
 
 def _remove_dynamic_int8(traced: TracedModel) -> PassResult | None:
@@ -69,7 +70,7 @@ def _editor(traced: TracedModel) -> Editor:
     return Editor(traced.proto, "float")
 
 
-def _check_same_layers(before: TracedModel, after: TracedModel) -> None:
+def check_same_layers(before: TracedModel, after: TracedModel) -> None:
     """Each convolution and matrix product must give the int8 network's result, but for rounding.
 
     Rounding errors add up from layer to layer, so each layer of `after` starts from the values of `before`.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-TargetName = Literal["cpu", "gpu", "npu"]
+TargetName = Literal["cpu", "openvino", "gpu", "npu"]
 
 FLOAT16_COUNTS_TO = 2048
 
@@ -13,14 +13,23 @@ class Target:
     name: TargetName
     caps_candidates: bool  # no shape may depend on what is found, so the network stays dense and NMS has a cap
     needs_constant_shapes: bool  # nor on the batch or the frame
-    tuned_for_cpu_kernels: bool  # rewrites that suit ONNX Runtime's CPU kernels pay
+    tuned_for_cpu_kernels: bool  # rewrites that suit a CPU's kernels pay
     symmetric_int8: bool  # int8 in TensorRT's form, around convolutions only
     arithmetic_only: bool = False  # CoreML and NNAPI hand comparisons and Min back to the CPU, so do without them
+    fuses_activations: bool = False  # OpenVINO's int8 convolutions apply their activation in float, then round
 
 
 TARGETS: dict[TargetName, Target] = {
     "cpu": Target(
         "cpu", caps_candidates=False, needs_constant_shapes=False, tuned_for_cpu_kernels=True, symmetric_int8=False
+    ),
+    "openvino": Target(
+        "openvino",
+        caps_candidates=False,
+        needs_constant_shapes=False,
+        tuned_for_cpu_kernels=True,
+        symmetric_int8=False,
+        fuses_activations=True,
     ),
     "gpu": Target(
         "gpu", caps_candidates=True, needs_constant_shapes=False, tuned_for_cpu_kernels=False, symmetric_int8=True

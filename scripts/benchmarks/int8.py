@@ -3,8 +3,8 @@
     python -m scripts.benchmarks.int8 ZOO speed [MODEL...]          against the file as found, and against float
     python -m scripts.benchmarks.int8 ZOO dynamic                   from a dynamic int8 file
     python -m scripts.benchmarks.int8 ZOO release --release FOLDER  against that checkout's int8
-    python -m scripts.benchmarks.int8 ZOO frame                     against Ultralytics' predict
-    python -m scripts.benchmarks.int8 ZOO accuracy [MODEL...] [--splits 1,2,3,4] [--input image] [--peer]
+    python -m scripts.benchmarks.int8 ZOO static                    static int8 files, on 1280x720 frames
+    python -m scripts.benchmarks.int8 ZOO accuracy [MODEL...] [--splits 1,2,3,4] [--input image] [--target T] [--peer]
 
 A split gives 32 of its photos to the quantiser, and measures on the others.
 """
@@ -23,11 +23,11 @@ import onnx
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
 import nms_onnx
+from nms_onnx import Detector
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.preprocessor import Preprocessor, make_preprocessor
 from scripts.benchmarks.harness import (
     HEADS,
-    ULTRALYTICS_EXPORT,
     compare_speed,
     list_photos,
     make_parser,
@@ -36,11 +36,12 @@ from scripts.benchmarks.harness import (
     print_speed,
     print_speed_header,
     read_feeds,
+    read_frames,
 )
-from scripts.benchmarks.peers import open_ours, open_ultralytics, read_bgr_frames
 
 GIVEN = 32
 MODEL, DYNAMIC = "yolo11n_fp32_640", "yolov8n_int8dyn_opset11"
+STATIC = ("yolov8n_qdq_320", "yolo11n-face_qdq_640")
 COCO_CLASSES = 80
 
 
@@ -89,12 +90,16 @@ def release(options: argparse.Namespace) -> None:
         compare_int8(MODEL, {"that release's `--int8`": earlier}, options)
 
 
-def frame(options: argparse.Namespace) -> None:
-    model = append_to(options.zoo, MODEL, int8=split_of(options.zoo)[0], input="image", frame_format="bgr")
-    calls = open_ultralytics(options.zoo / ULTRALYTICS_EXPORT, threads=1), open_ours(model, threads=1)
-    unseen = read_bgr_frames(options.zoo, (1280, 720), GIVEN + options.runs)[GIVEN:]
+def static(options: argparse.Namespace) -> None:
+    """Each file as `append` writes it, against its layers and padding left as they are, and against float."""
+    frames = read_frames(options.zoo, (1280, 720), options.runs)
+    others = {"left as it is": {"dequantise": False, "trim_padding": False}, "`--dequantise`": {"dequantise": True}}
     print_speed_header()
-    compare_speed("yolo11n, 1280x720 frame to boxes", "Ultralytics' `predict` on its export", *calls, unseen)
+    for name in options.models or STATIC:
+        ours = Detector(append_to(options.zoo, name, input="image"), threads=1)
+        for label, given in others.items():
+            theirs = Detector(append_to(options.zoo, name, input="image", **given), threads=1)
+            compare_speed(name, label, theirs, ours, frames)
 
 
 class Feeder(CalibrationDataReader):
@@ -125,7 +130,7 @@ def accuracy(options: argparse.Namespace) -> None:
         plain = append_to(options.zoo, name, input=options.input)
         for number in map(int, options.splits.split(",")):
             given, unseen = split_of(options.zoo, number)
-            ours = append_to(options.zoo, name, int8=given, input=options.input)
+            ours = append_to(options.zoo, name, int8=given, input=options.input, target=options.target)
             models = {"float": plain.model, "int8": ours.model}
             if options.peer:
                 models["peer"] = ultralytics_recipe(path_of(options.zoo, name), given)
@@ -141,7 +146,7 @@ def accuracy(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, dynamic, release, frame, accuracy)}
+    tables = {table.__name__: table for table in (speed, dynamic, release, static, accuracy)}
     parser = make_parser(__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: {MODEL}")
@@ -149,6 +154,7 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="a checkout of an earlier nms-onnx")
     parser.add_argument("--splits", default="1", help="which to score, from 1 to 4, such as 1,2")
     parser.add_argument("--input", choices=("tensor", "image"), default="tensor", help="of the models to score")
+    parser.add_argument("--target", default="cpu", help="of the int8 models to score, which ONNX Runtime runs")
     parser.add_argument("--peer", action="store_true", help="also score Ultralytics' int8 recipe")
     options = parser.parse_intermixed_args()
     if not set(options.splits.split(",")) <= set("1234"):

@@ -35,6 +35,7 @@ from nms_onnx.passes.dynamic_shapes.factors import (
 )
 from nms_onnx.passes.dynamic_shapes.tracker import Tracker
 from nms_onnx.passes.equality import check_same_outputs, compare_outputs, is_close, tolerance_of
+from nms_onnx.passes.rounded_grids import unround_coordinates
 from nms_onnx.passes.runner import PassResult, run_pass
 from nms_onnx.spec.record import NetworkInput
 
@@ -89,6 +90,7 @@ def free_shapes(traced: TracedModel, size: bool, batch: bool) -> TracedModel:
     if not size and any(node.op_type == "Shape" for node in traced.made_by.values()):
         with suppress(CannotResize):  # it may be fixed only in its declaration
             return _prove(traced, _declare_shapes(Editor(traced.proto), traced, network))
+    traced = unround_coordinates(traced) if size else traced
     follow = partial(walk, traced, size or network.free_size, network.batch is None)
     tracker = follow()
     if size:

@@ -1,6 +1,6 @@
 """Measuring a float network's tensors on photos, and choosing the range that each one's 256 steps cover."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.pipeline.comparison import centre_of, read_as_frame
-from nms_onnx.pipeline.int8.choice import CLIPPERS, REARRANGERS
+from nms_onnx.pipeline.int8.choice import CLIPPERS, COPIERS, REARRANGERS
 from nms_onnx.reference.preprocess import preprocess_frame
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.preprocessor import Preprocessor
@@ -22,7 +22,6 @@ from nms_onnx.spec.head import Preprocessing
 from nms_onnx.spec.settings import Settings
 
 _SILU_FLOOR = -6.0  # below it x * sigmoid(x) is within 0.015 of 0, so steps spent there are wasted
-_COPIERS = ("Concat", "Split", "MaxPool", "Resize", *REARRANGERS)
 
 
 class Calibration(NamedTuple):
@@ -54,7 +53,7 @@ def calibrate(
     ranges |= {
         name: (max(ranges[name][0], _SILU_FLOOR), ranges[name][1]) for name in _silu_inputs(traced) & set(ranges)
     }
-    _share_ranges(ranges, nodes)
+    _share_ranges(ranges, nodes, topology.readers(traced.proto.graph.node))
     return Calibration(ranges, {name: means[name, "GlobalAveragePool"][0].ravel() for name in convolved})
 
 
@@ -87,17 +86,23 @@ def _means(
     return {tap: total / count for tap, total in sums.items()}
 
 
-def _share_ranges(ranges: dict[str, tuple[float, float]], nodes: Sequence[NodeProto]) -> None:
+def _share_ranges(
+    ranges: dict[str, tuple[float, float]], nodes: Sequence[NodeProto], readers: Mapping[str, list[NodeProto]]
+) -> None:
     """One range for tensors that are copied into each other, where it costs one bit at most. Concat is then a copy."""
     groups = {name: frozenset([name]) for name in ranges}
     for node in nodes:
-        if node.op_type in _COPIERS:
+        if node.op_type in COPIERS:
             joined = frozenset().union(*(groups[name] for name in (*node.input, *node.output) if name in groups))
             groups |= dict.fromkeys(joined, joined)
     clipped = {node.output[0] for node in nodes if node.op_type in CLIPPERS}
     for group in set(groups.values()):
         low, high = min(ranges[name][0] for name in group), max(ranges[name][1] for name in group)
         ranges |= {name: (low, high) for name in group - clipped if 2 * np.ptp(ranges[name]) >= high - low}
+    for node in reversed(nodes):
+        if node.op_type == "Concat":  # what nothing else reads would only be rounded twice
+            alone = [name for name in node.input if name in ranges and len(readers[name]) == 1]
+            ranges |= dict.fromkeys(set(alone) - clipped, ranges[node.output[0]])
 
 
 def _silu_inputs(traced: TracedModel) -> set[str]:

@@ -16,8 +16,10 @@ from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.targets import Target
 
 REARRANGERS = ("Gather", "Reshape", "Transpose")
+COPIERS = ("Concat", "Split", "MaxPool", "Resize", *REARRANGERS)
 CLIPPERS = ("Relu", "Clip")  # the quantiser drops these, and leaves it to their range to do the clipping
 _KEEPS_RANGE = ("Split", "Slice", "Resize", "Pad", "MaxPool", "AveragePool", *REARRANGERS)
+_ELEMENTWISE = ("Add", "Mul", "Div", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", *CLIPPERS)
 # These have integer kernels. Attention's MatMul and Softmax have too, but are faster in float.
 _FOLLOWERS = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", *CLIPPERS, *_KEEPS_RANGE)
 
@@ -61,6 +63,10 @@ def choose_nodes(
             takes = all(name in traced.weights for name in node.input[1:] if name)
         elif node.output[0] in starts:
             takes = True
+        elif device.fuses_activations and node.op_type in _ELEMENTWISE:
+            takes = False  # OpenVINO computes it in float, as a part of the convolution before it
+            if not integers.isdisjoint(node.input):
+                integers.update(node.output)  # what reads it will have it rounded
         elif node.op_type in CLIPPERS and _keeps_range(traced, node.input[0]):
             takes = False  # there is no range of its own to do the clipping, and the quantiser would never return
         else:  # TensorRT fuses what follows a convolution by itself

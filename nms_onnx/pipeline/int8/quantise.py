@@ -28,7 +28,7 @@ from nms_onnx.pipeline.int8.choice import (
     list_pushed_down,
 )
 from nms_onnx.pipeline.int8.recipe import insert_quantisers
-from nms_onnx.pipeline.int8.rewrites import ForIntegerKernels
+from nms_onnx.pipeline.int8.rewrites import OUTPUT_BLOCK, ForIntegerKernels
 from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.detector import Detector
@@ -76,6 +76,8 @@ def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[Impo
         notes.append("so few detections make the agreement a rough figure: give more photos with objects in them")
     if not settings.device.tuned_for_cpu_kernels:
         notes.append(f"that speed says nothing of the {settings.device.name.upper()}: time both models there")
+    elif settings.device.fuses_activations:
+        notes.append("that speed is ONNX Runtime's, which has no kernels for this form: run the model in OpenVINO")
     before, after = _time(float_model, int8_model, traced, split.held_back)
     report = Int8Report(
         convolutions=total,
@@ -163,8 +165,12 @@ def _convert(
         raise InputError(
             Message("{} has too few convolutions before its last ones for {--int8}. Leave it out.", traced.label)
         )
-    if device.tuned_for_cpu_kernels:
-        rewrite = ForIntegerKernels(nodes, last_convolution_outputs(traced) - set(moved), settings.input == "image")
+    scoring = last_convolution_outputs(traced) - set(moved)
+    if device.fuses_activations:  # such a convolution gives floats, so the scores are not rounded
+        wide = {name for name in scoring if traced.shape(name)[1] >= OUTPUT_BLOCK}
+        nodes = choose_nodes(traced, floats - wide, device)
+    elif device.tuned_for_cpu_kernels:
+        rewrite = ForIntegerKernels(nodes, scoring, settings.input == "image")
         traced = run_pass(traced, rewrite)
         nodes = choose_nodes(traced, floats, device, rewrite.starts)
     calibration = calibrate(traced, nodes, head.preprocessing, settings, photos)

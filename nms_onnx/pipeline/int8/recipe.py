@@ -13,13 +13,14 @@ from nms_onnx.core.errors import InputError, Message
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import Editor, declare_value
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
+from nms_onnx.ir.quantisation import is_depthwise, weight_scales
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.runner import PassResult
 from nms_onnx.pipeline.int8.calibration import Calibration
+from nms_onnx.pipeline.int8.choice import COPIERS
 from nms_onnx.pipeline.int8.starting import with_nodes_of
 from nms_onnx.spec.targets import Target
 
-_LARGEST_WEIGHT = 127
 Overrides = dict[str, list[dict[str, Any]]]  # by weight: what the quantiser is to use for each of its channels
 
 
@@ -61,15 +62,12 @@ def insert_quantisers(
     add_infer_metadata(model)
     options: dict[str, Any] = {
         "TensorQuantOverrides": overrides,
+        "ActivationSymmetric": device.symmetric_int8,
         "ForceQuantizeNoInputCheck": True,
         "OpTypesToExcludeOutputQuantization": ["MatMul"],
     }
-    if device.symmetric_int8:  # the form that ONNX Runtime documents for TensorRT
-        options |= {
-            "ActivationSymmetric": True,
-            "QuantizeBias": False,
-            "OpTypesToExcludeOutputQuantization": list(FLOAT_CONVOLUTIONS),
-        }
+    if device.symmetric_int8 or device.fuses_activations:  # only what a convolution reads is rounded
+        options |= {"QuantizeBias": False, "OpTypesToExcludeOutputQuantization": list(FLOAT_CONVOLUTIONS)}
     ranges = {name: (np.float32(low), np.float32(high)) for name, (low, high) in calibration.ranges.items()}
     rewritten = _Quantiser(
         model,
@@ -83,7 +81,8 @@ def insert_quantisers(
         op_types_to_quantize=sorted({node.op_type for node in nodes}),
         extra_options=options,
     ).quantize_model()
-    return PassResult(_read_shapes_from_integers(with_nodes_of(traced.proto, rewritten)), inexact="it is quantised")
+    model = _read_shapes_from_integers(with_nodes_of(traced.proto, rewritten))
+    return PassResult(_round_before_copying(model) if device.fuses_activations else model, inexact="it is quantised")
 
 
 def _read_shapes_from_integers(model: ModelProto) -> ModelProto:
@@ -96,19 +95,30 @@ def _read_shapes_from_integers(model: ModelProto) -> ModelProto:
     return editor.finish()
 
 
-def weight_scales(weights: np.ndarray, in_pairs: bool) -> np.ndarray:
-    """A scale for each output channel of `weights` [outputs,inputs,...] with which no x86 kernel saturates.
+def _round_before_copying(model: ModelProto) -> ModelProto:
+    """The quantiser also rounds what a Concat or the like gives. OpenVINO does that even where it changes nothing.
 
-    Without VNNI, the products of two neighbouring input channels are added in 16 bits. With activations up to 255
-    that is safe where the two weights add up to 128 at most, which takes less range than halving every weight.
-    Depthwise kernels widen first, and so do not work `in_pairs`.
+    So only those inputs are rounded whose scale or zero point is not yet the result's.
     """
-    rows = np.moveaxis(weights, 1, -1).reshape(len(weights), -1)  # in the order that the kernels read
-    largest = np.abs(rows).max(axis=1)
-    if in_pairs:
-        pairs = np.add.reduceat(rows, np.arange(0, rows.shape[1], 2), axis=1)
-        largest = np.maximum(largest, np.abs(pairs).max(axis=1))
-    return np.where(largest > 1e-20, largest / _LARGEST_WEIGHT, 1e-6).astype(np.float32)
+    editor, readers = Editor(model), topology.readers(model.graph.node)
+
+    def parameters(node: NodeProto) -> list[np.ndarray]:
+        return [editor.array(name) for name in node.input[1:]]
+
+    sources = topology.producers(model.graph.node)
+    for node in editor.nodes:
+        copier = editor.made_by.get(node.input[0]) if node.op_type == "QuantizeLinear" else None
+        if copier is None or copier.op_type not in COPIERS:
+            continue
+        for index, name in enumerate(copier.input if copier.op_type == "Concat" else copier.input[:1]):
+            source = sources.get(name)
+            if source is None or source.op_type != "DequantizeLinear" or parameters(source) != parameters(node):
+                rounded = editor.tensor(name).apply("QuantizeLinear", *parameters(node))
+                editor.set_input(copier, index, rounded.apply("DequantizeLinear", *parameters(node)))
+        for reader in readers[node.output[0]]:
+            if reader.op_type == "DequantizeLinear":
+                editor.replace(reader.output[0], editor.tensor(node.input[0]))
+    return editor.finish()
 
 
 def _prepare_convolution(editor: Editor, node: NodeProto, calibration: Calibration) -> Overrides:
@@ -118,7 +128,7 @@ def _prepare_convolution(editor: Editor, node: NodeProto, calibration: Calibrati
     if axis:  # kernels differ in how they order these weights, so allow for any pair
         scales = 2 * weight_scales(weights.swapaxes(0, 1), in_pairs=False)
     else:
-        scales = weight_scales(weights, in_pairs=groups == 1 or weights.shape[:2] != (groups, 1))
+        scales = weight_scales(weights, in_pairs=not is_depthwise(node, weights))
         # Rounding the weights shifts each channel's mean, and the bias can shift it back.
         steps = scales.reshape(-1, *[1] * (weights.ndim - 1))
         errors = (np.rint(weights / steps) * steps - weights).reshape(groups, -1, weights.shape[1], weights[0, 0].size)

@@ -16,7 +16,7 @@ from nms_onnx.passes.runner import PassResult
 from nms_onnx.pipeline.int8.choice import CLIPPERS
 
 _INPUT_BLOCK = 4  # the integer dot-product instructions take four input channels at a time,
-_OUTPUT_BLOCK = 16  # and fill a register with sixteen output channels
+OUTPUT_BLOCK = 16  # and fill a register with sixteen output channels
 
 
 class ForIntegerKernels:
@@ -44,7 +44,7 @@ class ForIntegerKernels:
 
     def _fill_blocks(self, m: Rewriter, conv: Convolution) -> None:
         outputs, inputs, _, width = conv.weights.shape
-        if width == 1 or (inputs % _INPUT_BLOCK == 0 and outputs >= _OUTPUT_BLOCK):
+        if width == 1 or (inputs % _INPUT_BLOCK == 0 and outputs >= OUTPUT_BLOCK):
             return
         x = m.tensor(conv.node.input[0])
         together = 2 * conv.options.get("strides", [1, 1])[1]  # input cells for two output cells
@@ -79,7 +79,7 @@ class ForIntegerKernels:
 
     def _as_matrix_product(self, m: Rewriter, conv: Convolution) -> None:
         """An integer MatMul can give floats, unlike an integer Conv, so the scores are not rounded."""
-        if conv.is_pointwise and len(conv.weights) >= _OUTPUT_BLOCK:
+        if conv.is_pointwise and len(conv.weights) >= OUTPUT_BLOCK:
             product = m.tensor(conv.node.input[0]).transpose(0, 2, 3, 1) @ conv.weights[:, :, 0, 0].T
             bias = conv.bias.reshape(1, 1, 1, -1)  # with a plain vector, ONNX Runtime would make a float Gemm of both
             m.replace(conv.node.output[0], (product + bias).transpose(0, 3, 1, 2))

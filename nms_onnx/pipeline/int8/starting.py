@@ -14,13 +14,12 @@ from nms_onnx.core.sessions import CPU, reason
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor
-from nms_onnx.ir.quantisation import operand_of, rounding_of
+from nms_onnx.ir.quantisation import PER_CHANNEL_OPSET, operand_of, rounding_of
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.canonicalise import raise_opset
 from nms_onnx.passes.dequantise import remove_int8
 from nms_onnx.passes.runner import PassResult, run_pass
 
-_PER_CHANNEL_OPSET = 13
 _HALF = TensorProto.FLOAT16
 _INTEGER_OPERATORS = ("Quantize", "DynamicQuantize", "QLinear", "QGemm", "ConvInteger", "MatMulInteger")
 
@@ -35,7 +34,7 @@ def prepare_for_quantiser(traced: TracedModel) -> TracedModel:
             )
     traced = run_pass(traced, with_plain_scaling)
     traced = run_pass(traced, in_float32)
-    traced = run_pass(traced, partial(raise_opset, wanted=_PER_CHANNEL_OPSET))
+    traced = run_pass(traced, partial(raise_opset, wanted=PER_CHANNEL_OPSET))
     return run_pass(traced, with_constants_folded)
 
 

@@ -11,10 +11,19 @@ import onnxruntime as ort
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 
 from nms_onnx.cli.demo.scenes import make_scene
+from nms_onnx.ir import topology
 
 
 def operators(model):
     return Counter(node.op_type for node in model.graph.node)
+
+
+def integer_weights(model):
+    """Of each int8 convolution."""
+    nodes, weights = list(topology.all_nodes(model)), {each.name: each for each in topology.all_tensors(model)}
+    made_by = topology.producers(nodes)
+    sources = (made_by.get(node.input[1]) for node in nodes if node.op_type == "Conv")
+    return [onnx.numpy_helper.to_array(weights[node.input[0]]) for node in sources if node]
 
 
 def kernels_of(model, folder):
@@ -28,6 +37,13 @@ def kernels_of(model, folder):
 
 def scene_tensor(seed, size=(320, 320)):
     return np.asarray(make_scene(seed).image.resize(size), np.float32).transpose(2, 0, 1)[None] / 255
+
+
+def save_scenes(folder):
+    """As many photos as `int8` needs."""
+    for seed in range(16):
+        make_scene(seed).image.save(folder / f"{seed:02}.bmp")
+    return sorted(folder.iterdir())
 
 
 def _quantised(tool, model, *arguments, **options):

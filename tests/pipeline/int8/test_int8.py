@@ -30,30 +30,27 @@ from nms_onnx.reference.matching import count_matches
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.spec.settings import Settings
 from tests import builders
-from tests.pipeline.int8.quantisers import dynamic_int8, kernels_of, operators, scene_tensor, static_int8
+from tests.pipeline.int8.quantisers import (
+    dynamic_int8,
+    integer_weights,
+    kernels_of,
+    operators,
+    save_scenes,
+    scene_tensor,
+    static_int8,
+)
 from tests.pipeline.int8.valgrind import needs_another_cpu, run_without_vnni
 from tests.support import DEMO, cli, runner, saved, traced_network
 
 
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scenes")
-    for seed in range(16):
-        make_scene(seed).image.save(folder / f"{seed:02}.bmp")
-    return sorted(folder.iterdir())
+    return save_scenes(tmp_path_factory.mktemp("scenes"))
 
 
 @pytest.fixture(scope="module")
 def result(scenes):
     return nms_onnx.append(DEMO, int8=scenes)
-
-
-def integer_weights(model):
-    """Of each int8 convolution."""
-    nodes, weights = list(topology.all_nodes(model)), {each.name: each for each in topology.all_tensors(model)}
-    made_by = topology.producers(nodes)
-    sources = (made_by.get(node.input[1]) for node in nodes if node.op_type == "Conv")
-    return [numpy_helper.to_array(weights[node.input[0]]) for node in sources if node]
 
 
 def with_outliers(which):

@@ -125,7 +125,7 @@ def test_small_weights_keep_their_values(seed):
 
 def test_verification_forgives_one_step_in_a_few_boxes_and_nothing_more(always_push):
     model = static_int8(builders.yolov8(), size=SMALL, op_types_to_quantize=["Conv"])
-    written = nms_onnx.inspect(model, conf=0.01).model
+    written = nms_onnx.inspect(model, conf=0.01, dequantise=False).model
 
     def damaged(rows, steps):
         """With a bin of a last box convolution moved by so many `steps`, in its first `rows`."""
@@ -144,10 +144,10 @@ def test_verification_forgives_one_step_in_a_few_boxes_and_nothing_more(always_p
             nms_onnx.verify(model, damaged(rows, steps))
 
 
-def test_signed_int8_keeps_its_kernels():
+def test_signed_int8_that_is_left_as_it_is_keeps_its_kernels():
     """The other kernels would change the results by more than verification allows."""
     model = static_int8(builders.yolov8(), size=SMALL, activations="QInt8", op_types_to_quantize=["Conv"])
-    assert not any("int8 SiLU" in note for note in nms_onnx.inspect(model).notes)
+    assert not any("int8 SiLU" in note for note in nms_onnx.inspect(model, dequantise=False).notes)
 
 
 def test_a_float_silu_between_int8_layers_is_fused(tmp_path):
@@ -176,7 +176,7 @@ feeds = {{"images": np.ones((1, 3, 64, 64), np.float32)}}
 usual, exact = (open_session({str(path)!r}, threads=1, exact_int8=each).run(None, feeds)[0] for each in (False, True))
 print(np.array_equal(usual, exact))
 with costs.use_costs(costs.ALWAYS_PUSH):
-    result = nms_onnx.append({str(path)!r}, sys.argv[1])
+    result = nms_onnx.append({str(path)!r}, sys.argv[1], dequantise=False)
 print(result.pushdown.applied, result.record.may_saturate)
 """
     here, there = tmp_path / "here.onnx", tmp_path / "there.onnx"
