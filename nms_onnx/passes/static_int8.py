@@ -36,12 +36,15 @@ def restate_static_int8(traced: TracedModel, device: Target) -> TracedModel:
     if traced.convolves_signed_integers:  # in the QOperator format
         return remove_int8(traced)
     convolutions = [node for node in traced.made_by.values() if _convolves_integers(traced, node)]
-    if not convolutions or any(node.op_type == "QLinearConv" for node in traced.made_by.values()):
+    is_fused = any(node.op_type == "QLinearConv" for node in traced.made_by.values())
+    if is_fused or not convolutions:
         return traced
     read_by = topology.readers(traced.proto.graph.node)
     rounded = sum(_is_rounded(read_by, node.output[0]) for node in convolutions)
     if 2 * rounded < len(convolutions) and not device.fuses_activations:
         return remove_int8(traced)  # as from NNCF: ONNX Runtime has no convolution from integers to floats
+    if TensorProto.INT8 not in traced.types.values() and not device.fuses_activations:
+        return traced  # all is unsigned, as from TensorFlow Lite, which is fast and cannot saturate
     traced = run_pass(unround_coordinates(traced), partial(raise_opset, wanted=PER_CHANNEL_OPSET))
     traced = run_pass(traced, _make_unsigned, check_same_layers)
     return run_pass(traced, _unround_activations, check_same_layers) if device.fuses_activations else traced
@@ -63,13 +66,11 @@ def _is_rounded(read_by: dict[str, list[NodeProto]], name: str) -> bool:
     )
 
 
-def _make_unsigned(traced: TracedModel) -> PassResult | None:
+def _make_unsigned(traced: TracedModel) -> PassResult:
     """Add 128 to signed integers and to their zero points, which keeps their values. Convolutions' weights stay signed.
 
     On x86, ONNX Runtime has fast kernels only for unsigned activations.
     """
-    if TensorProto.INT8 not in traced.types.values():
-        return None
     editor = Editor(traced.proto, "unsigned")
     for node in editor.nodes:
         if _convolves_integers(traced, node) and _is_signed(traced, traced.made_by[node.input[1]].input[0]):

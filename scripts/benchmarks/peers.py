@@ -117,12 +117,13 @@ def wrap_in_opencv(network: Network) -> Predictor:
     return predict
 
 
-def open_ours_on_openvino(model: Path) -> Predictor:
-    """`model` takes BGR frames, and has the default layout."""
+def open_ours_on_openvino(model: Path, takes_frames: bool = True) -> Predictor:
+    """`model` has the default layout. It takes BGR frames, or else OpenCV makes its 640x384 input."""
     network = run_on_openvino(model)
 
     def predict(frame: np.ndarray) -> np.ndarray:
-        count, boxes, *_ = network(frame[None])
-        return boxes[0, : count.item()]
+        count, boxes, *_ = network(frame[None] if takes_frames else letterbox(frame))
+        found = boxes[0, : count.item()]
+        return found if takes_frames else (found - (0, 12, 0, 12)) * (frame.shape[1] / 640)
 
     return predict

@@ -37,12 +37,14 @@ PREDICT, FLOAT, FLOAT_OPENVINO, NNCF = (
 
 def list_ours(photos: list[Path]) -> dict[str, dict[str, Any]]:
     """The options of `append` for each of our rows. Those for OpenVINO run there, and the others in `Detector`."""
-    openvino = {"target": "openvino", "frame": FRAME}
+    frames = {"input": "image", "frame_format": "bgr"}
+    openvino = {"target": "openvino", **frames, "frame": FRAME}
     return {
-        "nms-onnx": {},
-        "`--int8`": {"int8": photos},
+        "nms-onnx": frames,
+        "`--int8`": {**frames, "int8": photos},
         "`--target openvino`": openvino,
         "`--target openvino --int8`": {**openvino, "int8": photos},
+        "the same, with OpenCV before it": {"target": "openvino", "size": peers.EXPORT_SIZE, "int8": photos},
     }
 
 
@@ -57,9 +59,11 @@ def open_contenders(zoo: Path, name: str, folder: Path) -> dict[str, peers.Predi
     calls[NNCF] = peers.wrap_in_opencv(peers.run_on_openvino(quantised))
     for number, (label, options) in enumerate(list_ours(list_photos(zoo, GIVEN)).items()):
         path = folder / f"{name}_{number}.onnx"
-        nms_onnx.append(zoo / original, path, input="image", frame_format="bgr", verify=False, **options)
-        on_openvino = options.get("target") == "openvino"
-        calls[label] = peers.open_ours_on_openvino(path) if on_openvino else peers.open_ours(path, threads=1)
+        nms_onnx.append(zoo / original, path, verify=False, **options)
+        if options.get("target") == "openvino":
+            calls[label] = peers.open_ours_on_openvino(path, takes_frames="input" in options)
+        else:
+            calls[label] = peers.open_ours(path, threads=1)
     return calls
 
 

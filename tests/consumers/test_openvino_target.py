@@ -43,10 +43,6 @@ def test_int8_finds_what_float_does_with_fused_kernels(kind, require, request):
     convolutions = [layer for layer in layers if layer["layerType"].astype(str) == "Convolution"]
     in_integers = [layer for layer in convolutions if layer["runtimePrecision"].astype(str) == "u8"]
     fused = [layer for layer in in_integers if "Mul" in layer["originalLayersNames"].astype(str)]
-    print(
-        [(l["runtimePrecision"].astype(str), l["originalLayersNames"].astype(str)) for l in convolutions[:3]],
-        len(in_integers),
-    )
     assert len(fused) > len(convolutions) / 2
 
 
@@ -65,3 +61,8 @@ def test_in_float_it_is_the_graph_for_cpu():
     options = {"layout": "flat", "method": "soft", "input": "image", "tile": (200, 200), "mean": 0, "std": 255}
     for_cpu, ours = (nms_onnx.inspect(builders.yolov8(), target=name, **options) for name in ("cpu", "openvino"))
     assert ours.model.graph == for_cpu.model.graph
+
+
+def test_thresholds_that_it_could_not_be_fed_are_refused():
+    with pytest.raises(InputError, match="takes for constants"):
+        nms_onnx.inspect(DEMO, target="openvino", runtime_thresholds=True)
