@@ -77,7 +77,7 @@ def append_nms(
         head,
         network,
         int8,
-        may_saturate=not int8 and has_integer_layers(traced),
+        may_saturate=not int8 and has_integer_layers(traced) and not traced.convolves_signed_integers,
     ).with_names(names, head.scores.classes)
     model = finish_model(editor, outputs, record)
     if outer.tile:

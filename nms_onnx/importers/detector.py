@@ -35,5 +35,5 @@ class ImportedDetector:
     original: Original  # the user's file, to verify against
     origin: Origin
     kept: KeptSelection | None = None  # the file's own selection, where it stays inside the network
-    is_int8: bool = False  # by `--int8`
+    is_int8: bool = False  # by `--int8`, or restated from another tool's static int8
     cascade: Cascade | None = None

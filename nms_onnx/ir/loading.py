@@ -73,6 +73,12 @@ class LoadedModel:
         weights = {each.name: each for graph in topology.all_graphs(self.proto.graph) for each in graph.initializer}
         return {**topology.producers(topology.all_nodes(self.proto)), **weights}
 
+    @property
+    def convolves_signed_integers(self) -> bool:
+        """Whether a QLinearConv reads signed activations. Those cannot saturate, and fail to load with `exact_int8`."""
+        zeros = (self.stored(node.input[2]) for node in self.made_by.values() if node.op_type == "QLinearConv")
+        return any(zero is not None and zero.dtype == np.int8 for zero in zeros)
+
     def stored(self, name: str, through: Collection[str] = ("Identity",)) -> np.ndarray | None:
         """The value of a weight or a Constant node, looking past the operators `through`. None for any other tensor."""
         source = self._sources.get(name)
@@ -130,7 +136,7 @@ class LoadedModel:
             data_folder=self.data_folder,
             keep_memory=keep_memory,
             weights=arrays,
-            exact_int8=True,
+            exact_int8=not self.convolves_signed_integers,
             label=self.label,
         )
 

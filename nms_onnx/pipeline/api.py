@@ -30,6 +30,7 @@ from nms_onnx.ir.tracing import Run, TracedModel
 from nms_onnx.passes.sizing import resize_like
 from nms_onnx.pipeline.cascade.judging import add_cascade, check_cascade
 from nms_onnx.pipeline.emission import emit_model, verify_result
+from nms_onnx.pipeline.int8.existing import adapt_static_int8, refuse_other_form
 from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
 from nms_onnx.pipeline.trimming import try_trimming
@@ -165,7 +166,8 @@ def verify(
     if not record.int8 and isinstance(engine, OnnxRuntime):  # the others need the weights inside the graph
         written, found = externalise_weights(written), externalise_weights(found)
     names = read_numbered_names([str(number) for number in range(record.head.scores.classes or 1)])
-    request = Request(settings=record.settings, head=record.head, names=names, needs_preprocessing=False)
+    settings = replace(record.settings, dequantise=True) if record.int8 else record.settings
+    request = Request(settings=settings, head=record.head, names=names, needs_preprocessing=False)
     try:
         detector = import_detector(found, request)
         network = resize_like(detector.network, record.input)
@@ -197,8 +199,10 @@ def _write_model(found: LoadedModel, request: Request) -> Result:
         result = _verify_selection(*changed, request)
     else:
         refuse_unusable_options(detector, request)
+        if record:
+            refuse_other_form(record, detector, bool(request.calibration))
         release_freed_memory()  # recognition leaves several copies of the outputs behind
-        result = _write_fastest(detector, request)
+        result = _write_fastest(adapt_static_int8(detector, request.evidence), request)
     return dataclasses.replace(result, loaded=result.loaded.inline_weights())
 
 

@@ -146,7 +146,7 @@ def config_text(model: ModelProto, record: Record, name: str, max_batch: int) ->
     lines += [f"output {{ {_tensor(value, max_batch)} }}" for value in model.graph.output]
     if max_batch:
         lines.append("dynamic_batching { }")
-    lines.append(f"instance_group {{ kind: {'KIND_CPU' if record.settings.target == 'cpu' else 'KIND_AUTO'} }}")
+    lines.append(f"instance_group {{ kind: {'KIND_AUTO' if record.settings.device.caps_candidates else 'KIND_CPU'} }}")
     if record.names:
         names = _quote(json.dumps(record.names))
         lines.append(f'parameters {{ key: "class_names" value {{ string_value: {names} }} }}')

@@ -35,7 +35,7 @@ class BuildOptions(TypedDict, total=False):
     """Boxes, scores and classes apart (tensors), or as rows (packed, flat)."""
     class_scores: bool | None
     """Also return each detection's score for every class."""
-    target: Literal["cpu", "gpu", "npu"] | None
+    target: Literal["cpu", "gpu", "npu", "openvino"] | None
     """What it will run on. Phones and WASM are cpu."""
     candidates: int | None
     """For gpu and npu: how many of the best boxes go into NMS."""
@@ -83,7 +83,7 @@ class AppendOptions(BuildOptions, total=False):
     masks: int | None
     """For segmentation: return each mask, S x S pixels."""
     dequantise: bool | None
-    """Compute an int8 file in float. [default: on for dynamic int8 on a CPU]"""
+    """Compute an int8 file in float. [default: where a CPU is then faster]"""
     pushdown: bool | None
     """Rewrite the network for speed, with the same results."""
     channels: Literal["bgr", "rgb"] | None

@@ -60,7 +60,7 @@ class Record(Section, frozen=True, omit_defaults=False):
     taps: Taps
     head: Head | None = None  # None for a model from `build`, as is `input`
     input: NetworkInput | None = None
-    int8: bool = False
+    int8: bool = False  # by `--int8`, or restated: either way, it no longer gives the original's exact results
     cascade: Cascade | None = None
     kept: KeptSelection | None = None  # the original's own selection, where it is still inside
     may_saturate: bool = False  # it holds int8 weights from another tool, whose sums can overflow without VNNI

@@ -199,7 +199,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
         _MaskSide | None, OptionInfo(Topic.NETWORK, "For segmentation: return each mask, S x S pixels.", "S|off")
     ] = None
     dequantise: Annotated[
-        bool | None, OptionInfo(Topic.NETWORK, "Compute an int8 file in float. [default: on for dynamic int8 on a CPU]")
+        bool | None, OptionInfo(Topic.NETWORK, "Compute an int8 file in float. [default: where a CPU is then faster]")
     ] = None
     pushdown: Annotated[bool, OptionInfo(Topic.NETWORK, "Rewrite the network for speed, with the same results.")] = True
 
@@ -302,6 +302,13 @@ class Settings(Section, frozen=True, omit_defaults=False):
             self._check_fixed_camera()
         if self.crops:
             self._check_crops(self.crops)
+        if self.runtime_thresholds and self.target == "openvino":
+            raise InputError(
+                Message(
+                    "{--runtime-thresholds True} adds optional inputs, which OpenVINO takes for constants. Give "
+                    "{--runtime-thresholds False}, or use {--target cpu}."
+                )
+            )
         if self.layout == "flat" and self.device.caps_candidates:
             raise InputError(
                 Message(
@@ -396,7 +403,7 @@ def parse_settings(keywords: Mapping[str, Any], defaults: Mapping[str, Any] = {}
         settings = msgspec.structs.replace(settings, colour_space=Settings().colour_space)
     if given.keys() & {"candidates", "rounds"} and not settings.device.caps_candidates:
         raise InputError(
-            Message("{--candidates} and {--rounds} apply to {--target gpu} and npu. The cpu target has no such cap.")
+            Message("{--candidates} and {--rounds} apply to {--target gpu} and npu. A CPU needs no such cap.")
         )
     method = METHODS[settings.method]
     if "sigma" in given and not method.decays_scores:
