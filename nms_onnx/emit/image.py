@@ -8,7 +8,14 @@ from onnx import TensorProto
 from nms_onnx.emit.decode import Decoded, move_points
 from nms_onnx.emit.filter import total
 from nms_onnx.emit.frames import Crop, Pair, at_least_one, convert_colours, locate_crop, read_crop
-from nms_onnx.emit.resampling import plan_side, resample_by_rows, resample_planes
+from nms_onnx.emit.resampling import (
+    Side,
+    plan_side,
+    resample_by_blocks,
+    resample_by_rows,
+    resample_planes,
+    shrinks_by_blocks,
+)
 from nms_onnx.ir.builder import FLOAT, Builder, Dim, Tensor
 from nms_onnx.spec.fixed_camera import WINDOW
 from nms_onnx.spec.head import CORE, LUMA, Fit, Preprocessing
@@ -41,25 +48,18 @@ def emit_image_input(
         placement, shown, first = _narrow(g, placement)
         part = first, shown.resized
     wanted = steps.channels if network.channels == 3 else "rgb"
-    # On a CPU the resampler scales the pixels and orders their channels as it goes, which spares a pass for each.
-    by_rows = settings.device.tuned_for_cpu_kernels
-    gain = 1 / steps.std[0] if by_rows and len(set(steps.std)) == 1 else 1.0
+    # On a CPU the resampler scales the pixels as it goes, which spares a pass over them.
+    gain = 1 / steps.std[0] if settings.device.tuned_for_cpu_kernels and len(set(steps.std)) == 1 else 1.0
+    padding = steps.pad * gain if steps.fit != "stretch" or settings.region else None
     if settings.takes_plain_frames:
         across, down = (plan_side(*pair, settings.antialias) for pair in zip(*placement[:2], strict=True))
         if part:
             across, down = (side._replace(part=(part[0][i], part[1][i])) for i, side in enumerate((across, down)))
-        given = settings.frame_format
-        if by_rows:
-            order = [given.index(colour) for colour in wanted]
-            planes = resample_by_rows(image, batch, len(given), across, down._replace(gain=gain), order=order)
-        else:
-            planes = resample_planes(image, batch, len(given), across, down)
+        planes = _resize_and_pad(image, settings, batch, across, down._replace(gain=gain), wanted, shown, padding)
     else:
         planes = read_crop(image, settings, batch, crop, placement.resized, part, gain=gain)
-    if not (by_rows and settings.takes_plain_frames):
         planes = convert_colours(planes, settings, wanted, shown.resized, gain)
-    if steps.fit != "stretch" or settings.region:
-        planes = _pad(planes, batch, shown, steps.pad * gain, settings.device)
+        planes = _pad(planes, batch, shown, padding, settings.device)
     width, height = placement.padded
     planes = _normalise(planes.reshape(network.batch or -1, 3, height, width), steps, network, gain)
     if network.axes.endswith("hwc"):
@@ -81,24 +81,50 @@ def _narrow(g: Builder, placement: Placement) -> tuple[Placement, Placement, Pai
     return moved, moved._replace(resized=pair(visible), margin=pair(margin - start + first)), pair(first)
 
 
-def _pad(planes: Tensor, batch: Dim, placement: Placement, value: float, device: Target) -> Tensor:
+def _resize_and_pad(
+    image: Tensor,
+    settings: Settings,
+    batch: Dim,
+    across: Side,
+    down: Side,
+    wanted: str,
+    shown: Placement,
+    padding: float | None,
+) -> Tensor:
+    """Float [B,3,h,w] in the colours `wanted`, from a plain frame, in the way that the target runs fastest."""
+    channels, order = len(settings.frame_format), [settings.frame_format.index(colour) for colour in wanted]
+    if settings.target == "openvino" and shrinks_by_blocks(across, down):  # its layers take interleaved pixels
+        pixels = resample_by_blocks(image, batch, channels, across, down, order)
+        return _concat_borders(pixels, [batch, *shown.resized[::-1], 3], 1, shown, padding).transpose(0, 3, 1, 2)
+    if settings.device.tuned_for_cpu_kernels:
+        planes = resample_by_rows(image, batch, channels, across, down, order=order)
+    else:
+        planes = convert_colours(resample_planes(image, batch, channels, across, down), settings, wanted, shown.resized)
+    return _pad(planes, batch, shown, padding, settings.device)
+
+
+def _pad(planes: Tensor, batch: Dim, placement: Placement, value: float | None, device: Target) -> Tensor:
+    if value is None:
+        return planes
     _, (new_width, new_height), (left, top), (width, height) = placement[:4]
-    right, bottom = width - new_width - left, height - new_height - top
-    if not device.arithmetic_only:
-        return planes.pad([0, 0, top, left], [0, 0, bottom, right], float(value))
-    wide = _between(planes, [batch, 3, new_height, new_width], 3, left, right, value)
-    return _between(wide, [batch, 3, new_height, width], 2, top, bottom, value)
+    if device.arithmetic_only:  # CoreML has no Pad
+        return _concat_borders(planes, [batch, 3, new_height, new_width], 2, placement, value)
+    return planes.pad([0, 0, top, left], [0, 0, height - new_height - top, width - new_width - left], float(value))
 
 
-def _between(planes: Tensor, shape: list[Dim], axis: int, before: Dim, after: Dim, value: float) -> Tensor:
-    """Padding of constant lengths along one axis, as a Concat, since CoreML has no Pad."""
-    g = planes.g
+def _concat_borders(pixels: Tensor, shape: list[Dim], rows: int, placement: Placement, value: float | None) -> Tensor:
+    """Padding of constant lengths, as Concat. `pixels` have `shape`, with their rows on that axis and columns next."""
+    if value is None:
+        return pixels
 
-    def border(length: Dim) -> list[Tensor]:
-        sizes = g.vector(*shape[:axis], length, *shape[axis + 1 :])
-        return [g.op("Expand", float(value), sizes)] if length else []
+    def border(axis: int, length: Dim) -> list[Tensor]:
+        sizes = pixels.g.vector(*shape[:axis], length, *shape[axis + 1 :])
+        return [pixels.g.op("Expand", float(value), sizes)] if length else []
 
-    return g.concat([*border(before), planes, *border(after)], axis)
+    for axis, margin, padded in zip((rows + 1, rows), placement.margin, placement.padded, strict=True):
+        pixels = pixels.g.concat([*border(axis, margin), pixels, *border(axis, padded - shape[axis] - margin)], axis)
+        shape[axis] = padded
+    return pixels
 
 
 def place_frame(g: Builder, settings: Settings, network: NetworkInput, fit: Fit) -> Placement:

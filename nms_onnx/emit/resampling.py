@@ -1,6 +1,7 @@
 """Resizing a frame: each new pixel is the mean of bilinear samples that lie at most two old pixels apart."""
 
 from collections.abc import Callable, Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor, is_one
 
 # The frame becomes float a band of rows at a time, which keeps 1080p in the cache and 8K out of a gigabyte.
 _BANDS = 8
+_GROUP = 16  # new pixels in one row of a product, which fills the vector registers
 
 
 class Storage(NamedTuple):
@@ -149,10 +151,7 @@ def _narrow_by_whole_factor(bands: _Bands, across: Side, swap: bool) -> Tensor:
     """One product adds up each run of columns and makes planes of the channels, in about half the time."""
     g, batch, count = bands.lines.g, bands.batch, len(bands.order)
     factor = (across.storage.length if across.storage else across.before) // across.after
-    places, shares = _taps(g, across._replace(part=None), 1)
-    run = shares @ places.reshape(-1, 1).equals(g.arange(factor)).cast(FLOAT)  # [1,1,factor]
-    picks = np.eye(bands.channels, dtype=np.float32)[bands.order, None]
-    matrix = (run.reshape(1, -1, 1) * picks).reshape(count, -1)
+    matrix = _mixing_matrix(g, across, factor, bands.channels, bands.order)
     columns = across.part and (across.part[0] * factor, (across.part[0] + across.part[1]) * factor)
     pieces = []
     for number in range(bands.number):
@@ -164,6 +163,38 @@ def _narrow_by_whole_factor(bands: _Bands, across: Side, swap: bool) -> Tensor:
             pieces.append(piece.reshape(count, batch, -1, across.wanted).transpose(1, 0, 2, 3))
     planes = g.concat(pieces, 2)
     return planes.transpose(0, 1, 3, 2) if swap else planes
+
+
+def _mixing_matrix(g: Builder, side: Side, factor: Dim, channels: int, order: list[int]) -> Tensor:
+    """[len(order), factor x channels]: the weights that make one new pixel of a run of `factor` stored ones."""
+    places, shares = _taps(g, side._replace(part=None), 1)
+    run = shares @ places.reshape(-1, 1).equals(g.arange(factor)).cast(FLOAT)
+    return (run.reshape(1, -1, 1) * np.eye(channels, dtype=np.float32)[order, None]).reshape(len(order), -1)
+
+
+def shrinks_by_blocks(*sides: Side) -> bool:
+    """Whether all of each side shrinks by a constant whole factor."""
+    return all(
+        isinstance(side.before, int) and isinstance(side.after, int) and not (side.part or side.before % side.after)
+        for side in sides
+    )
+
+
+def resample_by_blocks(image: Tensor, batch: Dim, channels: int, across: Side, down: Side, order: list[int]) -> Tensor:
+    """Float [B,h,w,C] where the frame `shrinks_by_blocks`. It suits OpenVINO, which is slow at small products."""
+    g, (wide, tall) = image.g, (side.before // side.after for side in (across, down))
+    assert isinstance(tall, int) and isinstance(across.after, int) and isinstance(down.after, int)
+    group = gcd(across.after, _GROUP)
+    one_pixel = _mixing_matrix(g, across, wide, channels, order).transpose(1, 0).reshape(1, -1, 1, len(order))
+    matrix = (one_pixel * np.eye(group, dtype=np.float32)[:, None, :, None]).reshape(-1, group * len(order))
+    shares, lines = _mixing_matrix(g, down, tall, 1, [0]), image.reshape(batch, down.after, tall, -1)
+    pieces, band = [], -(-down.after // _BANDS)
+    for start in range(0, down.after, band):
+        rows = lines.slice(start, start + band, 1)
+        first, *others = (rows.slice(i, i + 1, 2).cast(FLOAT) * shares.take(i, 1) for i in range(tall))
+        narrower = sum(others, first).reshape(-1, group * wide * channels) @ matrix
+        pieces.append(narrower.reshape(batch, -1, across.after, len(order)))
+    return g.concat(pieces, 1)
 
 
 def _narrow_by_columns(bands: _Bands, across: Side, swap: bool) -> Tensor:

@@ -87,6 +87,18 @@ def test_a_fixed_frame_has_one_way_to_resize(frame, products):
     assert "If" not in operators and operators.count("Gemm") == products
 
 
+@pytest.mark.parametrize("frame", [(96, 64), (288, 150), (120, 256), (290, 150)])
+@pytest.mark.parametrize("options", [{"frame_format": "bgra", "batch": 2}, {"fit": "stretch"}], ids=str)
+def test_openvinos_form_follows_the_reference(frame, options):
+    result = nms_onnx.append(builders.yolov8(), input="image", target="openvino", frame=frame, verify=False, **options)
+    record, preprocessor = result.record, make_preprocessor(result.record, "the model")
+    feeds = preprocessor.make_feeds([preprocessor.prepare(noise(frame))[0]])
+    expected, _ = preprocess(noise(frame), record.head.preprocessing, record.input)
+    np.testing.assert_allclose(
+        runner(with_taps(result.model, ["images"]))(**feeds)["images"][-1], expected[0], atol=1e-4
+    )
+
+
 def test_accelerators_only_cast_the_frame():
     graph = nms_onnx.append(builders.yolov8(), input="image", target="npu", frame="500x300").model.graph
     assert [node.op_type for node in graph.node if "image" in node.input] == ["Cast"]
