@@ -12,11 +12,14 @@ if TYPE_CHECKING:
     from nms_onnx.core.timing import Timing
     from nms_onnx.emit.pushdown.plan import Pushdown
     from nms_onnx.evaluation.accuracy import Accuracy, evaluate
+    from nms_onnx.evaluation.budget.report import BudgetTuning
+    from nms_onnx.evaluation.gates import LimitExceeded
     from nms_onnx.evaluation.speed import bench
     from nms_onnx.evaluation.tuning.api import tune
     from nms_onnx.evaluation.tuning.report import Tuning
     from nms_onnx.pipeline.api import append, build, inspect, verify, write_head
     from nms_onnx.pipeline.cascade.judging import CascadeReport
+    from nms_onnx.pipeline.config import write_config
     from nms_onnx.pipeline.int8.agreement import Int8Report
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split, split
@@ -38,6 +41,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports usag
 _HOMES = {
     "Accuracy": "evaluation.accuracy",
     "AppendOptions": "spec.keywords",
+    "BudgetTuning": "evaluation.budget.report",
     "BuildOptions": "spec.keywords",
     "CascadeReport": "pipeline.cascade.judging",
     "Detections": "runtime.detections",
@@ -46,6 +50,7 @@ _HOMES = {
     "Head": "spec.head",
     "InputError": "core.errors",
     "Int8Report": "pipeline.int8.agreement",
+    "LimitExceeded": "evaluation.gates",
     "Preprocessing": "spec.head",
     "Pushdown": "emit.pushdown.plan",
     "Result": "pipeline.results",
@@ -67,12 +72,14 @@ _HOMES = {
     "suppress": "runtime.arrays.suppression",
     "tune": "evaluation.tuning.api",
     "verify": "pipeline.api",
+    "write_config": "pipeline.config",
     "write_head": "pipeline.api",
     "write_triton_repository": "pipeline.triton",
 }
 __all__ = [
     "Accuracy",
     "AppendOptions",
+    "BudgetTuning",
     "BuildOptions",
     "CascadeReport",
     "Detections",
@@ -81,6 +88,7 @@ __all__ = [
     "Head",
     "InputError",
     "Int8Report",
+    "LimitExceeded",
     "Preprocessing",
     "Pushdown",
     "Result",
@@ -102,6 +110,7 @@ __all__ = [
     "suppress",
     "tune",
     "verify",
+    "write_config",
     "write_head",
     "write_triton_repository",
 ]

@@ -1,12 +1,14 @@
 """`nms-onnx bench`."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nms_onnx.cli import terminal
-from nms_onnx.cli.shared import Providers, allow_large_photos, note_passed_over
+from nms_onnx.cli.shared import Providers, allow_large_photos, note_passed_over, print_before_failing
 
 if TYPE_CHECKING:
     from nms_onnx.evaluation.speed import Speed
@@ -23,6 +25,10 @@ def bench(
     ] = None,
     runs: Annotated[int, typer.Option(metavar="N", help="Timed runs of each model.")] = 50,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="Network size, for models of free size.")] = None,
+    max_slowdown: Annotated[
+        float | None,
+        typer.Option(metavar="1.1", help="Exit with status 1 if a model takes more than this times the first's time."),
+    ] = None,
     provider: Providers = None,
     json: terminal.JsonFlag = False,
 ) -> None:
@@ -30,12 +36,18 @@ def bench(
     from nms_onnx.evaluation import speed
 
     allow_large_photos()
-    timings = speed.bench(models, images, threads=threads, batch=batch, runs=runs, size=size, providers=provider)
+    keywords: dict[str, Any] = {"threads": threads, "batch": batch, "runs": runs, "size": size, "providers": provider}
+    show = terminal.print_json if json else partial(_print, images=images)
+    with print_before_failing(show):
+        timings = speed.bench(models, images, max_slowdown=max_slowdown, **keywords)
     note_passed_over(images)
-    if json:
-        terminal.print_json(timings)
-        return
-    is_clip = isinstance(timings[0], speed.ClipSpeed)
+    show(timings)
+    if max_slowdown and not json:
+        terminal.say(f"Passed: no model takes more than {max_slowdown:g} times as long as the first.")
+
+
+def _print(timings: Sequence["Speed"], images: Path | None) -> None:
+    is_clip = hasattr(timings[0], "mean_ms")
     header = ("model", "network size", "median ms", "95th percentile ms", *["mean ms"] * is_clip, "speed")
     terminal.print_table(header, map(_row, timings))
     if len({each.resizes for each in timings}) > 1:

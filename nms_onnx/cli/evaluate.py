@@ -1,6 +1,7 @@
 """`nms-onnx eval`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = ("conf", "max_det", "classes", "multi_label", "iou", "agnostic", "channels", "mean", "std", "fit", "pad")
 _MAX_SCORED = "Score only a photo's best N detections of each class. COCO's N is 100. [default: all]"
+_MAX_DROP = "Exit with status 1 if a model is this many points below the first, or has lost a class."
 _COMPARED = {"rotated": "rotated boxes"}
 
 
@@ -36,6 +38,8 @@ def evaluate(
     labels: shared.Labels = None,
     per_class: Annotated[bool, typer.Option("--per-class", help="Also print the figures of each class.")] = False,
     max_scored: Annotated[int | None, typer.Option(metavar="N", help=_MAX_SCORED)] = None,
+    max_drop: Annotated[float | None, typer.Option(metavar="AP", help=_MAX_DROP)] = None,
+    max_class_drop: Annotated[float | None, typer.Option(metavar="AP", help="The same for each class.")] = None,
     head: HeadName = None,
     anchors: Anchors = None,
     names: Names = None,
@@ -50,11 +54,13 @@ def evaluate(
     allow_large_photos()
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
     keywords |= {"data": data, "split": split, "max_scored": max_scored}
-    results = accuracy.evaluate(models, images, labels, providers=provider, threads=threads, **keywords)
-    if json:
-        terminal.print_json(results)
-    else:
-        _print(results, per_class)
+    keywords |= {"max_drop": max_drop, "max_class_drop": max_class_drop}
+    show = terminal.print_json if json else partial(_print, per_class=per_class)
+    with shared.print_before_failing(show):
+        results = accuracy.evaluate(models, images, labels, providers=provider, threads=threads, **keywords)
+    show(results)
+    if not json and (max_drop is not None or max_class_drop is not None):
+        terminal.say("Passed: no class is lost, and no drop in AP is past its limit.")
     report_skipped(list(dict.fromkeys(reason for result in results for reason in result.skipped)))
 
 
@@ -76,11 +82,9 @@ def _print(results: Sequence["Accuracy"], per_class: bool) -> None:
 
 
 def _ap_rows(result: "Accuracy") -> Iterator[list[object]]:
-    kinds = {"rotated": result.rotated, "boxes": result, "masks": result.masks, "keypoints": result.keypoints}
-    for kind, own in kinds.items():
-        if own is not None:
-            figures = map(format_points, (own.ap, own.ap50, own.ap75, own.ap_small, own.ap_medium, own.ap_large))
-            yield [result.name, _COMPARED.get(kind, kind), *figures, result.photos, result.capped, result.inexact]
+    for kind, own in result.by_kind.items():
+        figures = map(format_points, (own.ap, own.ap50, own.ap75, own.ap_small, own.ap_medium, own.ap_large))
+        yield [result.name, _COMPARED.get(kind, kind), *figures, result.photos, result.capped, result.inexact]
 
 
 def _class_rows(result: "Accuracy") -> Iterator[list[object]]:

@@ -12,7 +12,7 @@ from nms_onnx.cli.options import as_keywords, topic_option, with_options
 from nms_onnx.cli.shared import note_passed_over
 from nms_onnx.cli.summary import print_next_step, print_result, print_split, verification_facts
 from nms_onnx.cli.terminal import JsonFlag
-from nms_onnx.core.errors import FallbackWarning
+from nms_onnx.core.errors import FallbackWarning, InputError, Message, Option
 from nms_onnx.spec.options import Topic
 from nms_onnx.spec.settings import OPTIONS, SELECTION_OPTIONS, SPLIT_OPTIONS
 
@@ -51,6 +51,13 @@ Int8 = Annotated[
         Topic.NETWORK, metavar="PHOTOS", help="Quantise it to 8 bits for speed, using these photos or a video."
     ),
 ]
+Int8Size = Annotated[
+    str | None,
+    topic_option(Topic.NETWORK, metavar="WxH", help="Calibrate --int8 at this size, and then change to --size."),
+]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE.toml", help="Read options from this file. Flags override it.")
+]
 Cascade = Annotated[
     str | None,
     topic_option(
@@ -63,6 +70,7 @@ Cascade = Annotated[
 def append(
     model: Model,
     output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help=_DEFAULT_OUTPUT)] = None,
+    config: Config = None,
     force: Force = False,
     images: Images = None,
     no_verify: NoVerify = False,
@@ -71,6 +79,7 @@ def append(
     head: HeadName = None,
     anchors: Anchors = None,
     int8: Int8 = None,
+    int8_size: Int8Size = None,
     cascade: Cascade = None,
     **options: Any,
 ) -> None:
@@ -82,16 +91,23 @@ def append(
         "names": names,
         "images": images,
         "int8": int8,
+        "int8_size": int8_size,
         "cascade": cascade,
     }
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # the summary says it
-        result = nms_onnx.append(model, output, verify=not no_verify, force=force, **keywords)
-    print_result(
-        result, as_json, speed=None if no_verify else _speed(model, result, images), clip=_clip(result, images)
-    )
+        result = nms_onnx.append(model, output, config=config, verify=not no_verify, force=force, **keywords)
+    photos = images or _configured_images(config)
+    speed = None if no_verify else _speed(model, result, photos)
+    print_result(result, as_json, speed=speed, clip=_clip(result, photos))
     if not as_json:
         print_next_step(result)
-    note_passed_over(images, int8, Path(cascade) if result.cascade and cascade else None)
+    note_passed_over(photos, int8 if result.int8 else None, Path(cascade) if result.cascade and cascade else None)
+
+
+def _configured_images(config: Path | None) -> Path | None:
+    from nms_onnx.importers.config import read_config
+
+    return next(iter(read_config(config).get("images", ())), None) if config else None
 
 
 def _speed(model: Path, result: "Result", images: Path | None) -> "Gain | None":
@@ -112,6 +128,9 @@ def inspect(
     write_head: Annotated[
         Path | None, typer.Option(metavar="FILE.toml", help="Write a description of its outputs, to edit for --head.")
     ] = None,
+    write_config: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Write the options that it was made with, for --config.")
+    ] = None,
     images: Images = None,
     as_json: JsonFlag = False,
     names: Names = None,
@@ -120,19 +139,27 @@ def inspect(
     **options: Any,
 ) -> None:
     """Show what a file is, and why. It writes no model."""
-    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors}
-    if write_head:
-        summary = nms_onnx.write_head(model, write_head, names=names, images=images, **keywords)
-        terminal.print_json({"path": write_head, "summary": summary}) if as_json else terminal.say(summary)
+    keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
+    if write_config:
+        if given := [key for key, value in (keywords | {"write_head": write_head}).items() if value is not None]:
+            raise InputError(Message("{--write-config} describes the file as it is. Leave out {}.", Option(given[0])))
+        _print_written(write_config, nms_onnx.write_config(model, write_config, images=images), as_json)
+    elif write_head:
+        _print_written(write_head, nms_onnx.write_head(model, write_head, images=images, **keywords), as_json)
     else:
-        print_result(nms_onnx.inspect(model, names=names, images=images, **keywords), as_json, detail=True)
+        print_result(nms_onnx.inspect(model, images=images, **keywords), as_json, detail=True)
         note_passed_over(images)
+
+
+def _print_written(path: Path, summary: str, as_json: bool) -> None:
+    terminal.print_json({"path": path, "summary": summary}) if as_json else terminal.say(summary)
 
 
 @with_options(SELECTION_OPTIONS)
 def build(
     output: Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="Where to save the model.")],
     shape: Annotated[str | None, typer.Option(metavar="B,N,C", help="Fix batch, boxes and classes.")] = None,
+    config: Config = None,
     force: Force = False,
     no_verify: NoVerify = False,
     as_json: JsonFlag = False,
@@ -141,13 +168,14 @@ def build(
 ) -> None:
     """Write NMS alone, from boxes [B,N,4] and scores [B,N,C]."""
     keywords: dict[str, Any] = as_keywords(options) | {"names": names, "shape": shape}
-    print_result(nms_onnx.build(output, verify=not no_verify, force=force, **keywords), as_json)
+    print_result(nms_onnx.build(output, config=config, verify=not no_verify, force=force, **keywords), as_json)
 
 
 @with_options(SPLIT_OPTIONS)
 def split(
     model: Model,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the two files.")],
+    config: Config = None,
     force: Force = False,
     images: Images = None,
     as_json: JsonFlag = False,
@@ -158,7 +186,7 @@ def split(
 ) -> None:
     """Write two models for an NPU. One is the plain network, and one finishes its outputs on the CPU."""
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
-    print_split(nms_onnx.split(model, output, images=images, force=force, **keywords), as_json)
+    print_split(nms_onnx.split(model, output, images=images, config=config, force=force, **keywords), as_json)
     note_passed_over(images)
 
 

@@ -1,13 +1,15 @@
 """The options and the printing that the commands which run a model on photos share."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nms_onnx.cli import terminal
+from nms_onnx.spec.options import flag
 
 Providers = Annotated[
     list[str] | None,
@@ -54,6 +56,18 @@ def report_skipped(reasons: Sequence[str]) -> None:
         raise typer.Exit(2)
 
 
+@contextmanager
+def print_before_failing(print_report: Callable[[Any], None]) -> Iterator[None]:
+    """Print the figures of a model that is past a limit too, before the error that names it."""
+    from nms_onnx.evaluation.gates import LimitExceeded
+
+    try:
+        yield
+    except LimitExceeded as error:
+        print_report(error.report)
+        raise
+
+
 def format_points(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
@@ -68,3 +82,18 @@ def print_notes(folder: str, notes: Mapping[str, Sequence[str]]) -> None:
     for note in dict.fromkeys(note for own in notes.values() for note in own):
         names = [name for name, own in notes.items() if note in own]
         terminal.say(terminal.visible(f"{'Note' if len(names) == len(notes) else ', '.join(names)}: " + note))
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """Return keywords of `append` as the words of a command."""
+    words = []
+    for key, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(key if value else f"no_{key}"))
+        elif isinstance(value, Mapping):
+            words += [flag(key), ",".join(f"{name}={conf:g}" for name, conf in value.items())] if value else []
+        elif isinstance(value, tuple):
+            words += [flag(key), ",".join(f"{each:.15g}" for each in value)]
+        else:
+            words += [flag(key), str(value)]
+    return words

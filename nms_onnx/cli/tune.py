@@ -1,7 +1,8 @@
 """`nms-onnx tune`."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,8 +11,16 @@ import typer
 from nms_onnx.cli import shared, terminal
 from nms_onnx.cli.models import Anchors, Force, HeadName, Names
 from nms_onnx.cli.options import as_keywords, with_options
-from nms_onnx.cli.shared import QUALITY_COLUMNS, Providers, Threads, allow_large_photos, format_quality, report_skipped
-from nms_onnx.spec.options import flag
+from nms_onnx.cli.shared import (
+    QUALITY_COLUMNS,
+    Providers,
+    Threads,
+    allow_large_photos,
+    as_flags,
+    format_quality,
+    report_skipped,
+)
+from nms_onnx.cli.tune_budget import print_trade_offs
 from nms_onnx.spec.settings import OPTIONS, Settings
 
 if TYPE_CHECKING:
@@ -20,12 +29,15 @@ if TYPE_CHECKING:
 _SHOWN_CONFIGS = 4
 
 
-@with_options(key for key in OPTIONS if key not in ("conf", "class_conf"))
+@with_options(OPTIONS)
 def tune(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX detector, with or without NMS.")],
     data: shared.Data = None,
     split: shared.Split = None,
-    images: shared.Images = None,
+    images: Annotated[
+        Path | None,
+        typer.Option(metavar="PHOTOS", help="Instead of --data: photos. A time budget takes a video too."),
+    ] = None,
     labels: shared.Labels = None,
     precision: Annotated[
         float | None, typer.Option(metavar="0..1", help="Aim for this precision, with the best recall.")
@@ -33,9 +45,16 @@ def tune(
     recall: Annotated[
         float | None, typer.Option(metavar="0..1", help="Aim for this recall, with the best precision.")
     ] = None,
+    faster: Annotated[
+        float | None, typer.Option(metavar="X", help="Instead, find the best model that is this many times as fast.")
+    ] = None,
+    ms: Annotated[
+        float | None,
+        typer.Option("--ms", metavar="MS", help="Or the best that takes this long on this CPU."),
+    ] = None,
     output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help="Save the tuned model.")] = None,
     force: Force = False,
-    draw: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw the curves.")] = None,
+    draw: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw a chart of the choices.")] = None,
     head: HeadName = None,
     anchors: Anchors = None,
     names: Names = None,
@@ -44,17 +63,22 @@ def tune(
     json: terminal.JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Choose --conf and --iou from labelled photos. It aims for the best F1, and tries each --method."""
+    """Choose thresholds, or the best model for a time budget.
+
+    With labels, it chooses --conf, --iou and --method for the best F1. With --faster or --ms, it chooses --size, --int8
+    and --cascade instead, and labels are optional.
+    """
     from nms_onnx.evaluation.tuning import api
 
     allow_large_photos()
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
     keywords |= {"precision": precision, "recall": recall, "output": output, "force": force, "draw": draw}
-    tuning = api.tune(model, images, labels, data=data, split=split, providers=provider, threads=threads, **keywords)
-    if json:
-        terminal.print_json(tuning)
-    else:
-        _print(tuning, model)
+    keywords |= {"data": data, "split": split, "faster": faster, "ms": ms}
+    show: Callable[[Any], None] = partial(print_trade_offs if faster or ms else _print, model=model)
+    show = terminal.print_json if json else show
+    with shared.print_before_failing(show):
+        tuning = api.tune(model, images, labels, providers=provider, threads=threads, **keywords)
+    show(tuning)
     report_skipped(tuning.skipped)
 
 
@@ -76,7 +100,7 @@ def _print(tuning: "Tuning", model: Path) -> None:
         rows = [[each.head, each.preprocessing, f"{each.fit:.1f}", str(each.photos)] for each in tuning.readings]
         terminal.print_table(("family", "photos prepared as", "fit", "photos"), rows[:_SHOWN_CONFIGS], text_columns=2)
     shared.print_notes(tuning.folder, {"": tuning.notes})
-    command = ["nms-onnx", "append", str(model), *_as_flags(_reset_class_thresholds(tuning))]
+    command = ["nms-onnx", "append", str(model), *as_flags(_reset_class_thresholds(tuning))]
     if tuning.path:
         terminal.say(terminal.visible(f"Wrote {tuning.path}, as this command would:"))
         command += ["-o", str(tuning.path)]
@@ -94,18 +118,6 @@ def _reset_class_thresholds(tuning: "Tuning") -> dict[str, Any]:
 def _summarise_options(options: Mapping[str, Any]) -> str:
     """Return the options as flags, without --method, --overlap and --agnostic where those have their defaults."""
     usual = {key: getattr(Settings(), key) for key in ("method", "overlap", "agnostic", "class_conf")}
-    words = _as_flags({key: value for key, value in options.items() if key != "class_conf" and value != usual.get(key)})
+    words = as_flags({key: value for key, value in options.items() if key != "class_conf" and value != usual.get(key)})
     own = len(options["class_conf"])
     return " ".join(words) + (f", and {own} by class" if own else "")
-
-
-def _as_flags(options: Mapping[str, Any]) -> list[str]:
-    words = []
-    for key, value in options.items():
-        if isinstance(value, bool):
-            words.append(flag(key if value else f"no_{key}"))
-        elif isinstance(value, Mapping):
-            words += [flag(key), ",".join(f"{name}={conf:g}" for name, conf in value.items())] if value else []
-        else:
-            words += [flag(key), ",".join(f"{each:g}" for each in value) if isinstance(value, tuple) else str(value)]
-    return words

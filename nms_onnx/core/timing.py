@@ -1,7 +1,7 @@
 """Timing several calls against each other on a machine whose speed drifts."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter, thread_time
 from typing import TypeVar
@@ -29,25 +29,34 @@ def interleave(
     warmup: int = 3,
     clock: Callable[[], float] = perf_counter,
 ) -> dict[str, Timing]:
-    """Time every call on each of `inputs`, in an order that rotates from one round to the next.
+    """The timing of each call, over all the rounds of `time_rounds`."""
+    timings = summarise_rounds(list(calls), np.array(list(time_rounds(list(calls.values()), inputs, warmup, clock))))
+    return {timing.name: timing for timing in timings}
+
+
+def time_rounds(
+    calls: Sequence[Callable[[Input], object]], inputs: Iterable[Input], warmup: int, clock: Callable[[], float]
+) -> Iterator[list[float]]:
+    """For each of `inputs`, yield the milliseconds of every call. The calls' order rotates from round to round.
 
     Drift then falls on all calls alike. Making an input is not timed, nor are `warmup` rounds on the first.
     """
-    names = list(calls)
-    rounds: list[list[float]] = []
     for number, value in enumerate(inputs):
         if number == 0:
-            for name in names * warmup:
-                calls[name](value)
-        times = [0.0] * len(names)
-        direction = -1 if number // len(names) % 2 else 1  # so that no call always follows the same one
-        for turn in range(len(names)):
-            index = (number + turn * direction) % len(names)
+            for call in [*calls] * warmup:
+                call(value)
+        times = [0.0] * len(calls)
+        direction = -1 if number // len(calls) % 2 else 1  # so that no call always follows the same one
+        for turn in range(len(calls)):
+            index = (number + turn * direction) % len(calls)
             start = clock()
-            calls[names[index]](value)
+            calls[index](value)
             times[index] = 1000 * (clock() - start)
-        rounds.append(times)
-    table = np.array(rounds)  # [rounds,calls]
-    medians, slowest = np.percentile(table, [50, 95], axis=0).tolist()
-    ratios = np.median(table[:, :1] / table, axis=0).tolist()
-    return {name: Timing(name, medians[i], slowest[i], ratios[i], len(rounds)) for i, name in enumerate(names)}
+        yield times
+
+
+def summarise_rounds(names: Sequence[str], times: np.ndarray) -> list[Timing]:
+    """The timing of each named call, from milliseconds [rounds,calls]."""
+    medians, slowest = np.percentile(times, [50, 95], axis=0).tolist()
+    ratios = np.median(times[:, :1] / times, axis=0).tolist()
+    return [Timing(name, medians[i], slowest[i], ratios[i], len(times)) for i, name in enumerate(names)]

@@ -18,6 +18,7 @@ from nms_onnx.evaluation.coco_matching import IGNORED, RIGHT
 from nms_onnx.evaluation.counting import Counts, Quality, check_scored, count_objects
 from nms_onnx.evaluation.datasets.dataset import DataSet, Objects
 from nms_onnx.evaluation.datasets.labels import Images, open_data_set
+from nms_onnx.evaluation.gates import check_comparable, check_limit, list_accuracy_regressions, raise_regressions
 from nms_onnx.evaluation.models import Device, EvalModel, Models, by_name, drop_unset, open_models
 from nms_onnx.evaluation.overlaps import choose_iou_types, import_mask_api, overlaps_of, pair_up
 from nms_onnx.importers.families import HeadSource
@@ -28,10 +29,11 @@ from nms_onnx.runtime.sweep import sweep
 from nms_onnx.spec.keywords import AppendOptions
 from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.names import NamesSource
+from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
 from nms_onnx.verification.tapping import with_confidence
 
-_AP_CONF = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
+AP_CONF = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class Accuracy(AveragePrecision):
     skipped_labels: int
     notes: tuple[str, ...]  # what bears on reading the figures
     skipped: tuple[str, ...]  # why each unusable photo was left out
+    regressions: tuple[str, ...] = ()  # against the first model, past `max_drop` or `max_class_drop`
+
+    @property
+    def by_kind(self) -> dict[str, AveragePrecision]:
+        """Its AP by what is compared, with the keys of a class's `ap`."""
+        kinds = {"rotated": self.rotated, "boxes": self, "masks": self.masks, "keypoints": self.keypoints}
+        return {kind: own for kind, own in kinds.items() if own is not None}
 
 
 def evaluate(
@@ -70,6 +79,8 @@ def evaluate(
     data: PathLike | None = None,
     split: str | None = None,
     max_scored: int | None = None,
+    max_drop: float | None = None,
+    max_class_drop: float | None = None,
     head: HeadSource | None = None,
     anchors: Any = None,
     names: NamesSource | None = None,
@@ -83,6 +94,9 @@ def evaluate(
     files. Any detector that `append` takes will do, and `options` are those of `append`. All models are scored on
     `classes`, or else on every labelled class that any of them has. AP counts up to `max_scored` detections of each
     class in a photo: COCO's is 100, and the default is all that the model returns.
+
+    With `max_drop` or `max_class_drop`, it raises LimitExceeded if a model has lost a class that the first has, or if
+    its AP, or that of any class, is lower than the first's by more than so many points.
     """
     expect("max_scored", max_scored, (int, np.integer, NoneType), "a whole number")
     if max_scored is not None and max_scored < 1:
@@ -91,9 +105,35 @@ def evaluate(
     # `append` would give a model back the classes that it was written without, so these only choose what is scored.
     chosen = parse_settings({"classes": options.pop("classes", None)}).classes
     named, data_set = by_name(models), open_data_set(images, labels, data, split)
+    limits = drop_unset(max_drop=max_drop, max_class_drop=max_class_drop)
+    for key, limit in limits.items():
+        check_limit(key, limit, 0, "points of AP, which runs from 0 to 100, such as 1.5")
+        check_comparable(key, len(named))
     opened = open_models(named, drop_unset(head=head, anchors=anchors, names=names, **options))
     maps, device = map_classes(opened, data_set, None if chosen == ("all",) else chosen), Device(providers, threads)
-    return [_Evaluation(*pair, data_set, device, max_scored).run() for pair in zip(opened, maps, strict=True)]
+    results = [_Evaluation(*pair, data_set, device, max_scored).run() for pair in zip(opened, maps, strict=True)]
+    for new in range(1, len(results)) if limits else ():
+        missing = {str(data_set.categories[i]) for i in np.setdiff1d(maps[0].categories, [-1, *maps[new].categories])}
+        if chosen in (None, ("all",)):
+            missing |= _list_unlabelled_missing(opened[0], maps[0], opened[new])
+        found = list_accuracy_regressions(results[0], results[new], missing, max_drop, max_class_drop)
+        results[new] = replace(results[new], regressions=tuple(found))
+    raise_regressions(results)
+    return results
+
+
+def _list_unlabelled_missing(old: EvalModel, classes: ClassMap, new: EvalModel) -> set[str]:
+    """Return the classes of `old` that neither the labels nor `new` have. Only names can tell."""
+    if not (old.record.names and new.record.names):
+        return set()
+    kept = {name.casefold() for name in _list_returned(new.record).values()}
+    returned = _list_returned(old.record).items()
+    return {name for number, name in returned if classes.categories[number] < 0 and name.casefold() not in kept}
+
+
+def _list_returned(record: Record) -> dict[int, str]:
+    kept = record.settings.classes
+    return {number: name for number, name in enumerate(record.names or ()) if kept is None or str(number) in kept}
 
 
 class _Evaluation:
@@ -107,7 +147,7 @@ class _Evaluation:
         self.counts, self.events, self.skipped = Counts.zero(len(data.categories)), Counter[str](), list[str]()
 
     def run(self) -> Accuracy:
-        lowered = with_confidence(self.model.loaded.proto, self.model.record, min(_AP_CONF, self.settings.conf))
+        lowered = with_confidence(self.model.loaded.proto, self.model.record, min(AP_CONF, self.settings.conf))
         detector = self.model.make_detector(lowered, self.device)
         for photo, pixels, found in sweep(detector, self.data.photos, self.skipped.append):
             objects = self.classes.read_objects(self.data, photo, (pixels.shape[1], pixels.shape[0]), self.skipped)
@@ -179,7 +219,7 @@ class _Evaluation:
         extra, kept = self.model.head.task.extra, self.model.record.kept
         if extra and len(self.scorers) == 1:
             yield f"only upright boxes are scored, since the labels have no {extra} like the model's."
-        if kept and (kept.conf or 0) > _AP_CONF:
+        if kept and (kept.conf or 0) > AP_CONF:
             yield f"it drops scores below {kept.conf:g} in a step that cannot be changed, which lowers its AP."
         if self.events["full"]:
             yield (
@@ -193,7 +233,7 @@ class _Evaluation:
             )
         if self.events["inexact"]:
             yield Message(
-                "at confidence {} it reached {--candidates} or {--rounds} on some photos, which can lower AP.", _AP_CONF
+                "at confidence {} it reached {--candidates} or {--rounds} on some photos, which can lower AP.", AP_CONF
             )
 
 

@@ -56,7 +56,7 @@ class Scorer:
 
     def add(self, found: Detections, objects: Objects, overlaps: np.ndarray) -> None:
         """Add one photo, with what `overlaps_of` gives for it. `found` is best first."""
-        label_sizes = _classify_sizes(objects.areas)
+        label_sizes = classify_sizes(objects.areas)
         label_sizes[objects.crowds | np.array(self.iou_type.find_missing(objects), bool)] = False
         np.add.at(self._label_counts, objects.categories, label_sizes)
         rows, on_label = self._make_rows(found), (overlaps >= MIN_OVERLAP).any(axis=1)
@@ -87,7 +87,7 @@ class Scorer:
         rows["rank"] = falling.astype(np.uint64) << np.uint64(32)
         rows["rank"] += np.arange(self._seen, self._seen + len(found), dtype=np.uint64)
         rows["category"] = found.classes
-        rows["sizes"] = _classify_sizes((found.boxes if found.rotated else coco_boxes(found))[:, 2:4].prod(axis=1))
+        rows["sizes"] = classify_detections(found)
         self._seen += len(found)
         return rows
 
@@ -118,7 +118,12 @@ class Scorer:
         return {category: counts.cumsum(axis=0, out=counts)[:-1] for category, counts in between.items()}
 
 
-def _classify_sizes(areas: np.ndarray) -> np.ndarray:
+def classify_detections(found: Detections) -> np.ndarray:
+    """As `classify_sizes`, for the areas of boxes."""
+    return classify_sizes((found.boxes if found.rotated else coco_boxes(found))[:, 2:4].prod(axis=1))
+
+
+def classify_sizes(areas: np.ndarray) -> np.ndarray:
     """Return whether each of `areas` [N] lies in each of COCO's ranges, as bool [N,sizes]."""
     return (_SIZES[:, 0] <= areas[:, None]) & (areas[:, None] <= _SIZES[:, 1])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,22 +39,33 @@ class ClipGain:
     own_sure: tuple[int, int]
 
 
-def compare_on_clip(whole: Detect, stream: Detect, frames: Iterable[np.ndarray]) -> ClipGain:
-    """Run both on `frames`, of which there must be some, on the calling thread.
+class Turn(NamedTuple):
+    results: list[tuple[Any, ...]]  # for each frame, what each call returned
+    ms: np.ndarray  # [calls] CPU time for all of these frames
 
-    They take turns of several frames, so that drift falls on both alike, and each finds its weights in the cache.
+
+def run_in_turns(calls: Sequence[Callable[[np.ndarray], Any]], frames: Iterable[np.ndarray]) -> Iterator[Turn]:
+    """Run each of `calls` on `frames`, on the calling thread.
+
+    They take turns of several frames, so that drift falls on all alike, and each finds its weights in the cache.
     """
-    seconds, counts, total = np.zeros(2), np.zeros((4, 2), int), 0
     for turn in in_batches(frames, _TURN):
-        results, total = [], total + len(turn)
-        for way, detect in enumerate((whole, stream)):
-            start = cpu_time()
-            results.append([detect(frame) for frame in turn])
-            seconds[way] += cpu_time() - start
-        for both in zip(*results, strict=True):
+        results, stamps = [], [cpu_time()]
+        for call in calls:
+            results.append([call(frame) for frame in turn])
+            stamps.append(cpu_time())
+        yield Turn(list(zip(*results, strict=True)), 1000 * np.diff(stamps))
+
+
+def compare_on_clip(whole: Detect, stream: Detect, frames: Iterable[np.ndarray]) -> ClipGain:
+    """Time and compare both on `frames`, of which there must be some."""
+    ms, counts, total = np.zeros(2), np.zeros((4, 2), int), 0
+    for turn in run_in_turns((whole, stream), frames):
+        ms, total = ms + turn.ms, total + len(turn.results)
+        for both in turn.results:
             pairs = [(one[one.scores > floor], other) for one, other in (both, both[::-1]) for floor in (0, SURE)]
             counts += [(len(wanted), count_matches(wanted, others)) for wanted, others in pairs]
-    return ClipGain(total, *(seconds * 1000 / total).tolist(), *map(tuple, counts.tolist()))
+    return ClipGain(total, *(ms / total).tolist(), *map(tuple, counts.tolist()))
 
 
 def measure_clip(result: Result, images: PathLike | None) -> ClipGain | None:

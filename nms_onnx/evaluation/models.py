@@ -15,6 +15,7 @@ from nms_onnx.importers.roundtrip.importer import NetworkLost, strip_postprocess
 from nms_onnx.ir.loading import LoadedModel, Model, load, stored_record
 from nms_onnx.passes.repair import recover_scores
 from nms_onnx.pipeline.api import append
+from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.head import Head
@@ -22,7 +23,7 @@ from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS
 
-_AS_FOUND: dict[str, Any] = dict.fromkeys(("dequantise", "pushdown", "trim_padding", "antialias"), False)
+AS_FOUND: dict[str, Any] = dict.fromkeys(("dequantise", "pushdown", "trim_padding", "antialias"), False)
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 
@@ -108,7 +109,10 @@ def open_models(models: Mapping[str, Model], options: Mapping[str, Any]) -> list
 
 
 def append_in_memory(name: str, model: Model, options: Mapping[str, Any], *notes: str) -> EvalModel:
-    result = append(model, verify=False, **options)
+    return as_eval_model(name, append(model, verify=False, **options), *notes)
+
+
+def as_eval_model(name: str, result: Result, *notes: str) -> EvalModel:
     if result.head.preprocessing is None:
         raise InputError(
             f"{name} does not show how its photos are prepared. "
@@ -125,12 +129,12 @@ def _open_as_found(
 ) -> EvalModel:
     """Open a file that nms-onnx did not write. If it does not show how to read it, borrow the head of one of `ours`."""
     try:
-        return append_in_memory(name, model, _AS_FOUND | dict(options))
+        return append_in_memory(name, model, AS_FOUND | dict(options))
     except InputError:
         for other, record in ours.items() if "head" not in options else ():
             with suppress(InputError):
                 names = stored_names(loaded.metadata) or record.names  # the other may have renamed a class
-                borrowed = {"head": record.head, "names": names} | _AS_FOUND | dict(options)
+                borrowed = {"head": record.head, "names": names} | AS_FOUND | dict(options)
                 return append_in_memory(name, model, borrowed, f"it is fed and decoded as {other} is.")
         raise
 

@@ -1,25 +1,26 @@
 """Comparing the speed of detectors, each on the input that it expects."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, cycle, islice, repeat
+from itertools import chain, cycle, repeat
 from numbers import Integral
-from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from PIL import Image
 
 from nms_onnx.core import limits
+from nms_onnx.core.background import in_batches
 from nms_onnx.core.console import track
 from nms_onnx.core.errors import InputError, Message
-from nms_onnx.core.sessions import open_session, run_session
-from nms_onnx.core.timing import Timing, interleave
+from nms_onnx.core.sessions import CPU, open_session, providers_named, run_session
+from nms_onnx.core.timing import Timing, cpu_time, summarise_rounds, time_rounds
 from nms_onnx.evaluation.clips import generate_clip, read_clip
 from nms_onnx.evaluation.datasets.labels import Images
-from nms_onnx.evaluation.models import Models, by_name
+from nms_onnx.evaluation.gates import check_comparable, check_limit, is_verdict_clear, raise_regressions
+from nms_onnx.evaluation.models import Device, Models, by_name
 from nms_onnx.importers.api import import_detector
 from nms_onnx.importers.raw.recognition import UnknownHead
 from nms_onnx.importers.request import Request
@@ -33,10 +34,13 @@ from nms_onnx.spec.fixed_camera import STATE_INPUT
 from nms_onnx.spec.head import COMMON_PREPROCESSING, Preprocessing
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
+from nms_onnx.verification.cases import stretch
 
 Feeds = dict[str, np.ndarray]
 
 _GENERATED_COUNT, _GENERATED_SIZE = 4, (1280, 720)
+_WARMUP = 3  # rounds
+_MOST_SERIES = 8  # of `runs` rounds each
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Speed(Timing):
     size: tuple[int, int]  # at which the network ran: the median, where that follows the photo's shape
     resizes: bool  # it takes whole frames, so its time includes fitting them to that size
     tiled: bool  # the network ran once for each tile
+    regressions: tuple[str, ...]  # against the first model, past `max_slowdown`
 
 
 @dataclass(frozen=True)
@@ -55,44 +60,32 @@ class ClipSpeed(Speed):
     mean_ms: float
 
 
-class _TimedModel:
-    def __init__(
-        self,
-        name: str,
-        loaded: LoadedModel,
-        preprocessor: Preprocessor,
-        batch: int,
-        providers: Sequence[str] | str | None,
-        threads: int,
-    ) -> None:
-        self._name, self._preprocessor, self._sizes = name, preprocessor, list[tuple[int, int]]()
+class TimedModel:
+    """A model that runs exactly as it is, on `batch` photos at a time."""
+
+    def __init__(self, name: str, loaded: LoadedModel, preprocessor: Preprocessor, batch: int, device: Device) -> None:
+        self.name, self.preprocessor, self.batch, self.device = name, preprocessor, batch, device
         model, folder = loaded.proto.SerializeToString(), loaded.data_folder
-        self._session = open_session(model, providers=providers, threads=threads, data_folder=folder)
+        self._session = open_session(model, data_folder=folder, **device._asdict())
         self._others = other_feeds(loaded.proto, batch, *preprocessor.input_names)
         self._state: Feeds = {}  # what a fixed camera's last run left
-        self._seconds: list[float] = []
+        self._sizes: list[tuple[int, int]] = []
 
-    def feeds(self, photos: Sequence[np.ndarray]) -> Feeds:
-        batch, size = batch_for(self._preprocessor, photos)
+    def make_feeds(self, photos: Sequence[np.ndarray]) -> Feeds:
+        feeds, size = batch_for(self.preprocessor, photos[: self.batch])
         self._sizes.append(size)
-        return batch | self._others | self._state
+        return feeds | self._others | self._state
 
     def run(self, feeds: Mapping[str, Feeds]) -> None:
-        start = perf_counter()
-        outputs = run_session(self._session, feeds[self._name], self._name)
-        self._seconds.append(perf_counter() - start)
-        if self._preprocessor.settings.fixed_camera:
+        outputs = run_session(self._session, feeds[self.name], self.name)
+        if self.preprocessor.settings.fixed_camera:
             self._state = {STATE_INPUT: outputs[-1]}
 
-    @property
-    def mean_ms(self) -> float:
-        """Without the runs that warmed it up."""
-        return 1000 * fmean(self._seconds[-len(self._sizes) :])
-
-    def speed(self, timing: Timing) -> Speed:
-        size, settings = sorted(self._sizes, key=np.prod)[len(self._sizes) // 2], self._preprocessor.settings
-        size = self._preprocessor.network.size if settings.tile else size
-        return Speed(**vars(timing), size=size, resizes=settings.input == "image", tiled=bool(settings.tile))
+    def describe(self, timing: Timing) -> Speed:
+        size, settings = sorted(self._sizes, key=np.prod)[len(self._sizes) // 2], self.preprocessor.settings
+        size = self.preprocessor.network.size if settings.tile else size
+        resizes, tiled = settings.input == "image", bool(settings.tile)
+        return Speed(**vars(timing), size=size, resizes=resizes, tiled=tiled, regressions=())
 
 
 def bench(
@@ -104,34 +97,65 @@ def bench(
     runs: int = 50,
     size: int | str | tuple[int, int] | None = None,
     providers: Sequence[str] | str | None = None,
+    max_slowdown: float | None = None,
 ) -> list[Speed]:
     """Time one run of each of `models` on a batch of photos, `runs` times over. Ratios are speed over the first.
 
     Any ONNX detector will do, and runs as it is. `images` may be a video. Reading and preprocessing the photos is
     not timed, unless the graph itself does it. `size` applies to models of free size. With a `--fixed-camera`
     model among them, all run on consecutive frames, and their mean times are compared.
+
+    Raises LimitExceeded if a model takes more than `max_slowdown` times as long as the first.
     """
     if not isinstance(runs, Integral) or runs < 1:
         raise InputError(Message("{--runs} cannot be {!r}: expected a whole number, 1 or more.", runs))
     asked = parse_settings({"size": size, "batch": batch})
     photos = generate_pictures(_GENERATED_COUNT, _GENERATED_SIZE) if images is None else find_sources(images)
     named = by_name(models)
+    check_limit("max_slowdown", max_slowdown, 1, "a factor of 1 or more, such as 1.1 for 10% more time")
+    if max_slowdown:
+        check_comparable("max_slowdown", len(named))
     loaded_models = {name: load(model) for name, model in named.items()}
     preprocessors = make_preprocessors(loaded_models, asked.fixed_size)
     batch = asked.fixed_batch or max(preprocessor.network.batch or 1 for preprocessor in preprocessors.values())
     for name, preprocessor in preprocessors.items():
         enforce_limits(replace(preprocessor.network, batch=batch_size(preprocessor.network.batch, batch, name)))
-    entrants = {
-        name: _TimedModel(name, loaded_models[name], preprocessors[name], batch, providers, threads) for name in named
-    }
-    is_clip = any(preprocessor.settings.fixed_camera for preprocessor in preprocessors.values())
+    device = Device(providers, threads)
+    timed = [TimedModel(name, loaded_models[name], preprocessors[name], batch, device) for name in named]
+    speeds = time_models(timed, photos, runs, max_slowdown)
+    if max_slowdown:
+        speeds = [_judge_speed(speed, max_slowdown) for speed in speeds]
+        raise_regressions(speeds)
+    return speeds
+
+
+def time_models(
+    models: Sequence[TimedModel], photos: Sequence[Any], runs: int, max_slowdown: float | None = None
+) -> list[Speed]:
+    """Time `models`, which share a device, side by side. Rounds are added while a slowdown is too near to call."""
+    device, is_clip = models[0].device, any(each.preprocessor.settings.fixed_camera for each in models)
+    is_on_this_thread = device.threads == 1 and providers_named(device.providers) == [CPU]
     frames = _consecutive(photos) if is_clip else map(as_pixels, cycle(photos))
-    timings = interleave({name: each.run for name, each in entrants.items()}, _rounds(entrants, frames, batch, runs))
-    speeds = [entrants[name].speed(timing) for name, timing in timings.items()]
+    clock = cpu_time if is_on_this_thread else perf_counter
+    rounds = time_rounds([each.run for each in models], _make_feeds(models, frames), _WARMUP, clock)
+    times = np.empty((0, len(models)))
+    for _ in range(_MOST_SERIES if max_slowdown else 1):
+        times = np.vstack([times, *(next(rounds) for _ in track(range(runs), "Timing"))])
+        if max_slowdown and is_verdict_clear(times, max_slowdown):
+            break
+    timings = summarise_rounds([each.name for each in models], times)
+    speeds = [model.describe(timing) for model, timing in zip(models, timings, strict=True)]
     if not is_clip:
         return speeds
-    means = [each.mean_ms for each in entrants.values()]
+    means = times.mean(axis=0).tolist()
     return [ClipSpeed(**vars(x) | {"ratio": means[0] / ms}, mean_ms=ms) for x, ms in zip(speeds, means, strict=True)]
+
+
+def _judge_speed(speed: Speed, max_slowdown: float) -> Speed:
+    if speed.ratio * max_slowdown >= 1:
+        return speed
+    template = "it takes {:.3f} times as long, over {} rounds. That is past {--max-slowdown=}."
+    return dataclasses.replace(speed, regressions=(Message(template, 1 / speed.ratio, speed.runs, max_slowdown),))
 
 
 def _consecutive(photos: Sequence[Any]) -> Iterator[np.ndarray]:
@@ -141,13 +165,10 @@ def _consecutive(photos: Sequence[Any]) -> Iterator[np.ndarray]:
     return chain.from_iterable(map(read_clip, repeat(photos)))
 
 
-def _rounds(
-    entrants: Mapping[str, _TimedModel], frames: Iterator[np.ndarray], batch: int, runs: int
-) -> Iterator[dict[str, Feeds]]:
+def _make_feeds(models: Sequence[TimedModel], frames: Iterator[np.ndarray]) -> Iterator[dict[str, Feeds]]:
     """Every model's feeds for one round after another, made as they are needed so that memory stays flat."""
-    for _ in track(range(runs), "Timing"):
-        pixels = list(islice(frames, batch))
-        yield {name: each.feeds(pixels) for name, each in entrants.items()}
+    for pixels in in_batches(frames, max(each.batch for each in models)):
+        yield {each.name: each.make_feeds(pixels) for each in models}
 
 
 def make_preprocessors(
@@ -189,13 +210,9 @@ def batch_for(preprocessor: Preprocessor, photos: Sequence[np.ndarray]) -> tuple
         width, height = preprocessor.settings.frame or (width, height)
         limits.enforce("batch x frame height x width", len(photos) * width * height, limits.MAX_NETWORK_PIXELS)
     if preprocessor.settings.input == "image" or preprocessor.network.stride:  # the input's shape follows the photos'
-        photos = [photo if photo.shape == photos[0].shape else _resize_like(photo, photos[0]) for photo in photos]
+        photos = [stretch(photo, (photos[0].shape[1], photos[0].shape[0])) for photo in photos]
     inputs, routes = zip(*map(preprocessor.prepare, photos), strict=True)
     return preprocessor.make_feeds(inputs), (routes[0].graphs or routes[0].ours).padded
-
-
-def _resize_like(photo: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return np.asarray(Image.fromarray(photo).resize(other.shape[1::-1], Image.Resampling.BILINEAR))
 
 
 def _own_preprocessor(record: Record, name: str) -> Preprocessor:

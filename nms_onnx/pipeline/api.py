@@ -1,25 +1,24 @@
 """One function for each command that writes or checks a single model."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Unpack
 
 from msgspec.structs import replace
 
 from nms_onnx.core.errors import Disagreement, FallbackWarning, InputError, Message, RunError, expect
-from nms_onnx.core.files import PathLike, atomic_writer
+from nms_onnx.core.files import PathLike, write_new_text
 from nms_onnx.core.out_of_memory import is_out_of_memory
 from nms_onnx.emit.pushdown.plan import Pushdown
 from nms_onnx.emit.standalone import build_standalone
 from nms_onnx.importers.api import import_detector
+from nms_onnx.importers.config import read_configured_request
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.families import HeadSource
 from nms_onnx.importers.raw.recognition import UnknownHead, recognise
 from nms_onnx.importers.raw.starter import describe_found, describe_unknown
-from nms_onnx.importers.request import Photos, Request, find_photos_of, read_request
+from nms_onnx.importers.request import Photos, Request, SettingsSource, Size, find_photos_of, read_request
 from nms_onnx.importers.roundtrip.importer import NetworkLost
 from nms_onnx.importers.roundtrip.thresholds import change_thresholds
 from nms_onnx.ir.external_weights import externalise_weights
@@ -36,7 +35,7 @@ from nms_onnx.pipeline.trimming import try_trimming
 from nms_onnx.spec.keywords import AppendOptions, BuildOptions
 from nms_onnx.spec.names import NamesSource, number_classes, read_numbered_names
 from nms_onnx.spec.record import Record
-from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings, parse_shape
+from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
 from nms_onnx.verification.verify import verify_appended, verify_standalone
@@ -53,8 +52,10 @@ def append(
     names: NamesSource | None = None,
     images: Photos | None = None,
     int8: Photos | None = None,
+    int8_size: Size | None = None,
     cascade: Photos | None = None,
-    settings: Settings | None = None,
+    config: PathLike | None = None,
+    settings: SettingsSource | None = None,
     verify: bool = True,
     force: bool = False,
     **options: Unpack[AppendOptions],
@@ -62,18 +63,23 @@ def append(
     """A model that returns final detections, verified, and saved to `output` if that is given.
 
     `model` is a path, a ModelProto or a Result, and is left as it is. docs/options.md lists the options, such as
-    `conf`, `iou` and `max_det`; an earlier result's `settings` stand in for those that are not given. Raises
-    InputError for bad input and VerificationError for a wrong result, and writes nothing in either case.
+    `conf`, `iou` and `max_det`. The TOML file `config`, and then an earlier result's `settings`, stand in for those
+    that are not given. Raises InputError for bad input and VerificationError for a wrong result, and writes nothing
+    in either case.
     """
     expect("verify", verify, bool, "True or False")
     if images is not None and not verify:
         raise InputError(Message("{--images} gives the photos to verify on, so it cannot go with {--no-verify}."))
-    request, found = read_request(options, settings, head, anchors, names, images, int8, cascade), load(model)
+    inputs = {"settings": settings, "head": head, "anchors": anchors, "names": names, "images": images}
+    request = read_configured_request(config, options, **inputs, int8=int8, int8_size=int8_size, cascade=cascade)
+    found = load(model)
     if output is not None:
         check_destination(found, output, request.files, force)
-    if not request.calibration:  # the quantiser needs the weights inside the graph
-        found = externalise_weights(found)
-    result = _write_model(found, dataclasses.replace(request, verifies=verify))
+    request = dataclasses.replace(request, verifies=verify)
+    if request.int8_size:
+        result = resize_int8(quantise_at_size(found, request), request)
+    else:
+        result = write_model(found, request)
     return result if output is None else result.save(output, force=force)
 
 
@@ -84,7 +90,7 @@ def inspect(
     anchors: Any = None,
     names: NamesSource | None = None,
     images: Photos | None = None,
-    settings: Settings | None = None,
+    settings: SettingsSource | None = None,
     **options: Unpack[AppendOptions],
 ) -> Result:
     """What `append` would do with the same options, and the evidence for it. Nothing is verified or written.
@@ -95,8 +101,7 @@ def inspect(
     record = stored_record(found)
     if record and request == Request():
         return Result(found, record, is_preview=True)
-    found = externalise_weights(found)
-    return dataclasses.replace(_write_model(found, request), is_preview=True)
+    return dataclasses.replace(write_model(found, request), is_preview=True)
 
 
 def write_head(
@@ -110,9 +115,6 @@ def write_head(
     **options: Unpack[AppendOptions],
 ) -> str:
     """Write a head file to start from, and return a sentence on how far it can be trusted. `output` must be new."""
-    expect("output", output, (str, os.PathLike), "a path")
-    if Path(output).exists():
-        raise InputError(f"{output} exists, and may hold your edits. Remove it, or choose another name.")
     found, request = externalise_weights(load(model)), read_request(options, None, head, anchors, names, images)
     request.refuse_all_but(_DESCRIBING_OPTIONS, "is no part of a head file. Give it to `append`, or leave it out")
     if stored_record(found):
@@ -124,8 +126,7 @@ def write_head(
     else:
         named = replace(detector.finding.head, class_names=detector.names) if names else detector.finding.head
         text, status = describe_found(detector.network, dataclasses.replace(detector.finding, head=named))
-    with atomic_writer(output) as stream:
-        stream.write(text.encode())
+    write_new_text(output, text)
     return f"Wrote {output}. {status}"
 
 
@@ -134,17 +135,18 @@ def build(
     *,
     names: NamesSource | None = None,
     shape: str | tuple[int, int, int] | None = None,
-    settings: Settings | None = None,
+    config: PathLike | None = None,
+    settings: SettingsSource | None = None,
     verify: bool = True,
     force: bool = False,
     **options: Unpack[BuildOptions],
 ) -> Result:
     """A model of NMS alone, from `boxes` [B,N,4] corners and `scores` [B,N,C]. `shape` fixes (B, N, C)."""
     expect("verify", verify, bool, "True or False")
-    request = dataclasses.replace(read_request(options, settings, names=names), verifies=verify)
+    request = read_configured_request(config, options, settings=settings, names=names, shape=shape)
     if output is not None:
         check_destination(None, output, request.files, force)
-    result = _write_standalone(request, None if shape is None else parse_shape(shape))
+    result = _write_standalone(dataclasses.replace(request, verifies=verify), request.shape)
     return result if output is None else result.save(output, force=force)
 
 
@@ -183,12 +185,33 @@ def verify(
     return report
 
 
-def _write_model(found: LoadedModel, request: Request) -> Result:
+def quantise_at_size(found: LoadedModel, request: Request) -> Result:
+    """The first step of `--int8-size`: the unverified int8 model at that size, which has no cascade yet."""
+    if "size" not in request.options:
+        raise InputError(Message("{--int8-size} is for a model that runs at another size. Give that with {--size}."))
+    options = {**request.options, "size": request.int8_size}
+    return write_model(found, dataclasses.replace(request, options=options, cascade=[], verifies=False))
+
+
+def resize_int8(quantised: Result, request: Request) -> Result:
+    """The second step, which keeps the calibration. So one result of the first step serves any number of sizes."""
+    assert quantised.int8 and request.int8_size
+    rest = Request({"size": request.options["size"]}, photos=request.photos, cascade=request.cascade)
+    result = write_model(load(quantised), dataclasses.replace(rest, verifies=request.verifies))
+    note = "those figures are for {}x{}, the size at which it was calibrated".format(*request.int8_size)
+    report = dataclasses.replace(quantised.int8, notes=(*quantised.int8.notes, note))
+    return dataclasses.replace(result, int8=report, reasons=quantised.reasons, preprocessing=quantised.preprocessing)
+
+
+def write_model(found: LoadedModel, request: Request) -> Result:
+    """The model that `request` asks for, in memory."""
+    if not request.calibration:  # the quantiser needs the weights inside the graph
+        found = externalise_weights(found)
     record = stored_record(found)
     if record and record.head is None:
         names = request.names or (read_numbered_names(record.names) if record.names else None)
         request = dataclasses.replace(request, settings=request.settings or record.settings, names=names)
-        return _write_standalone(request, _standalone_shape(found))
+        return _write_standalone(request, standalone_shape(found))
     try:
         detector = import_detector(found, request)
     except NetworkLost:
@@ -197,8 +220,16 @@ def _write_model(found: LoadedModel, request: Request) -> Result:
         result = _verify_selection(*changed, request)
     else:
         refuse_unusable_options(detector, request)
-        result = _write_fastest(detector, request)
+        result = _write_fastest(_note_int8_size(detector, record, request), request)
     return dataclasses.replace(result, loaded=result.loaded.inline_weights())
+
+
+def _note_int8_size(detector: ImportedDetector, record: Record | None, request: Request) -> ImportedDetector:
+    """Where an int8 file of ours is given a size, store the one that it was calibrated at, for `write_config`."""
+    size = None if request.calibration else detector.origin.int8_size
+    if record and record.int8 and "size" in request.options and not request.calibration:
+        size = size or record.settings.fixed_size or detector.origin.input.size
+    return dataclasses.replace(detector, origin=replace(detector.origin, int8_size=size))
 
 
 def _write_fastest(detector: ImportedDetector, request: Request) -> Result:
@@ -265,7 +296,8 @@ def _write_standalone(request: Request, sizes: tuple[int, int, int] | None) -> R
     return Result(written, record, verification=verify_standalone(written, record, sizes) if request.verifies else None)
 
 
-def _standalone_shape(standalone: LoadedModel) -> tuple[int, int, int] | None:
+def standalone_shape(standalone: LoadedModel) -> tuple[int, int, int] | None:
+    """The (batch, boxes, classes) of a model from `build`, where they are fixed."""
     scores = next((value for value in standalone.proto.graph.input if value.name == "scores"), None)
     if scores is None or len(declared_shape(scores)) != 3:
         raise InputError(f"{standalone.label} was changed after nms-onnx wrote it. Run `nms-onnx build` again.")

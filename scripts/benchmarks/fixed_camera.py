@@ -14,9 +14,7 @@ from typing import Any
 import numpy as np
 
 from nms_onnx import Detector, append
-from nms_onnx.core.background import in_batches
-from nms_onnx.core.timing import cpu_time
-from nms_onnx.evaluation.clips import ClipGain, compare_on_clip
+from nms_onnx.evaluation.clips import ClipGain, compare_on_clip, run_in_turns
 from nms_onnx.runtime.media.frames import Frames
 from scripts.benchmarks.harness import ULTRALYTICS_EXPORT, YOLO11N, make_parser, print_header, print_row, read_frames
 from scripts.benchmarks.peers import export_at_640x384, open_ultralytics
@@ -64,15 +62,11 @@ def compare_with_peers(zoo: Path) -> None:
         peers = [open_ultralytics(x, 1) for x in (zoo / ULTRALYTICS_EXPORT, export_at_640x384(zoo, Path(folder)))]
     print_header("Clip", "Fixed camera, ms", "Over Ultralytics' `predict` at 640x640", "Over its 640x384 export")
     for path in sorted((zoo / "videos").glob("*.mp4")):
-        calls, seconds, count = [ours.stream(), *peers], np.zeros(3), 0
-        for turn in in_batches((frame.pixels[..., ::-1].copy() for frame in islice(Frames(path), _PEER_FRAMES)), 10):
-            count += len(turn)
-            for number, call in enumerate(calls):
-                start = cpu_time()
-                for frame in turn:
-                    call(frame)
-                seconds[number] += cpu_time() - start
-        print_row(path.stem, f"{1000 * seconds[0] / count:.1f}", *(f"{x:.2f}x" for x in seconds[1:] / seconds[0]))
+        frames = (frame.pixels[..., ::-1].copy() for frame in islice(Frames(path), _PEER_FRAMES))
+        ms, count = np.zeros(3), 0
+        for turn in run_in_turns([ours.stream(), *peers], frames):
+            ms, count = ms + turn.ms, count + len(turn.results)
+        print_row(path.stem, f"{ms[0] / count:.1f}", *(f"{x:.2f}x" for x in ms[1:] / ms[0]))
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""`tune`: choosing a model's settings by labelled photos."""
+"""`tune`: choosing a model's settings by the user's photos."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -10,9 +10,12 @@ import numpy as np
 
 from nms_onnx.core.errors import InputError, Message, Option
 from nms_onnx.core.files import PathLike
+from nms_onnx.evaluation.budget.api import Budget, tune_for_time
+from nms_onnx.evaluation.budget.report import BudgetTuning
 from nms_onnx.evaluation.class_map import map_classes
 from nms_onnx.evaluation.datasets.dataset import DataSet
 from nms_onnx.evaluation.datasets.labels import Images, open_data_set
+from nms_onnx.evaluation.gates import check_limit
 from nms_onnx.evaluation.models import Device, EvalModel, append_in_memory, drop_unset
 from nms_onnx.evaluation.overlaps import import_mask_api
 from nms_onnx.evaluation.tuning.candidates import collect_candidates
@@ -25,10 +28,13 @@ from nms_onnx.importers.request import read_request
 from nms_onnx.ir.loading import Model, load, stored_record
 from nms_onnx.ir.saving import check_destination
 from nms_onnx.pipeline.api import append
+from nms_onnx.runtime.media.sources import file_of
 from nms_onnx.spec.keywords import AppendOptions
-from nms_onnx.spec.names import NamesSource
+from nms_onnx.spec.names import NamesSource, spell_class
+from nms_onnx.spec.settings import read_options
 
 _LEVELS = [percent / 100 for percent in range(1, 100)]
+_LEAST_MS = 1e-6
 
 
 def tune(
@@ -40,6 +46,8 @@ def tune(
     split: str | None = None,
     precision: float | None = None,
     recall: float | None = None,
+    faster: float | None = None,
+    ms: float | None = None,
     output: PathLike | None = None,
     draw: PathLike | None = None,
     force: bool = False,
@@ -49,30 +57,48 @@ def tune(
     providers: Sequence[str] | str | None = None,
     threads: int | None = None,
     **options: Unpack[AppendOptions],
-) -> Tuning:
-    """Choose the thresholds and NMS method that suit labelled photos best, from one run of `model` over them.
+) -> Tuning | BudgetTuning:
+    """Choose the settings of `model` that suit your photos best, which are given as for `evaluate`.
 
-    It chooses for the best F1 or, given a wanted `precision` or `recall` from 0 to 1, for the most of the other.
-    The photos are given as for `evaluate`. `options` are those of `append`, and any that is given stays. The tuned
-    model is saved to `output`, and a picture of the curves to `draw`.
+    By default it chooses the thresholds and the NMS method, for the best F1 or, given a wanted `precision` or
+    `recall` from 0 to 1, for the most of the other. It then returns a Tuning.
+
+    Given a time budget, as `faster` times the model's speed or as `ms` for a photo, it chooses the size, int8 and a
+    cascade instead, and needs no labels. It then returns a BudgetTuning, or raises LimitExceeded if nothing is fast
+    enough.
+
+    `options` are those of `append`, and any that is given stays. The tuned model is saved to `output`, and a chart
+    to `draw`.
     """
-    goal, request = _parse_goal(precision, recall), read_request(options, None, head, anchors, names)
-    if request.options.keys() & {"conf", "class_conf"}:
+    goal, budget = _parse_goal(precision, recall), _parse_budget(faster, ms)
+    if budget and goal != Goal():
+        raise InputError(Message("tune for time first, and then tune that model for {--precision} or {--recall}."))
+    if not budget and read_options(options).keys() & {"conf", "class_conf"}:
         raise InputError(Message("`tune` chooses {--conf} and {--class-conf} itself. Leave them out."))
-    import_mask_api()
-    data_set, found = open_data_set(images, labels, data, split), load(model)
+    images = list(images) if isinstance(images, Iterator) else images  # they are read more than once
+    if budget and images is None and data is None:
+        raise InputError(Message("give photos or a video to try models on, with {--images} or {--data}."))
+    has_labels = not budget or (labels, data, split) != (None, None, None)
+    if has_labels:
+        import_mask_api()
+    data_set, found = open_data_set(images, labels, data, split) if has_labels else None, load(model)
+    request = read_request(options, None, head, anchors, names, None if data_set else images)
+    inputs = [*request.files, *(data_set.files() if data_set else map(file_of, request.photos))]
     if output is not None:
-        check_destination(found, output, [*request.files, *data_set.files()], force)
+        check_destination(found, output, inputs, force)
     if draw is not None:
-        check_chart_path(Path(draw), output, [*found.files, *request.files, *data_set.files()])
-    given = drop_unset(head=head, anchors=anchors, names=names, **options)
+        check_chart_path(Path(draw), output, [*found.files, *inputs])
+    given, device = drop_unset(head=head, anchors=anchors, names=names, **options), Device(providers, threads)
+    if budget:
+        return tune_for_time(found, images, data_set, given, budget, device, output, draw, force)
+    assert data_set
     record, configs = stored_record(found), list[ScoredConfig]()
     if record is None:
         config, configs = choose_config(found, request, data_set)
         given = config | given
     name = found.label
     opened = EvalModel(name, found, record) if record and not given else append_in_memory(name, model, given)
-    tuning = _search(opened, data_set, request.options, goal, Device(providers, threads))
+    tuning = _search(opened, data_set, request.options, goal, device)
     tuning = replace(tuning, options=given | tuning.options, readings=tuple(configs))
     if draw is not None:
         save_chart(Path(draw), tuning, next(filter(Path.exists, data_set.photos)))
@@ -92,6 +118,14 @@ def _parse_goal(precision: float | None, recall: float | None) -> Goal:
     return Goal(precision, recall)
 
 
+def _parse_budget(faster: float | None, ms: float | None) -> Budget | None:
+    if faster is not None and ms is not None:
+        raise InputError(Message("give {--faster} or {--ms}, not both."))
+    check_limit("faster", faster, 1, "a factor of 1 or more, such as 3")
+    check_limit("ms", ms, _LEAST_MS, "milliseconds for a photo, such as 30")
+    return Budget(faster, ms) if faster or ms else None
+
+
 def _search(model: EvalModel, data: DataSet, fixed: Mapping[str, Any], goal: Goal, device: Device) -> Tuning:
     own, (classes,) = model.record.settings, map_classes([model], data)
     batches, skipped = collect_candidates(model, classes, data, min(_LEVELS[0], own.conf), device)
@@ -99,7 +133,7 @@ def _search(model: EvalModel, data: DataSet, fixed: Mapping[str, Any], goal: Goa
     search = ThresholdSearch(batches, classes, own, list_nms_options(model, fixed), levels, goal)
 
     def score(options: Mapping[str, Any]) -> ScoredOptions:
-        class_conf = {_spell_class(key, model.record.names): conf for key, conf in options["class_conf"].items()}
+        class_conf = {spell_class(key, model.record.names): conf for key, conf in options["class_conf"].items()}
         return ScoredOptions({**options, "class_conf": class_conf}, search.count(options).quality())
 
     before = score({"conf": own.conf, "class_conf": own.class_conf, **get_nms_options(own)})
@@ -128,10 +162,3 @@ def _search(model: EvalModel, data: DataSet, fixed: Mapping[str, Any], goal: Goa
         notes=tuple(notes),
         skipped=tuple(skipped),
     )
-
-
-def _spell_class(number: str, names: Sequence[str] | None) -> str:
-    """Return the name of a class if `--class-conf` could read it as nothing else, and otherwise its number."""
-    name = names[int(number)] if names else ""
-    plain = name[:1].isalpha() and name == name.strip() and not set(name) & set(",=")
-    return name if names and plain and names.count(name) == 1 else f"#{number}"

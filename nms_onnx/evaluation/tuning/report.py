@@ -11,11 +11,9 @@ from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.files import PathLike, refuse_overwrite
 from nms_onnx.evaluation.counting import Quality
 from nms_onnx.evaluation.datasets.matching import path_key
-from nms_onnx.runtime.draw.charts import Dot, Line, Panel, draw_panels
+from nms_onnx.runtime.draw.charts import BLUE, GREEN, GREY, ORANGE, Dot, Line, Panel, draw_panels
 from nms_onnx.runtime.draw.pictures import save_picture
 from nms_onnx.runtime.media.listing import is_drawn
-
-_BLUE, _ORANGE, _GREEN, _GREY = "#0072b2", "#d55e00", "#009e73", "#8a8a8a"
 
 
 @dataclass(frozen=True)
@@ -76,16 +74,16 @@ def save_chart(path: Path, tuning: Tuning, photo: Path) -> None:
     """Draw the curves. Only those who can read `photo`, one of the data set's, can read the picture."""
     curve, before = tuning.curves["tuned"], tuning.curves["before"]
     by_conf = [
-        Line("F1 before", _GREY, before.conf, before.f1),
-        Line("precision", _BLUE, curve.conf, curve.precision),
-        Line("recall", _ORANGE, curve.conf, curve.recall),
-        Line("F1", _GREEN, curve.conf, curve.f1),
+        Line("F1 before", GREY, before.conf, before.f1),
+        Line("precision", BLUE, curve.conf, curve.precision),
+        Line("recall", ORANGE, curve.conf, curve.recall),
+        Line("F1", GREEN, curve.conf, curve.f1),
     ]
     trade = [
-        Line("before", _GREY, before.recall, before.precision),
-        Line("tuned", _GREEN, curve.recall, curve.precision),
+        Line("before", GREY, before.recall, before.precision),
+        Line("tuned", GREEN, curve.recall, curve.precision),
     ]
-    marked = {_GREY: tuning.before, _GREEN: tuning.tuned}
+    marked = {GREY: tuning.before, GREEN: tuning.tuned}
     f1_dots = [Dot(colour, each.options["conf"], each.quality.f1) for colour, each in marked.items()]
     trade_dots = [Dot(colour, each.quality.recall, each.quality.precision) for colour, each in marked.items()]
     panels = [

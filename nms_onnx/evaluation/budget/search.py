@@ -1,0 +1,92 @@
+"""Which sizes and forms of a model to try for a time budget."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import lcm, log, prod
+from typing import Any
+
+from nms_onnx.core.console import progress_bar
+from nms_onnx.core.errors import InputError, Message, VerificationError
+from nms_onnx.evaluation.budget.trials import Trial
+from nms_onnx.spec.record import Record
+
+Size = tuple[int, int]
+
+_USUAL_STRIDE = 32
+_SMALLEST_SHARE = 1 / 4  # of each side. Little is found below it
+_SMALLEST_SIDE = 64
+
+
+def list_sizes(record: Record) -> list[Size]:
+    """Return the model's own network size and the smaller ones of its shape, largest first."""
+    assert record.input and record.head
+    own = record.input.whole_size or record.input.size
+    step, longest = lcm(_USUAL_STRIDE, record.input.stride or 1, *record.head.grid.strides), max(own)
+    sides = range((longest - 1) // step * step, int(max(_SMALLEST_SIDE, _SMALLEST_SHARE * longest)) - 1, -step)
+
+    def scale(side: int, new_longest: int) -> int:
+        return step * max(1, round(side * new_longest / longest / step))
+
+    return [own, *((scale(own[0], side), scale(own[1], side)) for side in sides)]
+
+
+def spell_size(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+class BudgetSearch:
+    """Finds, for each form of a model, the largest of `sizes` at which it has the speed `wanted` over the original."""
+
+    def __init__(self, run: Callable[[dict[str, Any], Size], Trial], sizes: Sequence[Size], wanted: float) -> None:
+        self._run, self._sizes, self.wanted = run, list(sizes), wanted
+        self.trials: list[Trial] = []
+        self.notes: list[str] = []
+
+    def search(self, options: Mapping[str, Any], photos: Any, record: Record) -> None:
+        """Try the model as it is, then in int8, and then the better of those with a cascade."""
+        with progress_bar("Trying float, int8 and a cascade") as show:
+            show(0, 3)
+            self._search_form(options, self._sizes[0])
+            show(1, 3)
+            if not record.int8:
+                int8 = {"int8": photos, "int8_size": spell_size(self._sizes[0])}
+                self._try_form("int8", {**options, **int8}, self._sizes[0])
+            show(2, 3)
+            if not record.cascade:
+                best = self.find_best()
+                larger = self._sizes[max(0, self._sizes.index(best.size) - (best.ratio >= self.wanted))]
+                self._try_form("a cascade", best.options | {"cascade": photos}, larger, smallest=best.size)
+
+    def find_best(self) -> Trial:
+        """Return the most accurate trial that is fast enough, or else the fastest. The faster of two equals wins."""
+        fast = [trial for trial in self.trials if trial.ratio >= self.wanted]
+        if not fast:
+            return max(self.trials, key=lambda trial: trial.ratio)
+        return max(fast, key=lambda trial: (trial.scores[0, 0], trial.ratio))
+
+    def _try_form(self, name: str, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
+        try:
+            self._search_form(options, first, smallest)
+        except (InputError, VerificationError) as error:
+            self.notes.append(Message("{} was left out: {}", name, error.problem))
+
+    def _search_form(self, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
+        """Each timing rules out the sizes on one side of it, and the next size is guessed from time following area."""
+        untried = [size for size in self._sizes if smallest is None or size == first or prod(size) > prod(smallest)]
+        size = first
+        while untried:
+            try:
+                trial = self._run({**options, "size": spell_size(size)}, size)
+            except InputError as error:
+                if size == first:
+                    raise
+                self.notes.append(Message("{} and smaller were left out: {}", spell_size(size), error.problem))
+                self._sizes = [each for each in self._sizes if prod(each) > prod(size)]
+                return
+            gains_nothing = any(other.size == size and other.ratio >= trial.ratio for other in self.trials)
+            self.trials.append(trial)
+            if gains_nothing:  # over an earlier form, which was more exact
+                return
+            spare = trial.ratio / self.wanted
+            place, area = untried.index(size), prod(size) * spare
+            untried = untried[:place] if spare >= 1 else untried[place + 1 :]
+            size = min(untried, key=lambda each: abs(log(prod(each) / area)), default=size)
