@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from msgspec.structs import replace
 
@@ -43,6 +43,11 @@ from nms_onnx.verification.verify import verify_appended, verify_standalone
 _DESCRIBING_OPTIONS = ("size", "batch", "dequantise")  # the only ones that change what a head file holds
 
 
+class Conversion(NamedTuple):
+    detector: ImportedDetector  # as it went into the model, to verify that against
+    result: Result
+
+
 def append(
     model: Model,
     output: PathLike | None = None,
@@ -76,10 +81,7 @@ def append(
     if output is not None:
         check_destination(found, output, request.files, force)
     request = dataclasses.replace(request, verifies=verify)
-    if request.int8_size:
-        result = resize_int8(quantise_at_size(found, request), request)
-    else:
-        result = write_model(found, request)
+    result = _write_resized_int8(found, request) if request.int8_size else _write_model(found, request)
     return result if output is None else result.save(output, force=force)
 
 
@@ -101,7 +103,7 @@ def inspect(
     record = stored_record(found)
     if record and request == Request():
         return Result(found, record, is_preview=True)
-    return dataclasses.replace(write_model(found, request), is_preview=True)
+    return dataclasses.replace(_write_model(found, request), is_preview=True)
 
 
 def write_head(
@@ -186,25 +188,30 @@ def verify(
 
 
 def quantise_at_size(found: LoadedModel, request: Request) -> Result:
-    """The first step of `--int8-size`: the unverified int8 model at that size, which has no cascade yet."""
+    """The first step of `--int8-size`: the unverified int8 model at that size, without any new cascade."""
     if "size" not in request.options:
         raise InputError(Message("{--int8-size} is for a model that runs at another size. Give that with {--size}."))
     options = {**request.options, "size": request.int8_size}
-    return write_model(found, dataclasses.replace(request, options=options, cascade=[], verifies=False))
+    cascade = [] if request.cascade else request.cascade
+    return _write_model(found, dataclasses.replace(request, options=options, cascade=cascade, verifies=False))
 
 
-def resize_int8(quantised: Result, request: Request) -> Result:
-    """The second step, which keeps the calibration. So one result of the first step serves any number of sizes."""
+def after_quantising(request: Request) -> Request:
+    """The request for the second step, which keeps the calibration. So one first step serves any number of sizes."""
+    size = {"size": request.options["size"]}
+    return Request(size, photos=request.photos, cascade=request.cascade, verifies=request.verifies)
+
+
+def _write_resized_int8(found: LoadedModel, request: Request) -> Result:
+    quantised = quantise_at_size(found, request)
     assert quantised.int8 and request.int8_size
-    rest = Request({"size": request.options["size"]}, photos=request.photos, cascade=request.cascade)
-    result = write_model(load(quantised), dataclasses.replace(rest, verifies=request.verifies))
+    result = _write_model(load(quantised), after_quantising(request))
     note = "those figures are for {}x{}, the size at which it was calibrated".format(*request.int8_size)
     report = dataclasses.replace(quantised.int8, notes=(*quantised.int8.notes, note))
     return dataclasses.replace(result, int8=report, reasons=quantised.reasons, preprocessing=quantised.preprocessing)
 
 
-def write_model(found: LoadedModel, request: Request) -> Result:
-    """The model that `request` asks for, in memory."""
+def _write_model(found: LoadedModel, request: Request) -> Result:
     if not request.calibration:  # the quantiser needs the weights inside the graph
         found = externalise_weights(found)
     record = stored_record(found)
@@ -213,15 +220,21 @@ def write_model(found: LoadedModel, request: Request) -> Result:
         request = dataclasses.replace(request, settings=request.settings or record.settings, names=names)
         return _write_standalone(request, standalone_shape(found))
     try:
-        detector = import_detector(found, request)
+        return convert_detector(found, request).result
     except NetworkLost:
         if not (record and (changed := change_thresholds(found, record, request))):
             raise
-        result = _verify_selection(*changed, request)
-    else:
-        refuse_unusable_options(detector, request)
-        result = _write_fastest(_note_int8_size(detector, record, request), request)
+    result = _verify_selection(*changed, request)
     return dataclasses.replace(result, loaded=result.loaded.inline_weights())
+
+
+def convert_detector(found: LoadedModel, request: Request) -> Conversion:
+    """The model that `request` asks for, in memory."""
+    record = stored_record(found)
+    detector = import_detector(found, request)
+    refuse_unusable_options(detector, request)
+    detector, result = _write_fastest(_note_int8_size(detector, record, request), request)
+    return Conversion(detector, dataclasses.replace(result, loaded=result.loaded.inline_weights()))
 
 
 def _note_int8_size(detector: ImportedDetector, record: Record | None, request: Request) -> ImportedDetector:
@@ -232,7 +245,7 @@ def _note_int8_size(detector: ImportedDetector, record: Record | None, request: 
     return dataclasses.replace(detector, origin=replace(detector.origin, int8_size=size))
 
 
-def _write_fastest(detector: ImportedDetector, request: Request) -> Result:
+def _write_fastest(detector: ImportedDetector, request: Request) -> Conversion:
     """The model with every speed-up. Whatever goes wrong with one, it is left out, and the model is written again."""
     try:
         return _write_detector(detector, request)
@@ -242,11 +255,11 @@ def _write_fastest(detector: ImportedDetector, request: Request) -> Result:
         if plainer is None:
             raise
         summary = Message("left out, since the model is verified only without it: {}", getattr(error, "problem", error))
-    result = _write_fastest(dataclasses.replace(detector, settings=plainer), request)
+    detector, result = _write_fastest(dataclasses.replace(detector, settings=plainer), request)
     if not (result.pushdown and result.pushdown.fell_back):
-        warnings.warn(FallbackWarning.LEAD + summary, FallbackWarning, stacklevel=4)  # the caller of `append`
+        warnings.warn(FallbackWarning.LEAD + summary, FallbackWarning, stacklevel=5)  # the caller of `append`
         result = dataclasses.replace(result, pushdown=Pushdown(False, summary, fell_back=True))
-    return result
+    return Conversion(detector, result)
 
 
 def _plainer_settings(settings: Settings) -> Iterator[Settings]:
@@ -256,7 +269,7 @@ def _plainer_settings(settings: Settings) -> Iterator[Settings]:
         yield replace(settings, trim_padding=False)
 
 
-def _write_detector(detector: ImportedDetector, request: Request) -> Result:
+def _write_detector(detector: ImportedDetector, request: Request) -> Conversion:
     # A stored cascade does not suit a network that is quantised anew, so the same photos fit another.
     fitting = request.cascade or (request.calibration if detector.cascade else None)
     detector = dataclasses.replace(detector, cascade=None) if fitting else detector
@@ -269,7 +282,7 @@ def _write_detector(detector: ImportedDetector, request: Request) -> Result:
         result = emit_model(detector)
     if fitting:
         detector, result = add_cascade(detector, result, fitting)
-    return verify_result(result, detector, request.photos) if request.verifies else result
+    return Conversion(detector, verify_result(result, detector, request.photos) if request.verifies else result)
 
 
 def _verify_selection(written: LoadedModel, record: Record, request: Request) -> Result:

@@ -60,15 +60,15 @@ def test_the_best_row_is_written_from_one_calibration_as_its_command_would(scene
         "image",
         0.3,
     )
-    assert "4.1 ms against a budget of 4.2 ms" in out or "4.0 ms against a budget of 4.2 ms" in out
+    assert "against a budget of 4.2 ms, 2.47x the original's speed" in out
     written = Path("fast.onnx").read_bytes()
     Path("fast.onnx").unlink()
     (command,) = (line for line in out.splitlines() if line.endswith("-o fast.onnx"))
-    assert cli(capsys, *shlex.split(command)[2:], "--no-verify").status == 0
+    assert cli(capsys, *shlex.split(command)[2:]).status == 0
     assert Path("fast.onnx").read_bytes() == written
 
 
-def test_with_labels_accuracy_is_evals_ap_and_small_objects_go_first(scenes, capsys):
+def test_with_labels_accuracy_is_evals_ap_by_size_and_class(scenes, capsys):
     nms_onnx.append(DEMO, "m.onnx", input="image", size=160, verify=False)
     for path in sorted(Path("photos").glob("*.png"))[12:]:  # too few for int8
         path.unlink()
@@ -80,7 +80,7 @@ def test_with_labels_accuracy_is_evals_ap_and_small_objects_go_first(scenes, cap
     assert (tuning.original_accuracy, best.accuracy.value) == pytest.approx((original.ap, tuned.ap))
     changes = {figure.name: figure for figure in best.by_size}
     assert changes["medium"].value == pytest.approx(tuned.ap_medium)
-    assert changes["medium"].is_clear and changes["medium"].change < min(0, changes["large"].change)
+    assert changes["medium"].is_clear and changes["medium"].change < -10
     by_class = {each.name: each.ap["boxes"].ap for each in tuned.classes if each.labels >= 10}
     assert {each.name: each.value for each in best.by_class} == pytest.approx(by_class) != {}
     assert not tuning.rows[0].accuracy.is_clear
@@ -125,12 +125,12 @@ def test_the_search_finds_the_largest_size_that_fits_in_few_trials(seed):
     def run(options, size):
         gain = (1.7 if "int8" in options else 1) * (1.2 if "cascade" in options else 1)
         ratio = gain / (overhead + prod(size) / 640**2)
-        return trials.Trial(options, size, "", ratio, np.full((1, 1), size[0] - gain))
+        return trials.Trial(options, size, "", ratio, np.full((1, 1), size[0] - gain)), None
 
     search = BudgetSearch(run, sizes, wanted)
     search.search({}, "photos", SimpleNamespace(int8=False, cascade=None))
-    fitting = [size for size in sizes if run({"int8": 1, "cascade": 1}, size).ratio >= wanted]
-    assert search.find_best().size == fitting[0] and len(search.trials) <= 13
+    fitting = [size for size in sizes if run({"int8": 1, "cascade": 1}, size)[0].ratio >= wanted]
+    assert search.find_best().size == fitting[0] and len(search.trials) <= 12
 
 
 def test_chance_seldom_passes_for_a_change_and_a_real_one_is_seen():

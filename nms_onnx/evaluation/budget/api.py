@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nms_onnx.core.console import progress_bar
-from nms_onnx.core.errors import InputError, Message, VerificationError
+from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.files import PathLike
 from nms_onnx.evaluation.budget.report import BudgetTuning, TradeOff, save_trade_offs
 from nms_onnx.evaluation.budget.scoring import GROUPS, AgreementScoring, LabelScoring, Scoring, measure_margins
@@ -18,8 +18,8 @@ from nms_onnx.evaluation.models import AS_FOUND, Device, as_eval_model
 from nms_onnx.importers.request import Photos, find_photos_of
 from nms_onnx.ir.inputs import describe_input
 from nms_onnx.ir.loading import LoadedModel, stored_record
+from nms_onnx.pipeline.emission import verify_result
 from nms_onnx.pipeline.results import Result
-from nms_onnx.runtime.media.sources import file_of
 from nms_onnx.spec.settings import read_options
 
 
@@ -50,7 +50,7 @@ def tune_for_time(
     if size == "free":
         raise InputError(Message("a model's time follows its size, so {--size} cannot be free. Leave it out."))
     writer, options = ModelWriter(found), {"input": "image", **given, "images": images}
-    plain = writer.write(_list_reference_options(found, options))
+    plain = writer.write(_list_reference_options(found, options)).result
     reference = as_eval_model(found.label, plain)
     scoring = LabelScoring(reference, data, device) if data else AgreementScoring(reference, photos, device)
     runner = TrialRunner(writer, found, reference, scoring)
@@ -59,14 +59,20 @@ def tune_for_time(
     search.search(options | _list_chosen_steps(plain), images, plain.record)
     tuning = _make_report(search, scoring, runner.original_ms)
     if draw is not None:
-        save_trade_offs(Path(draw), tuning, next(photo for photo in photos if file_of(photo).exists()))
+        save_trade_offs(Path(draw), tuning, next(iter(scoring.scored)))
     if not (best := tuning.rows[tuning.best]).meets_budget:
         problem = (
             f"nothing meets the budget of {tuning.budget_ms:.3g} ms, so no model was written. The closest is "
             f"{best.form} at {spell_size(best.size)}, with {best.ms:.3g} ms. Allow more time, or use a lighter model."
         )
         raise LimitExceeded.with_report(problem, tuning)
-    return tuning if output is None else replace(tuning, path=_verify(writer, tuning).save(output, force=force).path)
+    if output is None:
+        return tuning
+    assert search.best_conversion
+    detector, result = search.best_conversion
+    with progress_bar("Verifying"):
+        result = verify_result(result, detector, [photo for photo in photos if photo in scoring.scored])
+    return replace(tuning, path=result.save(output, force=force).path)
 
 
 def _list_reference_options(found: LoadedModel, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,15 +80,6 @@ def _list_reference_options(found: LoadedModel, options: Mapping[str, Any]) -> d
     if stored_record(found):
         return {**options, "size": None}
     return {**options, **AS_FOUND, "size": options.get("size") if describe_input(found.proto).free_size else None}
-
-
-def _verify(writer: ModelWriter, tuning: BudgetTuning) -> Result:
-    with progress_bar("Verifying"):
-        result = writer.write(tuning.options, verifies=True)
-    if result.pushdown and result.pushdown.fell_back:
-        problem = "the best model would be slower than it was timed. One speed-up was " + result.pushdown.summary
-        raise VerificationError(problem, Message("Tune it again with {--no-pushdown}."))
-    return result
 
 
 def _list_chosen_steps(result: Result) -> dict[str, Any]:
@@ -111,7 +108,7 @@ def _make_report(search: BudgetSearch, scoring: Scoring, original_ms: float) -> 
         best=next(number for number, trial in enumerate(trials) if trial is best),
         ties=tuple(number for number, trial in enumerate(trials) if is_tie(trial)),
         options=best.options,
-        photos=len(scoring.photos),
+        photos=len(scoring.scored),
         notes=(*scoring.notes, *search.notes),
         skipped=tuple(dict.fromkeys(scoring.skipped)),
     )

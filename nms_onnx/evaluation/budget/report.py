@@ -1,6 +1,7 @@
 """What `tune` returns for a time budget, and the chart of it."""
 
 from dataclasses import dataclass
+from math import floor
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +45,19 @@ class BudgetTuning:
 
 
 def save_trade_offs(path: Path, tuning: BudgetTuning, photo: Source) -> None:
-    """Draw accuracy against time. Only those who can read `photo`, one of the user's, can read the picture."""
-    lines, dots = [], [Dot(GREY, tuning.original_ms, tuning.original_accuracy, "original")]
+    """Draw accuracy against speed. Only those who can read `photo`, one of the user's, can read the picture."""
+    lines, dots = [], [Dot(GREY, 1, tuning.original_accuracy, "original")]
     for form, colour in zip(sorted({row.form for row in tuning.rows}), _COLOURS, strict=False):
         rows = {number: row for number, row in enumerate(tuning.rows) if row.form == form}
-        lines.append(Line(form, colour, [row.ms for row in rows.values()], [x.accuracy.value for x in rows.values()]))
+        lines.append(Line(form, colour, [x.ratio for x in rows.values()], [x.accuracy.value for x in rows.values()]))
         for number, row in rows.items():
             is_chosen = number == tuning.best and row.meets_budget
-            dots.append(Dot(colour, row.ms, row.accuracy.value, str(number + 1), row.accuracy.margin, is_chosen))
+            dots.append(Dot(colour, row.ratio, row.accuracy.value, str(number + 1), row.accuracy.margin, is_chosen))
     values = [row.accuracy.value + sign * row.accuracy.margin for row in tuning.rows for sign in (-1, 1)]
     values.append(tuning.original_accuracy)
-    y_range = round_axis(max(0, min(values)), min(100, max(values)))
-    _, x_end = round_axis(0, 1.1 * max(tuning.original_ms, tuning.budget_ms, tuning.rows[0].ms))
-    lines.append(Line("budget", GREY, [tuning.budget_ms] * 2, y_range))
+    y_range, wanted = round_axis(max(0, min(values)), min(100, max(values))), tuning.original_ms / tuning.budget_ms
+    lines.append(Line("budget", GREY, [wanted, wanted], y_range))
+    x_end = floor(2 * max(1, wanted, tuning.rows[-1].ratio) + 1) / 2
+    panel = Panel("speed over the original's", tuning.measure, x_end, lines, dots, y_range)
     title = f"{tuning.photos:,} photos. Numbers are the table's rows, and the best is circled."
-    panel = Panel("ms for a photo", tuning.measure, x_end, lines, dots, y_range)
     save_picture(path, draw_panels([panel], title), photo)

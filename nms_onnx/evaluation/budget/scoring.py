@@ -57,6 +57,7 @@ class Scoring:
 
     def __init__(self, original: EvalModel, photos: Sequence[Source], names: Sequence[str], device: Device) -> None:
         self.photos, self.device, self.skipped = photos, device, list[str]()
+        self.scored: set[Source] = set()  # the photos that could be used
         self._names = ["all", *SIZES, *names]
         self._groups = {photo: place * GROUPS // len(photos) for place, photo in enumerate(photos)}
         self.original = self.score(original)
@@ -74,8 +75,9 @@ class Scoring:
             raise InputError("so few of the photos have objects that no models can be told apart. Give more photos.")
         return overall, by_size, by_class
 
-    def _list_rows(self, photo: Source) -> list[int]:
-        """Return the rows of the scores that count this photo."""
+    def _add_photo(self, photo: Source) -> list[int]:
+        """Count this photo as scored, and return the rows of the scores that it goes into."""
+        self.scored.add(photo)
         return [row for row in range(1 + GROUPS) if row != 1 + self._groups[photo]]
 
 
@@ -95,9 +97,10 @@ class AgreementScoring(Scoring):
         detector = model.make_detector(model.loaded.proto, self.device)
         for photo, _, found in sweep(detector, self.photos, self.skipped.append):
             expected = self._expected.setdefault(photo, replace(found, masks=None))  # the original is scored first
+            rows = self._add_photo(photo)
             for figure, matched, total in self._count(expected, found):
-                counts[:, self._list_rows(photo), figure] += [[matched], [total]]
-        if not self._expected:
+                counts[:, rows, figure] += [[matched], [total]]
+        if not self.scored:
             check_scored(0, 0, self.skipped)
         if not counts[1].any():
             template = "{} detects nothing in these photos, so there is nothing to keep. Use others, or lower {--conf}."
@@ -126,7 +129,7 @@ class LabelScoring(Scoring):
     def score(self, model: EvalModel) -> np.ndarray:
         data, iou_type = self._data, choose_iou_types(model.head, self._data)[0]
         scorers = [Scorer(iou_type, len(data.categories)) for _ in range(1 + GROUPS)]
-        labels, scored = np.zeros(len(self._names)), 0
+        labels = np.zeros(len(self._names))
         lowered = with_confidence(model.loaded.proto, model.record, min(AP_CONF, model.record.settings.conf))
         for photo, pixels, found in sweep(model.make_detector(lowered, self.device), data.photos, self.skipped.append):
             objects = self._classes.read_objects(data, photo, (pixels.shape[1], pixels.shape[0]), self.skipped)
@@ -134,11 +137,11 @@ class LabelScoring(Scoring):
                 continue
             found = self._classes.select_detections(found)
             overlaps = overlaps_of(iou_type, found, objects)
-            for row in self._list_rows(photo):
+            for row in self._add_photo(photo):
                 scorers[row].add(found, objects, overlaps)
             members = classify_sizes(objects.areas), objects.categories[:, None] == range(len(data.categories))
-            labels, scored = labels + np.hstack(members)[~objects.crowds].sum(axis=0), scored + 1
-        check_scored(scored, int(labels[0]), self.skipped)
+            labels += np.hstack(members)[~objects.crowds].sum(axis=0)
+        check_scored(len(self.scored), int(labels[0]), self.skipped)
         return _hide_rare(np.array([_list_aps(scorer.table()) for scorer in scorers], float), labels)
 
 

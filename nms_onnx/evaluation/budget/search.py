@@ -7,13 +7,16 @@ from typing import Any
 from nms_onnx.core.console import progress_bar
 from nms_onnx.core.errors import InputError, Message, VerificationError
 from nms_onnx.evaluation.budget.trials import Trial
+from nms_onnx.pipeline.api import Conversion
 from nms_onnx.spec.record import Record
 
 Size = tuple[int, int]
+Runner = Callable[[dict[str, Any], Size], tuple[Trial, Conversion]]
 
 _USUAL_STRIDE = 32
 _SMALLEST_SHARE = 1 / 4  # of each side. Little is found below it
 _SMALLEST_SIDE = 64
+_USUAL_GROWTH, _LEAST_GROWTH = 0.7, 0.4  # time grows as this power of the area, since some work is the same at any size
 
 
 def list_sizes(record: Record) -> list[Size]:
@@ -36,10 +39,11 @@ def spell_size(size: Size) -> str:
 class BudgetSearch:
     """Finds, for each form of a model, the largest of `sizes` at which it has the speed `wanted` over the original."""
 
-    def __init__(self, run: Callable[[dict[str, Any], Size], Trial], sizes: Sequence[Size], wanted: float) -> None:
+    def __init__(self, run: Runner, sizes: Sequence[Size], wanted: float) -> None:
         self._run, self._sizes, self.wanted = run, list(sizes), wanted
         self.trials: list[Trial] = []
         self.notes: list[str] = []
+        self.best_conversion: Conversion | None = None  # no other model is kept in memory
 
     def search(self, options: Mapping[str, Any], photos: Any, record: Record) -> None:
         """Try the model as it is, then in int8, and then the better of those with a cascade."""
@@ -70,12 +74,12 @@ class BudgetSearch:
             self.notes.append(Message("{} was left out: {}", name, error.problem))
 
     def _search_form(self, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
-        """Each timing rules out the sizes on one side of it, and the next size is guessed from time following area."""
+        """Each timing rules out the sizes on one side of it, and suggests which of the others to try next."""
         untried = [size for size in self._sizes if smallest is None or size == first or prod(size) > prod(smallest)]
         size = first
         while untried:
             try:
-                trial = self._run({**options, "size": spell_size(size)}, size)
+                trial, conversion = self._run({**options, "size": spell_size(size)}, size)
             except InputError as error:
                 if size == first:
                     raise
@@ -84,9 +88,11 @@ class BudgetSearch:
                 return
             gains_nothing = any(other.size == size and other.ratio >= trial.ratio for other in self.trials)
             self.trials.append(trial)
+            if self.find_best() is trial:
+                self.best_conversion = conversion
             if gains_nothing:  # over an earlier form, which was more exact
                 return
-            spare = trial.ratio / self.wanted
-            place, area = untried.index(size), prod(size) * spare
-            untried = untried[:place] if spare >= 1 else untried[place + 1 :]
-            size = min(untried, key=lambda each: abs(log(prod(each) / area)), default=size)
+            spare, place = trial.ratio / self.wanted, untried.index(size)
+            guess, reach = (prod(size) * spare ** (1 / power) for power in (_USUAL_GROWTH, _LEAST_GROWTH))
+            untried = [each for each in untried[:place] if prod(each) <= reach] if spare >= 1 else untried[place + 1 :]
+            size = min(untried, key=lambda each: abs(log(prod(each) / guess)), default=size)

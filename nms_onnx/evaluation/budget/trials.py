@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nms_onnx.core.errors import RunError
 from nms_onnx.evaluation.budget.scoring import Scoring
-from nms_onnx.evaluation.models import Device, EvalModel
-from nms_onnx.evaluation.speed import Speed, TimedModel, make_preprocessors, time_models
+from nms_onnx.evaluation.models import Device, EvalModel, as_eval_model
+from nms_onnx.evaluation.speed import TimedModel, make_preprocessors, time_models
 from nms_onnx.importers.request import read_request
-from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.external_weights import externalise_weights
+from nms_onnx.ir.loading import LoadedModel, load
 from nms_onnx.ir.topology import copy_of
-from nms_onnx.pipeline.api import quantise_at_size, resize_int8, write_model
+from nms_onnx.pipeline.api import Conversion, after_quantising, convert_detector, quantise_at_size
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.settings import OPTIONS
@@ -33,23 +33,20 @@ class Trial(NamedTuple):
 
 
 class ModelWriter:
-    """Gives what `append` would for each set of keywords, but calibrates only for the first that has `int8`."""
+    """Gives what `append` would for each set of keywords, unverified. Only the first that has `int8` calibrates."""
 
     def __init__(self, found: LoadedModel) -> None:
         self._found = found
         self._quantised: Result | None = None
 
-    def write(self, keywords: Mapping[str, Any], verifies: bool = False) -> Result:
+    def write(self, keywords: Mapping[str, Any]) -> Conversion:
         options = {key: value for key, value in keywords.items() if key in OPTIONS}
-        inputs = {key: value for key, value in keywords.items() if key not in OPTIONS}
-        request = replace(read_request(options, **inputs), verifies=verifies)
-        if not request.int8_size:
-            return write_model(self._copy_found(), request)
-        self._quantised = self._quantised or quantise_at_size(self._copy_found(), request)
-        return resize_int8(self._quantised, request)
-
-    def _copy_found(self) -> LoadedModel:
-        return self._found.with_proto(copy_of(self._found.proto))
+        request = read_request(options, **{key: value for key, value in keywords.items() if key not in OPTIONS})
+        found = self._found.with_proto(copy_of(self._found.proto))
+        if request.int8_size:
+            self._quantised = self._quantised or quantise_at_size(found, request)
+            found, request = load(self._quantised), after_quantising(request)
+        return convert_detector(externalise_weights(found), request)
 
 
 class TrialRunner:
@@ -59,20 +56,21 @@ class TrialRunner:
         self._writer, self._scoring = writer, scoring
         self._device = Device(scoring.device.providers, scoring.device.threads or 1)
         self._original = self._open_original(found, reference)
-        rounds = _CLIP_ROUNDS if reference.record.settings.fixed_camera else _ROUNDS
-        self._rounds, self._photos = rounds, scoring.photos
+        self._photos, self._rounds = [each for each in scoring.photos if each in scoring.scored], _CLIP_ROUNDS
         if not reference.record.settings.fixed_camera:
-            self._photos = [self._photos[number * len(self._photos) // rounds] for number in range(rounds)]
-        (speed,) = time_models([self._original], self._photos, rounds)
-        self.original_ms = _get_ms(speed) / self._original.batch
+            count = len(self._photos)
+            self._photos, self._rounds = [self._photos[n * count // _ROUNDS] for n in range(_ROUNDS)], _ROUNDS
+        (speed,) = time_models([self._original], self._photos, self._rounds)
+        self.original_ms = getattr(speed, "mean_ms", speed.median_ms) / self._original.batch
 
-    def run(self, options: dict[str, Any], size: tuple[int, int]) -> Trial:
-        result = self._writer.write(options)
-        record, model = result.record, EvalModel("the tuned model", result.loaded, result.record)
+    def run(self, options: dict[str, Any], size: tuple[int, int]) -> tuple[Trial, Conversion]:
+        conversion = self._writer.write(options)
+        model = as_eval_model("the tuned model", conversion.result)
         timed = self._open(model)
         ratio = time_models([self._original, timed], self._photos, self._rounds)[1].ratio
-        form = ("int8" if record.int8 else "float") + " + cascade" * bool(record.cascade)
-        return Trial(options, size, form, ratio * timed.batch / self._original.batch, self._scoring.score(model))
+        ratio *= timed.batch / self._original.batch
+        form = ("int8" if model.record.int8 else "float") + " + cascade" * bool(model.record.cascade)
+        return Trial(options, size, form, ratio, self._scoring.score(model)), conversion
 
     def _open(self, model: EvalModel) -> TimedModel:
         preprocessor = make_preprocessor(model.record, model.name)
@@ -85,7 +83,3 @@ class TrialRunner:
             if own.settings.tile == ours.settings.tile and min(own.network.size) > _LARGEST_PLACEHOLDER:
                 return TimedModel(found.label, found, own, own.network.batch or 1, self._device)
         return self._open(reference)
-
-
-def _get_ms(speed: Speed) -> float:
-    return getattr(speed, "mean_ms", speed.median_ms)

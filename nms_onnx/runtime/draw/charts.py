@@ -92,4 +92,4 @@ def _draw_panel(pen: ImageDraw.ImageDraw, panel: Panel, left: int) -> None:
         pen.circle((across, down), 6 * _SMOOTHING, dot.colour, "white", _SMOOTHING)
         if dot.is_circled:
             pen.circle((across, down), 10 * _SMOOTHING, None, _INK, _SMOOTHING)
-        pen.text((across + _TEXT / 2, down + _TEXT / 2), dot.label, dot.colour, anchor="lt")
+        pen.text((across - _TEXT / 2, down + _TEXT / 2), dot.label, dot.colour, anchor="rt")
