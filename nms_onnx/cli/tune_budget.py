@@ -22,7 +22,7 @@ _LEGENDS = {
 
 def print_trade_offs(tuning: "BudgetTuning", model: Path) -> None:
     sizes = [figure.name for figure in tuning.rows[0].by_size]
-    header = ("", "size", "form", "ms", "speed", "in budget", tuning.measure, "change", *sizes)
+    header = ("", "size", "form", "ms", "speed", "fits", tuning.measure, "change", *sizes)
     original = ["", "original", "", f"{tuning.original_ms:.1f}", "1.00x", "", f"{tuning.original_accuracy:.1f}"]
     rows = [[str(number), *_list_cells(row)] for number, row in enumerate(tuning.rows, 1)]
     terminal.print_table(header, [original + [""] * (1 + len(sizes)), *rows], text_columns=3)
@@ -48,7 +48,7 @@ def _format_change(figure: "Figure") -> str:
 
 def _list_facts(tuning: "BudgetTuning") -> Iterator[tuple[str, object]]:
     best = tuning.rows[tuning.best]
-    times = f"{best.ms:.1f} ms against a budget of {tuning.budget_ms:.1f} ms, {best.ratio:.2f}x the original's speed"
+    times = f"{best.ms:.2f} ms against a budget of {tuning.budget_ms:.2f} ms, {best.ratio:.2f}x the original's speed"
     yield "Best" if best.meets_budget else "Closest", f"row {tuning.best + 1}: {times}"
     if tuning.ties:
         rows = ", ".join(str(number + 1) for number in tuning.ties)

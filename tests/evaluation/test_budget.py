@@ -60,7 +60,7 @@ def test_the_best_row_is_written_from_one_calibration_as_its_command_would(scene
         "image",
         0.3,
     )
-    assert "against a budget of 4.2 ms, 2.47x the original's speed" in out
+    assert "against a budget of 4.17 ms, 2.47x the original's speed" in out
     written = Path("fast.onnx").read_bytes()
     Path("fast.onnx").unlink()
     (command,) = (line for line in out.splitlines() if line.endswith("-o fast.onnx"))
@@ -94,11 +94,18 @@ def test_where_nothing_is_fast_enough_the_closest_is_named_and_nothing_is_writte
         capsys, *["tune", "fixed.onnx", "--images", "?.png", "--faster", "2", "-o", "out.onnx", "--json"]
     )
     assert (status, "The closest is float at 96x64" in err, Path("out.onnx").exists()) == (1, True, False), err
-    assert "64x32 and smaller were left out" in json.loads(out)["notes"][0]
+    assert "float was not tried at 64x32" in json.loads(out)["notes"][0]
     with pytest.raises(LimitExceeded) as caught:
         nms_onnx.tune("fixed.onnx", Path().glob("?.png"), ms=0.001, size="96x64", input="tensor")
     (row,) = caught.value.report.rows
     assert (row.accuracy.value, row.meets_budget, row.options["input"]) == (100, False, "tensor")
+
+
+def test_a_model_that_finds_next_to_nothing_meets_no_budget(scenes):
+    with pytest.raises(LimitExceeded, match="The closest is float at 320x320") as caught:
+        nms_onnx.tune(DEMO, "photos/[0-9].png", faster=11)
+    fastest = caught.value.report.rows[-1]
+    assert (fastest.ratio > 11, fastest.accuracy.value < 25, fastest.meets_budget) == (True, True, False)
 
 
 def test_what_cannot_be_tuned_for_time_is_refused(scenes):

@@ -11,7 +11,7 @@ from nms_onnx.core.files import PathLike
 from nms_onnx.evaluation.budget.report import BudgetTuning, TradeOff, save_trade_offs
 from nms_onnx.evaluation.budget.scoring import GROUPS, AgreementScoring, LabelScoring, Scoring, measure_margins
 from nms_onnx.evaluation.budget.search import BudgetSearch, list_sizes, spell_size
-from nms_onnx.evaluation.budget.trials import ModelWriter, Trial, TrialRunner
+from nms_onnx.evaluation.budget.trials import LEAST_KEPT, ModelWriter, Trial, TrialRunner
 from nms_onnx.evaluation.datasets.dataset import DataSet
 from nms_onnx.evaluation.gates import LimitExceeded
 from nms_onnx.evaluation.models import AS_FOUND, Device, as_eval_model
@@ -21,6 +21,8 @@ from nms_onnx.ir.loading import LoadedModel, stored_record
 from nms_onnx.pipeline.emission import verify_result
 from nms_onnx.pipeline.results import Result
 from nms_onnx.spec.settings import read_options
+
+_UNUSABLE = f"a model with less than {LEAST_KEPT:.0%} of the original's accuracy does not count, however fast it is."
 
 
 class Budget(NamedTuple):
@@ -92,12 +94,12 @@ def _make_report(search: BudgetSearch, scoring: Scoring, original_ms: float) -> 
     trials, best = sorted(search.trials, key=lambda trial: trial.ratio), search.find_best()
 
     def make_row(trial: Trial) -> TradeOff:
-        speed = original_ms / trial.ratio, trial.ratio, trial.ratio >= search.wanted
+        speed = original_ms / trial.ratio, trial.ratio, trial.is_usable and trial.ratio >= search.wanted
         return TradeOff(trial.options, trial.size, trial.form, *speed, *scoring.compare(trial.scores))
 
     def is_tie(trial: Trial) -> bool:
         gap, margin = best.scores[0, 0] - trial.scores[0, 0], measure_margins(best.scores, trial.scores)[0]
-        return trial is not best and trial.ratio >= search.wanted and gap <= margin
+        return trial is not best and trial.is_usable and trial.ratio >= search.wanted and gap <= margin
 
     return BudgetTuning(
         measure=scoring.measure,
@@ -109,6 +111,6 @@ def _make_report(search: BudgetSearch, scoring: Scoring, original_ms: float) -> 
         ties=tuple(number for number, trial in enumerate(trials) if is_tie(trial)),
         options=best.options,
         photos=len(scoring.scored),
-        notes=(*scoring.notes, *search.notes),
+        notes=(*scoring.notes, *search.notes, *[_UNUSABLE] * any(not trial.is_usable for trial in trials)),
         skipped=tuple(dict.fromkeys(scoring.skipped)),
     )

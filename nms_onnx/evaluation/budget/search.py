@@ -61,10 +61,11 @@ class BudgetSearch:
                 self._try_form("a cascade", best.options | {"cascade": photos}, larger, smallest=best.size)
 
     def find_best(self) -> Trial:
-        """Return the most accurate trial that is fast enough, or else the fastest. The faster of two equals wins."""
-        fast = [trial for trial in self.trials if trial.ratio >= self.wanted]
+        """Return the most accurate usable trial that is fast enough, or else the fastest. Speed decides a tie."""
+        usable = [trial for trial in self.trials if trial.is_usable] or self.trials[:1]
+        fast = [trial for trial in usable if trial.ratio >= self.wanted]
         if not fast:
-            return max(self.trials, key=lambda trial: trial.ratio)
+            return max(usable, key=lambda trial: trial.ratio)
         return max(fast, key=lambda trial: (trial.scores[0, 0], trial.ratio))
 
     def _try_form(self, name: str, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
@@ -83,14 +84,14 @@ class BudgetSearch:
             except InputError as error:
                 if size == first:
                     raise
-                self.notes.append(Message("{} and smaller were left out: {}", spell_size(size), error.problem))
-                self._sizes = [each for each in self._sizes if prod(each) > prod(size)]
+                form = self.trials[-1].form
+                self.notes.append(Message("{} was not tried at {}: {}", form, spell_size(size), error.problem))
                 return
-            gains_nothing = any(other.size == size and other.ratio >= trial.ratio for other in self.trials)
+            is_outdone = any(other.size == size and other.ratio >= trial.ratio for other in self.trials)
             self.trials.append(trial)
             if self.find_best() is trial:
                 self.best_conversion = conversion
-            if gains_nothing:  # over an earlier form, which was more exact
+            if is_outdone or not (trial.is_usable or trial.ratio >= self.wanted):
                 return
             spare, place = trial.ratio / self.wanted, untried.index(size)
             guess, reach = (prod(size) * spare ** (1 / power) for power in (_USUAL_GROWTH, _LEAST_GROWTH))

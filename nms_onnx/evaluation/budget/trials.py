@@ -20,6 +20,7 @@ from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.settings import OPTIONS
 
 _LARGEST_PLACEHOLDER = 32  # pixels: an exporter was given any tensor, and the network does not run at that size
+LEAST_KEPT = 0.25  # of the original's accuracy. A model that finds next to nothing meets no one's budget
 _ROUNDS = 24
 _CLIP_ROUNDS = 90  # a fixed camera's frames differ widely in time
 
@@ -30,6 +31,7 @@ class Trial(NamedTuple):
     form: str
     ratio: float  # its speed over the original's
     scores: np.ndarray
+    is_usable: bool = True  # it keeps enough of the original's accuracy
 
 
 class ModelWriter:
@@ -70,7 +72,9 @@ class TrialRunner:
         ratio = time_models([self._original, timed], self._photos, self._rounds)[1].ratio
         ratio *= timed.batch / self._original.batch
         form = ("int8" if model.record.int8 else "float") + " + cascade" * bool(model.record.cascade)
-        return Trial(options, size, form, ratio, self._scoring.score(model)), conversion
+        scores = self._scoring.score(model)
+        is_usable = bool(scores[0, 0] >= LEAST_KEPT * self._scoring.original[0, 0])
+        return Trial(options, size, form, ratio, scores, is_usable), conversion
 
     def _open(self, model: EvalModel) -> TimedModel:
         preprocessor = make_preprocessor(model.record, model.name)
