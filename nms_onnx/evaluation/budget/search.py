@@ -46,19 +46,20 @@ class BudgetSearch:
         self.best_conversion: Conversion | None = None  # no other model is kept in memory
 
     def search(self, options: Mapping[str, Any], photos: Any, record: Record) -> None:
-        """Try the model as it is, then in int8, and then the better of those with a cascade."""
+        """Try the model as it is, then in int8, and then with a cascade."""
         with progress_bar("Trying float, int8 and a cascade") as show:
             show(0, 3)
             self._search_form(options, self._sizes[0])
             show(1, 3)
+            without_int8 = self.find_best()
             if not record.int8:
                 int8 = {"int8": photos, "int8_size": spell_size(self._sizes[0])}
                 self._try_form("int8", {**options, **int8}, self._sizes[0])
             show(2, 3)
             if not record.cascade:
                 best = self.find_best()
-                larger = self._sizes[max(0, self._sizes.index(best.size) - (best.ratio >= self.wanted))]
-                self._try_form("a cascade", best.options | {"cascade": photos}, larger, smallest=best.size)
+                if not self._try_cascade(best, photos) and best is not without_int8:
+                    self._try_cascade(without_int8, photos)
 
     def find_best(self) -> Trial:
         """Return the most accurate usable trial that is fast enough, or else the fastest. Speed decides a tie."""
@@ -68,11 +69,19 @@ class BudgetSearch:
             return max(usable, key=lambda trial: trial.ratio)
         return max(fast, key=lambda trial: (trial.scores[0, 0], trial.ratio))
 
-    def _try_form(self, name: str, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
+    def _try_cascade(self, plain: Trial, photos: Any) -> bool:
+        """A cascade keeps the detections, so it is worth having where it lets a model be larger, or fast enough."""
+        first = self._sizes[max(0, self._sizes.index(plain.size) - (plain.ratio >= self.wanted))]
+        return self._try_form(f"{plain.form} + cascade", plain.options | {"cascade": photos}, first, plain.size)
+
+    def _try_form(self, name: str, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> bool:
+        """Return whether the model can take this form. A note says why not."""
         try:
             self._search_form(options, first, smallest)
         except (InputError, VerificationError) as error:
             self.notes.append(Message("{} was left out: {}", name, error.problem))
+            return False
+        return True
 
     def _search_form(self, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
         """Each timing rules out the sizes on one side of it, and suggests which of the others to try next."""
