@@ -37,7 +37,7 @@ def print_trade_offs(tuning: "BudgetTuning", model: Path) -> None:
 
 def _list_cells(row: "TradeOff") -> list[str]:
     speed = [f"{row.ms:.1f}", f"{row.ratio:.2f}x", "yes" if row.meets_budget else "no"]
-    overall = _format_change(row.accuracy) + f" +/- {row.accuracy.margin:.1f}" * row.accuracy.is_clear
+    overall = _format_change(row.accuracy) + f" +/- {row.accuracy.margin:.1f}" * bool(row.accuracy.margin)
     accuracy = [f"{row.accuracy.value:.1f}", overall, *map(_format_change, row.by_size)]
     return [f"{row.size[0]}x{row.size[1]}", row.form, *speed, *accuracy]
 
@@ -60,7 +60,10 @@ def _list_facts(tuning: "BudgetTuning") -> Iterator[tuple[str, object]]:
         if len(losses) > _SHOWN_CLASSES:
             yield label, f"and {len(losses) - _SHOWN_CLASSES} more, which --json lists"
         if not losses:
-            yield label, "the photos show no loss" if figures else "the photos have too few objects to tell"
+            yield (
+                label,
+                "no loss is larger than its margin of error" if figures else "the photos have too few objects to tell",
+            )
     yield from (("Note", note) for note in tuning.notes)
     if tuning.path:
         yield "Saved", f"{tuning.path}, verified. Time it on the real device with `nms-onnx bench`"

@@ -26,6 +26,7 @@ from nms_onnx.ir.inputs import declared_shape
 from nms_onnx.ir.loading import LoadedModel, Model, load, load_written, stored_record
 from nms_onnx.ir.saving import check_destination
 from nms_onnx.ir.tracing import Run, TracedModel
+from nms_onnx.passes.dynamic_shapes.factors import CannotResize
 from nms_onnx.passes.sizing import resize_like
 from nms_onnx.pipeline.cascade.judging import add_cascade, check_cascade
 from nms_onnx.pipeline.emission import emit_model, verify_result
@@ -36,6 +37,7 @@ from nms_onnx.spec.keywords import AppendOptions, BuildOptions
 from nms_onnx.spec.names import NamesSource, number_classes, read_numbered_names
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings
+from nms_onnx.spec.targets import TARGETS
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
 from nms_onnx.verification.verify import verify_appended, verify_standalone
@@ -191,21 +193,29 @@ def quantise_at_size(found: LoadedModel, request: Request) -> Result:
     """The first step of `--int8-size`: the unverified int8 model at that size, without any new cascade."""
     if "size" not in request.options:
         raise InputError(Message("{--int8-size} is for a model that runs at another size. Give that with {--size}."))
-    options = {**request.options, "size": request.int8_size}
+    later = after_quantising(request).options
+    options = {key: value for key, value in request.options.items() if key not in later} | {"size": request.int8_size}
     cascade = [] if request.cascade else request.cascade
     return _write_model(found, dataclasses.replace(request, options=options, cascade=cascade, verifies=False))
 
 
 def after_quantising(request: Request) -> Request:
     """The request for the second step, which keeps the calibration. So one first step serves any number of sizes."""
-    size = {"size": request.options["size"]}
-    return Request(size, photos=request.photos, cascade=request.cascade, verifies=request.verifies)
+    # A fixed frame would fix the network's size, and an int8 network is seldom freed again. Accelerators need one.
+    is_accelerated = TARGETS[request.options.get("target", Settings().target)].caps_candidates
+    later = ("size",) if is_accelerated else ("size", "frame")
+    options = {key: value for key, value in request.options.items() if key in later}
+    return Request(options, photos=request.photos, cascade=request.cascade, verifies=request.verifies)
 
 
 def _write_resized_int8(found: LoadedModel, request: Request) -> Result:
     quantised = quantise_at_size(found, request)
     assert quantised.int8 and request.int8_size
-    result = _write_model(load(quantised), after_quantising(request))
+    try:
+        result = _write_model(load(quantised), after_quantising(request))
+    except CannotResize as error:
+        problem = Message("once it is int8, {} cannot change its size: {}.", found.label, error.reason)
+        raise InputError(problem, Message("Leave out {--int8-size}, to calibrate at {--size}.")) from error
     note = "those figures are for {}x{}, the size at which it was calibrated".format(*request.int8_size)
     report = dataclasses.replace(quantised.int8, notes=(*quantised.int8.notes, note))
     return dataclasses.replace(result, int8=report, reasons=quantised.reasons, preprocessing=quantised.preprocessing)

@@ -1,4 +1,4 @@
-"""How often `bench --max-slowdown 1.1` fails a file against itself, and one with 21% more pixels (docs/gates.md).
+"""How often `bench --max-slowdown 1.1` fails a file against itself, and a slower one (docs/gates.md).
 
 python -m scripts.benchmarks.gates ZOO [--trials 20] [--threads 1]
 

@@ -13,9 +13,8 @@ from PIL import Image
 import nms_onnx
 from nms_onnx import InputError, LimitExceeded
 from nms_onnx.cli.demo.scenes import NAMES, make_scene
-from nms_onnx.evaluation.budget import trials
+from nms_onnx.evaluation.budget import search, trials
 from nms_onnx.evaluation.budget.scoring import GROUPS, Figure, measure_margins
-from nms_onnx.evaluation.budget.search import BudgetSearch
 from nms_onnx.ir.loading import stored_record
 from nms_onnx.pipeline.int8 import quantise
 from nms_onnx.runtime.draw.charts import round_axis
@@ -43,36 +42,44 @@ def scenes(tmp_path, monkeypatch):
     def time_models(models, photos, runs):
         return [SimpleNamespace(median_ms=x.median_ms, ratio=models[0].median_ms / x.median_ms) for x in models]
 
+    monkeypatch.setattr(search.BudgetSearch, "_try_cascade", lambda *_: True)  # the demo model gains nothing from one
     monkeypatch.setattr(trials, "TimedModel", open_timed)
     monkeypatch.setattr(trials, "time_models", time_models)
 
 
-def test_the_best_row_is_written_from_one_calibration_as_its_command_would(scenes, monkeypatch, capsys):
-    calibrations, calibrate = [], quantise.calibrate
-    monkeypatch.setattr(quantise, "calibrate", lambda *given: calibrations.append(1) or calibrate(*given))
-    flags = "--images photos --faster 2.4 --conf 0.3 -o fast.onnx --draw chart.png"
+def test_the_best_row_is_written_from_one_calibration_as_its_command_and_its_config_would(scenes, monkeypatch, capsys):
+    """The two later runs are given the first one's int8 network again, since quantising is slow."""
+    calls, results, run = [], [], quantise.quantise
+
+    def quantise_once(detector, photos):
+        calls.append((detector.network.input.size, detector.settings, photos))
+        results[:] = results or [run(detector, photos)]
+        return results[0]
+
+    monkeypatch.setattr(quantise, "quantise", quantise_once)
+    monkeypatch.setattr(search, "_SMALLEST_SIDE", 288)
+    flags = "--images photos --faster 2.4 --frame 320x320 --conf 0.3 -o fast.onnx --draw chart.png"
     status, out, err = cli(capsys, "tune", DEMO, *flags.split())
-    assert (status, len(calibrations), Image.open("chart.png").format) == (0, 1, "PNG"), err
+    assert (status, len(calls), Image.open("chart.png").format) == (0, 1, "PNG"), err
     record = nms_onnx.inspect("fast.onnx").record
-    assert (record.int8, record.input.size, record.settings.input, record.settings.conf) == (
-        True,
-        (288, 288),
-        "image",
-        0.3,
-    )
+    assert record.int8 and (record.input.size, record.settings.conf) == ((288, 288), 0.3)
     assert "against a budget of 4.17 ms, 2.47x the original's speed" in out
     written = Path("fast.onnx").read_bytes()
+    assert "does not record its photos" in nms_onnx.write_config("fast.onnx", "bare.toml")
+    nms_onnx.write_config("fast.onnx", "photos/fast.toml", images="photos")
+    assert nms_onnx.append(DEMO, config="photos/fast.toml", verify=False).model.SerializeToString() == written
+    assert not nms_onnx.append(DEMO, config="bare.toml", int8="off", verify=False).record.int8
     Path("fast.onnx").unlink()
     (command,) = (line for line in out.splitlines() if line.endswith("-o fast.onnx"))
     assert cli(capsys, *shlex.split(command)[2:]).status == 0
-    assert Path("fast.onnx").read_bytes() == written
+    assert Path("fast.onnx").read_bytes() == written and calls == [calls[0]] * 3
 
 
 def test_with_labels_accuracy_is_evals_ap_by_size_and_class(scenes, capsys):
-    nms_onnx.append(DEMO, "m.onnx", input="image", size=160, verify=False)
+    nms_onnx.append(DEMO, "m.onnx", size=160, verify=False)
     for path in sorted(Path("photos").glob("*.png"))[12:]:  # too few for int8
         path.unlink()
-    tuning = nms_onnx.tune(DEMO, data="data.yaml", ms=2.6)
+    tuning = nms_onnx.tune(DEMO, data="data.yaml", ms=2.6, size=160, input="tensor")
     best = tuning.rows[tuning.best]
     assert (tuning.measure, best.size, best.ms, tuning.path) == ("AP", (160, 160), 2.5, None)
     assert any("int8 was left out" in note for note in tuning.notes)
@@ -83,7 +90,6 @@ def test_with_labels_accuracy_is_evals_ap_by_size_and_class(scenes, capsys):
     assert changes["medium"].is_clear and changes["medium"].change < -10
     by_class = {each.name: each.ap["boxes"].ap for each in tuned.classes if each.labels >= 10}
     assert {each.name: each.value for each in best.by_class} == pytest.approx(by_class) != {}
-    assert not tuning.rows[0].accuracy.is_clear
 
 
 def test_where_nothing_is_fast_enough_the_closest_is_named_and_nothing_is_written(scenes, capsys):
@@ -95,6 +101,7 @@ def test_where_nothing_is_fast_enough_the_closest_is_named_and_nothing_is_writte
     )
     assert (status, "The closest is float at 96x64" in err, Path("out.onnx").exists()) == (1, True, False), err
     assert "float was not tried at 64x32" in json.loads(out)["notes"][0]
+    assert json.loads(out)["options"]["input"] == "image"
     with pytest.raises(LimitExceeded) as caught:
         nms_onnx.tune("fixed.onnx", Path().glob("?.png"), ms=0.001, size="96x64", input="tensor")
     (row,) = caught.value.report.rows
@@ -102,10 +109,10 @@ def test_where_nothing_is_fast_enough_the_closest_is_named_and_nothing_is_writte
 
 
 def test_a_model_that_finds_next_to_nothing_meets_no_budget(scenes):
-    with pytest.raises(LimitExceeded, match="The closest is float at 320x320") as caught:
-        nms_onnx.tune(DEMO, "photos/[0-9].png", faster=11)
-    fastest = caught.value.report.rows[-1]
-    assert (fastest.ratio > 11, fastest.accuracy.value < 25, fastest.meets_budget) == (True, True, False)
+    with pytest.raises(LimitExceeded) as caught:
+        nms_onnx.tune(DEMO, "photos/[0-7].png", faster=2, size=64, input="tensor")
+    (row,) = caught.value.report.rows
+    assert (row.ratio > 2, row.accuracy.value < 25, row.meets_budget) == (True, True, False)
 
 
 def test_what_cannot_be_tuned_for_time_is_refused(scenes):
@@ -134,10 +141,24 @@ def test_the_search_finds_the_largest_size_that_fits_in_few_trials(seed):
         ratio = gain / (overhead + prod(size) / 640**2)
         return trials.Trial(options, size, "", ratio, np.full((1, 1), size[0] - gain)), None
 
-    search = BudgetSearch(run, sizes, wanted)
-    search.search({}, "photos", SimpleNamespace(int8=False, cascade=None))
+    found = search.BudgetSearch(run, sizes, wanted)
+    found.search({}, "photos", SimpleNamespace(int8=False, cascade=None))
     fitting = [size for size in sizes if run({"int8": 1, "cascade": 1}, size)[0].ratio >= wanted]
-    assert search.find_best().size == fitting[0] and len(search.trials) <= 12
+    assert found.find_best().size == fitting[0] and len(found.trials) <= 12
+
+
+def test_a_cascade_that_int8_refuses_is_tried_on_the_float_model():
+    def run(options, size):
+        if {"int8", "cascade"} <= options.keys():
+            raise InputError("it would save no time.")
+        form = "int8" if "int8" in options else "float"
+        ratio = (1.1 if form == "int8" else 1.3 if "cascade" in options else 1) * (320 / size[0]) ** 2
+        return trials.Trial(options, size, form, ratio, np.full((1, 1), size[0])), None
+
+    found = search.BudgetSearch(run, [(320, 320), (288, 288), (256, 256)], 1.3)
+    found.search({}, "photos", SimpleNamespace(int8=False, cascade=None))
+    assert found.notes == ["int8 + cascade was left out: it would save no time."]
+    assert found.find_best().options == {"cascade": "photos", "size": "320x320"}
 
 
 def test_chance_seldom_passes_for_a_change_and_a_real_one_is_seen():

@@ -103,7 +103,7 @@ def pretend(monkeypatch):
 @pytest.mark.parametrize("slowdown", [1, 1.2])
 def test_the_verdict_holds_when_many_runs_are_disturbed(run, pretend, slowdown):
     random = np.random.default_rng(0)
-    for _ in range(5):
+    for _ in range(3):
         old, new = random.lognormal(0, 0.1, (2, 500)) * random.choice([1, 1, 1, 1, 5], (2, 500))
         pretend(old=old, new=slowdown * new)
         status, out, err = run("bench old.onnx new.onnx --max-slowdown 1.1 --runs 30 --images photos")

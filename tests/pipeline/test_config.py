@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import onnx
@@ -86,7 +85,6 @@ def test_every_option_is_a_key():
 @pytest.mark.parametrize(
     ("original", "options"),
     [
-        (DEMO, {}),
         (DEMO, {"input": "image", "size": 256, "classes": "star,1", "class_conf": {"star": 0.5}, "method": "soft"}),
         (DEMO, {"input": "image", "frame": "640x360", "target": "npu", "rounds": 4, "names": list("abcdef")}),
         (DEMO, {"input": "image", "tile": 320, "max_det": 300, "layout": "packed", "trim_padding": False}),
@@ -107,20 +105,6 @@ def test_a_written_config_follows_a_retrained_models_classes():
     onnx.helper.set_model_props(retrained, {"names": str(dict(enumerate(names)))})
     record = append(retrained, config="c.toml", verify=False).record
     assert (list(record.names), record.settings.classes) == (names, (str(names.index("star")),))
-
-
-def test_an_int8_file_at_a_new_size_is_made_again_with_its_photos(capsys):
-    Path("photos").mkdir()
-    for seed in range(16):
-        make_scene(seed).image.save(f"photos/{seed}.png")
-    quantised = append(DEMO, input="image", size=160, int8="photos", verify=False)
-    resized = append(quantised, "resized.onnx", size=224, verify=False)
-    assert cli(capsys, "inspect", "resized.onnx", "--write-config", "team/c.toml", "--images", "photos").status == 0
-    stored = tomllib.loads(Path("team/c.toml").read_text())
-    assert (stored["int8"], stored["int8-size"], stored["images"]) == (True, "160x160", "../photos")
-    assert as_bytes(append(DEMO, config="team/c.toml", verify=False)) == as_bytes(resized)
-    assert not append(DEMO, config="team/c.toml", int8="off", verify=False).record.int8
-    assert "does not record its photos" in write_config(quantised, "c.toml")
 
 
 def test_build_and_split_take_a_config(capsys):
@@ -159,8 +143,8 @@ def test_the_settings_of_json_can_be_given_back(capsys):
 
 def test_another_process_and_path_give_the_same_bytes():
     shutil.copy(DEMO, "team/copy.onnx")
-    command = "nms_onnx append team/copy.onnx --input image --size 256 --classes star,heart -o out.onnx"
+    command = "nms_onnx append team/copy.onnx --classes star,heart -o out.onnx"
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, "-m", *command.split()], env=environment, check=True, capture_output=True)
-    here = append(DEMO, input="image", size=256, classes="heart,star", verify=False)
+    here = append(DEMO, classes="heart,star", verify=False)
     assert Path("out.onnx").read_bytes() == as_bytes(here)

@@ -53,8 +53,8 @@ class BudgetSearch:
             show(1, 3)
             without_int8 = self.find_best()
             if not record.int8:
-                int8 = {"int8": photos, "int8_size": spell_size(self._sizes[0])}
-                self._try_form("int8", {**options, **int8}, self._sizes[0])
+                once = {"int8_size": spell_size(self._sizes[0])} if self.trials[0].is_resizable else {}
+                self._try_form("int8", {**options, "int8": photos, **once}, self._sizes[0])
             show(2, 3)
             if not record.cascade:
                 best = self.find_best()

@@ -32,10 +32,11 @@ class Trial(NamedTuple):
     ratio: float  # its speed over the original's
     scores: np.ndarray
     is_usable: bool = True  # it keeps enough of the original's accuracy
+    is_resizable: bool = True  # in int8 too, since its network stays free
 
 
 class ModelWriter:
-    """Gives what `append` would for each set of keywords, unverified. Only the first that has `int8` calibrates."""
+    """Gives what `append` would for some keywords, unverified. All that have `int8_size` share a calibration."""
 
     def __init__(self, found: LoadedModel) -> None:
         self._found = found
@@ -48,7 +49,7 @@ class ModelWriter:
         if request.int8_size:
             self._quantised = self._quantised or quantise_at_size(found, request)
             found, request = load(self._quantised), after_quantising(request)
-        return convert_detector(externalise_weights(found), request)
+        return convert_detector(found if request.calibration else externalise_weights(found), request)
 
 
 class TrialRunner:
@@ -74,7 +75,8 @@ class TrialRunner:
         form = ("int8" if model.record.int8 else "float") + " + cascade" * bool(model.record.cascade)
         scores = self._scoring.score(model)
         is_usable = bool(scores[0, 0] >= LEAST_KEPT * self._scoring.original[0, 0])
-        return Trial(options, size, form, ratio, scores, is_usable), conversion
+        is_resizable = bool(model.record.settings.trim_padding) and not model.record.settings.device.caps_candidates
+        return Trial(options, size, form, ratio, scores, is_usable, is_resizable), conversion
 
     def _open(self, model: EvalModel) -> TimedModel:
         preprocessor = make_preprocessor(model.record, model.name)
