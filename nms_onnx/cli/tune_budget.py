@@ -60,10 +60,7 @@ def _list_facts(tuning: "BudgetTuning") -> Iterator[tuple[str, object]]:
         if len(losses) > _SHOWN_CLASSES:
             yield label, f"and {len(losses) - _SHOWN_CLASSES} more, which --json lists"
         if not losses:
-            yield (
-                label,
-                "no loss is larger than its margin of error" if figures else "the photos have too few objects to tell",
-            )
+            yield label, "no loss is past its margin of error" if figures else "too few objects to tell"
     yield from (("Note", note) for note in tuning.notes)
     if tuning.path:
         yield "Saved", f"{tuning.path}, verified. Time it on the real device with `nms-onnx bench`"

@@ -100,4 +100,4 @@ def test_bench_prints_a_table_or_json(run):
     status, out, _ = run("bench m.onnx m.onnx --images photos --runs 2")
     assert (status, len(out.splitlines()), out.splitlines()[1].split()[-1]) == (0, 3, "1.00x")
     (timing,) = json.loads(run("bench m.onnx --runs 2 --json")[1])
-    assert timing.keys() == {"name", "median_ms", "p95_ms", "ratio", "runs", "size", "resizes", "tiled"}
+    assert timing.keys() == {"name", "median_ms", "p95_ms", "ratio", "runs", "size", "resizes", "tiled", "regressions"}

@@ -50,7 +50,7 @@ def test_a_result_its_head_and_its_settings_go_back_in(tmp_path):
         ({"images": 5}, "images must be a folder"),
         ({"head": 5}, "head must be a preset's name"),
         ({"names": 5}, "no list of names"),
-        ({"settings": {"conf": 1}}, "settings must be"),
+        ({"settings": [0.5]}, "settings must be"),
         ({"verify": "no"}, "verify must be True or False"),
         ({"method": "soft", "iou": 0.5}, 'iou has no effect with method="soft"'),
     ],
