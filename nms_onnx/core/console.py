@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+
+_SHOWN: list[Any] = []  # the display, while there is one: a bar that opens inside another joins it
 
 
 @contextmanager
@@ -22,8 +24,14 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int | None], objec
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+    with ExitStack() as stack:
+        if not _SHOWN:
+            shown = progress.Progress(*columns, console=console.Console(stderr=True), transient=True)
+            _SHOWN.append(stack.enter_context(shown))
+            stack.callback(_SHOWN.clear)
+        (bar,) = _SHOWN
         task = bar.add_task(description, total=None)
+        stack.callback(bar.remove_task, task)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 

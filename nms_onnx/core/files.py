@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from nms_onnx.core import limits
 from nms_onnx.core.addresses import refuse_address
-from nms_onnx.core.errors import InputError, Message
+from nms_onnx.core.errors import InputError, Message, expect
 from nms_onnx.core.process import unwind_on_signals
 
 PathLike = str | os.PathLike[str]
@@ -46,6 +46,15 @@ def refuse_replacing(output: PathLike, is_ours: Callable[[], bool]) -> None:
             f"{output} exists, and nms-onnx did not write it. "
             + Message("Choose another path, or replace it with {--force True}.")
         )
+
+
+def write_new_text(path: PathLike, text: str) -> None:
+    """Write a file that users go on to edit, and that therefore never replaces one."""
+    expect("output", path, (str, os.PathLike), "a path")
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and may hold your edits. Remove it, or choose another name.")
+    with atomic_writer(path) as stream:
+        stream.write(text.encode())
 
 
 def make_folder(path: PathLike) -> None:

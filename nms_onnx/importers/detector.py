@@ -20,6 +20,7 @@ class Origin(Section, frozen=True):
     input: NetworkInput
     trim_padding: bool | None = None
     small_weights: bool = False  # the user's file stored them as bytes, so ours should too
+    int8_size: tuple[int, int] | None = None  # at which `--int8` calibrated it, if it was given a size later
 
 
 @dataclass(frozen=True)

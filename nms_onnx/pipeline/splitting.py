@@ -15,10 +15,11 @@ from nms_onnx.core.files import PathLike, atomic_writer, make_folder
 from nms_onnx.emit.appended import append_nms
 from nms_onnx.emit.pushdown.plan import plan_pushdown
 from nms_onnx.importers.api import import_detector
+from nms_onnx.importers.config import read_configured_request
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.families import HeadSource
 from nms_onnx.importers.raw.recognition import recognise
-from nms_onnx.importers.request import Photos, Request, read_request
+from nms_onnx.importers.request import Photos, Request
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT
 from nms_onnx.ir.editor import Editor, declare_value, join_models
@@ -57,12 +58,14 @@ def split(
     anchors: Any = None,
     names: NamesSource | None = None,
     images: Photos | None = None,
+    config: PathLike | None = None,
     force: bool = False,
     **options: Unpack[AppendOptions],
 ) -> Split:
     """Write network.onnx, which has fixed shapes and ends at the last convolutions, and post.onnx in `output`."""
     expect("output", output, (str, os.PathLike), "the path of a folder")
-    request, found = read_request(options, None, head, anchors, names, images), load(model)
+    request = read_configured_request(config, options, head=head, anchors=anchors, names=names, images=images)
+    found = load(model)
     request.refuse_all_but(
         SPLIT_OPTIONS,
         Message(

@@ -205,6 +205,13 @@ def _follow_merging(key: str, number: int, settings: Settings) -> int:
     return classes.index(members)
 
 
+def spell_class(number: str, names: Sequence[str] | None) -> str:
+    """Return the name of a class if an option could read it as nothing else, and otherwise its number."""
+    name = names[int(number)] if names else ""
+    is_plain = name[:1].isalpha() and name == name.strip() and not set(name) & set(",=")
+    return name if names and is_plain and names.count(name) == 1 else f"#{number}"
+
+
 def class_table(settings: Settings, class_count: int | None) -> list[float] | None:
     """Each class's threshold: -1 for `conf`, infinity if left out. The last entry also serves any later class."""
     mentioned = settings.mentioned_classes
