@@ -19,6 +19,7 @@ from nms_onnx.importers.roundtrip.importer import NetworkLost, strip_postprocess
 from nms_onnx.ir.loading import LoadedModel, Model, load_written
 from nms_onnx.pipeline.api import standalone_shape
 from nms_onnx.runtime.media.listing import as_paths
+from nms_onnx.spec.groups import split_group
 from nms_onnx.spec.names import spell_class, stored_names
 from nms_onnx.spec.options import Topic
 from nms_onnx.spec.record import POST_FILE, Record
@@ -56,7 +57,7 @@ def _is_split(written: LoadedModel) -> bool:
 
 
 def _describe_standalone(written: LoadedModel, record: Record) -> dict[str, Any]:
-    given = {"shape": standalone_shape(written), "names": record.names}
+    given = {"shape": standalone_shape(written), "names": record.network_names}
     return _list_options(record.settings, record) | {key: value for key, value in given.items() if value}
 
 
@@ -74,8 +75,8 @@ def _describe_detector(written: LoadedModel, record: Record) -> dict[str, Any]:
     if origin.int8_size:
         options["int8_size"] = _spell_size(origin.int8_size)
     # Names that the original brings are left to it, so that a retrained one keeps its own.
-    if record.names and record.names != (stored_names(network.metadata) or record.head.class_names):
-        options["names"] = record.names
+    if record.network_names not in (None, stored_names(network.metadata) or record.head.class_names):
+        options["names"] = record.network_names
     return options | {"head": record.head.name if _is_described_by_preset(written, record) else record.head}
 
 
@@ -92,7 +93,15 @@ def _list_options(settings: Settings, record: Record) -> dict[str, Any]:
         options["classes"] = [spell_class(number, record.names) for number in settings.classes]
     if settings.class_conf:
         options["class_conf"] = {spell_class(key, record.names): conf for key, conf in settings.class_conf.items()}
+    if settings.group:
+        options["group"] = [_spell_group(text, record) for text in settings.group]
     return options
+
+
+def _spell_group(text: str, record: Record) -> str:
+    name, members = split_group(text)
+    classes = ",".join(spell_class(member.removeprefix("#"), record.network_names) for member in members)
+    return f"{name}={classes}" if name else classes
 
 
 def _spell_size(size: Any) -> Any:

@@ -208,7 +208,7 @@ def _follow_merging(key: str, number: int, settings: Settings) -> int:
 def spell_class(number: str, names: Sequence[str] | None) -> str:
     """Return the name of a class if an option could read it as nothing else, and otherwise its number."""
     name = names[int(number)] if names else ""
-    is_plain = name[:1].isalpha() and name == name.strip() and not set(name) & set(",=")
+    is_plain = name[:1].isalpha() and name == name.strip() and not set(name) & set(",=;")
     return name if names and is_plain and names.count(name) == 1 else f"#{number}"
 
 

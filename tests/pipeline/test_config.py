@@ -88,6 +88,8 @@ def test_every_option_is_a_key():
         (DEMO, {"input": "image", "size": 256, "classes": "star,1", "class_conf": {"star": 0.5}, "method": "soft"}),
         (DEMO, {"input": "image", "frame": "640x360", "target": "npu", "rounds": 4, "names": list("abcdef")}),
         (DEMO, {"input": "image", "tile": 320, "max_det": 300, "layout": "packed", "trim_padding": False}),
+        (DEMO, {"group": ["odd=star,heart", "0,1"], "class_conf": "odd=0.5", "min_size": 4, "class_scores": True}),
+        (DEMO, {"group": "g=a,b", "names": list("abcdef"), "input": "image", "crops": 32, "crop_margin": 0.1}),
         (DEMO, {"method": "none", "channels": "bgr"}),
         (DEMO, {"head": ROOT / "models" / "example-head.toml"}),
         (builders.nanodet(), {"head": "nanodet"}),

@@ -88,7 +88,7 @@ class AgreementScoring(Scoring):
 
     def __init__(self, original: EvalModel, photos: Sequence[Source], device: Device) -> None:
         self._expected: dict[Source, Detections] = {}
-        self._class_count = len(original.record.names or ()) or original.head.scores.classes or 1
+        self._class_count = original.record.class_count
         names = original.record.names or [f"class {number}" for number in range(self._class_count)]
         super().__init__(original, photos, names, device)
 
@@ -124,7 +124,7 @@ class LabelScoring(Scoring):
     def __init__(self, original: EvalModel, data: DataSet, device: Device) -> None:
         self._data, (self._classes,) = data, map_classes([original], data)
         self.notes = (*data.notes, *self._classes.notes)
-        super().__init__(original, data.photos, list(map(str, data.categories)), device)
+        super().__init__(original, data.photos, self._classes.names, device)
 
     def score(self, model: EvalModel) -> np.ndarray:
         data, iou_type = self._data, choose_iou_types(model.head, self._data)[0]
