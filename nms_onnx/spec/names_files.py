@@ -1,4 +1,7 @@
-"""Class names as people keep them in files, read into (number, name) pairs. Errors are ValueError."""
+"""Reading class names from the files that people keep them in, and writing them as a labels file.
+
+The readers return (number, name) pairs, and raise ValueError for a file that they cannot read.
+"""
 
 import ast
 import csv
@@ -13,6 +16,8 @@ from typing import Any
 import yaml
 
 from nms_onnx.core import limits
+from nms_onnx.core.errors import InputError, Message
+from nms_onnx.spec.record import Record
 
 Pairs = list[tuple[int, str]]
 
@@ -28,6 +33,25 @@ _NUMBER_FIRST = re.compile(
 _NUMBER_LAST = re.compile(r"(?P<name>.*?\S)(?P<gap>\s?[:,;=\t\uff1a]\s*|\s[-\u2013\u2014]\s|\s)(?P<number>\d{1,9}),?")
 _DECORATION = re.compile(r"\s+# .*|[,;\t]\s*#[0-9a-fA-F]{6}$")  # a comment, or a colour to draw the class in
 _LONGEST_NUMBERED_LINE = 500
+_LINE_BREAK_OR_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")  # a line can hold a tab
+
+
+def format_names(record: Record) -> str:
+    """Return the text of a labels file, whose line i, counted from 0, names the class that the model returns as i.
+
+    Classes without names are given their numbers. Raises InputError for a name that one line cannot hold.
+    """
+    if record.names is None and record.head is None:
+        raise InputError(Message("the model has no class names. Run `nms-onnx build` again with {--names}."))
+    names = record.names or [str(number) for number in range(record.class_count)]
+    for number, name in enumerate(names):
+        if not name.strip() or _LINE_BREAK_OR_CONTROL.search(name):
+            template = (
+                "class {} is named {!r}, and a line of a labels file cannot be blank or hold a line break or control "
+                "character. Run `nms-onnx append` on the model again, and give other names with {--names}."
+            )
+            raise InputError(Message(template, number, name[:80]))
+    return "".join(f"{name}\n" for name in names)
 
 
 def parse_file(text: str, suffix: str) -> Any:
