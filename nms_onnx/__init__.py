@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nms_onnx.pipeline.cascade.judging import CascadeReport
     from nms_onnx.pipeline.config import write_config
     from nms_onnx.pipeline.int8.agreement import Int8Report
+    from nms_onnx.pipeline.names import write_names
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split, split
     from nms_onnx.pipeline.triton import TritonModel, write_triton_repository
@@ -74,6 +75,7 @@ _HOMES = {
     "verify": "pipeline.api",
     "write_config": "pipeline.config",
     "write_head": "pipeline.api",
+    "write_names": "pipeline.names",
     "write_triton_repository": "pipeline.triton",
 }
 __all__ = [
@@ -112,6 +114,7 @@ __all__ = [
     "verify",
     "write_config",
     "write_head",
+    "write_names",
     "write_triton_repository",
 ]
 

@@ -28,15 +28,17 @@ Images = Annotated[
     Path | None, typer.Option(metavar="PHOTOS", help="A folder of your photos, or a video, to check the model on.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that nms-onnx did not write.")]
-NoVerify = Annotated[bool, typer.Option("--no-verify", help="Save it without checking or timing it.")]
+NoVerify = Annotated[bool, typer.Option("--no-verify", help="Save the model without checking or timing it.")]
 Names = Annotated[
     str | None,
-    topic_option(Topic.OUTPUTS, metavar="FILE", help="Class names: text, JSON, data.yaml or labelmap.pbtxt."),
+    topic_option(Topic.OUTPUTS, metavar="FILE", help="Read class names from text, JSON, data.yaml or labelmap.pbtxt."),
 ]
 HeadName = Annotated[
     str | None,
     topic_option(
-        Topic.PIXELS, metavar="NAME|FILE.toml", help="Its family, such as yolox, or a file that describes its outputs."
+        Topic.PIXELS,
+        metavar="NAME|FILE.toml",
+        help="The model's family, such as yolox, or a file that describes its outputs.",
     ),
 ]
 Anchors = Annotated[
@@ -48,7 +50,9 @@ Anchors = Annotated[
 Int8 = Annotated[
     Path | None,
     topic_option(
-        Topic.NETWORK, metavar="PHOTOS", help="Quantise it to 8 bits for speed, using these photos or a video."
+        Topic.NETWORK,
+        metavar="PHOTOS",
+        help="Quantise the network to 8 bits, calibrating on a folder of photos or a video.",
     ),
 ]
 Int8Size = Annotated[
@@ -61,7 +65,9 @@ Config = Annotated[
 Cascade = Annotated[
     str | None,
     topic_option(
-        Topic.NETWORK, metavar="PHOTOS|off", help="Compute scores only where a test, fitted on these, sees an object."
+        Topic.NETWORK,
+        metavar="PHOTOS|off",
+        help="Compute class scores only where a cheap test, fitted on these photos, may find an object.",
     ),
 ]
 
@@ -83,7 +89,11 @@ def append(
     cascade: Cascade = None,
     **options: Any,
 ) -> None:
-    """Make a detector return final detections, faster. Check it, and save it."""
+    """Make a detector return final detections, faster. Check it, and save it.
+
+    Start with `nms-onnx append model.onnx --input image`. You can also append to a model that nms-onnx wrote. It keeps
+    its options unless you change them, and `off` or a --no- flag takes one back.
+    """
     output = output or str(model.parent / f"{model.stem}_nms.onnx")
     keywords: dict[str, Any] = as_keywords(options) | {
         "head": head,
@@ -125,6 +135,9 @@ def _clip(result: "Result", images: Path | None) -> "ClipGain | None":
 @with_options(OPTIONS)
 def inspect(
     model: Model,
+    write_names: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the names of the classes that it returns, one on a line.")
+    ] = None,
     write_head: Annotated[
         Path | None, typer.Option(metavar="FILE.toml", help="Write a description of its outputs, to edit for --head.")
     ] = None,
@@ -140,7 +153,12 @@ def inspect(
 ) -> None:
     """Show what a file is, and why. It writes no model."""
     keywords: dict[str, Any] = as_keywords(options) | {"head": head, "anchors": anchors, "names": names}
-    if write_config:
+    if write_names:
+        others = keywords | {"write_config": write_config, "images": images, "write_head": write_head}
+        if given := [key for key, value in others.items() if value is not None]:
+            raise InputError(Message("{--write-names} describes the file as it is. Leave out {}.", Option(given[0])))
+        _print_written(write_names, nms_onnx.write_names(model, write_names), as_json)
+    elif write_config:
         if given := [key for key, value in (keywords | {"write_head": write_head}).items() if value is not None]:
             raise InputError(Message("{--write-config} describes the file as it is. Leave out {}.", Option(given[0])))
         _print_written(write_config, nms_onnx.write_config(model, write_config, images=images), as_json)

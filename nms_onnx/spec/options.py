@@ -11,18 +11,23 @@ from nms_onnx.core import limits
 
 
 class Topic(Enum):
-    """The headings of --help. `build` takes the first four, which need no detector."""
+    """The headings of --help, in their order. Each names the task that its options serve."""
 
-    FILTER = "Which detections to keep"
-    OVERLAPS = "Overlapping boxes"
-    OUTPUTS = "Outputs"
-    DEVICE = "Where it will run"
-    FRAMES = "Camera frames in"
-    NETWORK = "The network"
-    PIXELS = "How the network was trained (found for you, unless you give them)"
+    FILTER = "Choose which detections to keep"
+    OVERLAPS = "Remove duplicate boxes (NMS)"
+    FRAMES = "Take photos and camera frames as they come (start with --input image)"
+    NETWORK = "Make the network faster or smaller"
+    SKIPPING = "Save time by skipping parts of the frame (needs --input image)"
+    TILES = "Find small objects in large frames (needs --input image)"
+    OUTPUTS = "Choose the outputs"
+    MASKS = "Return segmentation masks"
+    CROPS = "Return crops for a second model (needs --input image)"
+    DEVICE = "Choose where it will run"
+    PIXELS = "Say how the model was trained (if it is not recognised, or is read wrongly)"
 
 
-SELECTION_TOPICS = (Topic.FILTER, Topic.OVERLAPS, Topic.OUTPUTS, Topic.DEVICE)
+SELECTION_TOPICS = (Topic.FILTER, Topic.OVERLAPS, Topic.OUTPUTS, Topic.DEVICE)  # these need no detector
+IMAGE_TOPICS = (Topic.FRAMES, Topic.SKIPPING, Topic.TILES, Topic.CROPS)  # these concern the image input
 
 
 class Spelling(NamedTuple):

@@ -40,22 +40,24 @@ class Settings(Section, frozen=True, omit_defaults=False):
     """Sizes are (width, height). Stored classes are numbers, written as text. None: absent, or found from the model."""
 
     conf: Annotated[
-        Threshold, OptionInfo(Topic.FILTER, "Keep scores greater than this.", "0..1", options.THRESHOLD)
+        Threshold, OptionInfo(Topic.FILTER, "Keep detections that score above this.", "0..1", options.THRESHOLD)
     ] = 0.25
     max_det: Annotated[
-        int, Meta(ge=1, le=limits.MAX_DETECTIONS), OptionInfo(Topic.FILTER, "The most detections in an image.", "N")
+        int,
+        Meta(ge=1, le=limits.MAX_DETECTIONS),
+        OptionInfo(Topic.FILTER, "Return at most N detections for each image.", "N"),
     ] = 300
     classes: Annotated[
         _ClassList | None, OptionInfo(Topic.FILTER, "Keep only these classes.", "person,2", options.CLASSES)
     ] = None
     class_conf: Annotated[
         dict[str, Threshold],
-        OptionInfo(Topic.FILTER, "A class's own threshold.", "person=0.5", options.CLASS_THRESHOLDS),
+        OptionInfo(Topic.FILTER, "Give one class its own --conf.", "person=0.5", options.CLASS_THRESHOLDS),
     ] = {}  # noqa: RUF012  (msgspec copies it)
     min_size: Annotated[
         float,
         Meta(ge=0, le=limits.MAX_PHOTO_SIDE),
-        OptionInfo(Topic.FILTER, "Ignore a box with a side shorter than this.", "PX|off", options.NUMBER),
+        OptionInfo(Topic.FILTER, "Ignore boxes with a side shorter than this many pixels.", "PX|off", options.NUMBER),
     ] = 0.0
     multi_label: Annotated[bool, OptionInfo(Topic.FILTER, "Let one box count for several classes.")] = False
     runtime_thresholds: Annotated[
@@ -70,7 +72,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
     ] = 0.45
     method: Annotated[
         Literal["greedy", "soft", "matrix", "blend", "none"],
-        OptionInfo(Topic.OVERLAPS, "greedy drops such boxes, soft and matrix lower their scores, blend averages them."),
+        OptionInfo(Topic.OVERLAPS, "greedy drops duplicates, soft and matrix lower their scores, blend averages them."),
     ] = "greedy"
     sigma: Annotated[
         float,
@@ -81,13 +83,13 @@ class Settings(Section, frozen=True, omit_defaults=False):
         Literal["iou", "ios", "diou"],
         OptionInfo(Topic.OVERLAPS, "How overlap is measured. ios also finds a box inside a box."),
     ] = "iou"
-    agnostic: Annotated[bool, OptionInfo(Topic.OVERLAPS, "Compare boxes of different classes too.")] = False
+    agnostic: Annotated[bool, OptionInfo(Topic.OVERLAPS, "Let boxes of different classes suppress each other.")] = False
     group: Annotated[
         tuple[str, ...],
         Meta(max_length=limits.MAX_GROUPS),
         OptionInfo(
             Topic.OVERLAPS,
-            "Classes that suppress each other. With a name, they become one class.",
+            "Let these classes suppress each other. With a NAME, they become one class.",
             "[NAME=]car,truck|off",
             options.GROUPS,
         ),
@@ -95,7 +97,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
 
     layout: Annotated[
         Literal["tensors", "packed", "flat"],
-        OptionInfo(Topic.OUTPUTS, "Boxes, scores and classes apart (tensors), or as rows (packed, flat)."),
+        OptionInfo(Topic.OUTPUTS, "Return boxes, scores and classes as separate tensors, or as rows (packed, flat)."),
     ] = "tensors"
     class_scores: Annotated[bool, OptionInfo(Topic.OUTPUTS, "Also return each detection's score for every class.")] = (
         False
@@ -115,17 +117,18 @@ class Settings(Section, frozen=True, omit_defaults=False):
 
     input: Annotated[
         Literal["tensor", "image"],
-        OptionInfo(Topic.FRAMES, "image: uint8 frames of any size in, boxes in their pixels out."),
+        OptionInfo(
+            Topic.FRAMES, "With image, the model takes uint8 frames of any size, and returns boxes in their pixels."
+        ),
     ] = "tensor"
     frame: Annotated[
         tuple[PhotoSide, PhotoSide] | None,
-        OptionInfo(Topic.FRAMES, "Fix the frames' size.", "WxH|off", options.PHOTO_SIZE),
+        OptionInfo(Topic.FRAMES, "Take frames of this size only.", "WxH|off", options.PHOTO_SIZE),
     ] = None
-    frame_format: Annotated[
-        FormatName, OptionInfo(Topic.FRAMES, "How the frames hold their pixels. OpenCV's are bgr.")
-    ] = "rgb"
+    frame_format: Annotated[FormatName, OptionInfo(Topic.FRAMES, "The frames' pixel format. OpenCV's is bgr.")] = "rgb"
     colour_space: Annotated[
-        ColourSpaceName, OptionInfo(Topic.FRAMES, "Of YUV frames. jpeg is Android's, with the full range.")
+        ColourSpaceName,
+        OptionInfo(Topic.FRAMES, "The colour space of YUV frames. Android's is jpeg, with the full range."),
     ] = "bt601"
     padded_rows: Annotated[
         bool, OptionInfo(Topic.FRAMES, "Add the input `width`, for rows that are longer than the picture.")
@@ -139,7 +142,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
     region: Annotated[
         tuple[float, ...] | Literal["free"] | None,
         OptionInfo(
-            Topic.FRAMES,
+            Topic.SKIPPING,
             "Look only in this box or polygon, in fractions of the upright frame.",
             "X1,Y1,X2,Y2|X,Y X,Y X,Y...|free|off",
             options.REGION,
@@ -147,41 +150,41 @@ class Settings(Section, frozen=True, omit_defaults=False):
     ] = None
     trim_padding: Annotated[
         bool | None,
-        OptionInfo(Topic.FRAMES, "Spend no time on the padding around a frame. [default: on where it is safe]"),
+        OptionInfo(Topic.SKIPPING, "Skip the letterbox padding around a frame. [default: on where it is safe]"),
     ] = None
     antialias: Annotated[bool, OptionInfo(Topic.FRAMES, "Average pixels when shrinking by more than 2x.")] = True
     tile: Annotated[
         tuple[PhotoSide, PhotoSide] | None,
-        OptionInfo(Topic.FRAMES, "Also look in tiles of this size, for small objects.", "WxH|off", options.PHOTO_SIZE),
+        OptionInfo(Topic.TILES, "Also look in tiles of this size, for small objects.", "WxH|off", options.PHOTO_SIZE),
     ] = None
     tile_overlap: Annotated[
         float,
         Meta(ge=0, le=0.9),
-        OptionInfo(Topic.FRAMES, "The share by which tiles overlap.", "0..0.9", options.NUMBER),
+        OptionInfo(Topic.TILES, "The fraction by which tiles overlap.", "0..0.9", options.NUMBER),
     ] = 0.2
     fixed_camera: Annotated[
-        bool, OptionInfo(Topic.FRAMES, "Look only where the picture changed. Pass `next_state` back as `state`.")
+        bool, OptionInfo(Topic.SKIPPING, "Look only where the picture changed. Pass `next_state` back as `state`.")
     ] = False
     refresh: Annotated[
         int,
         Meta(ge=1, le=_MOST_REFRESH),
-        OptionInfo(Topic.FRAMES, "With --fixed-camera: look at everything at least every N frames.", "N"),
+        OptionInfo(Topic.SKIPPING, "With --fixed-camera: look at everything at least every N frames.", "N"),
     ] = 30
     crops: Annotated[
         tuple[_CropSide, _CropSide] | None,
         OptionInfo(
-            Topic.FRAMES, "Also return each detection, cut from the frame at this size.", "WxH|off", options.CROP_SIZE
+            Topic.CROPS, "Also return each detection, cut from the frame at this size.", "WxH|off", options.CROP_SIZE
         ),
     ] = None
     crop_margin: Annotated[
         float,
         Meta(ge=0, le=limits.MAX_CROP_MARGIN),
-        OptionInfo(Topic.FRAMES, "Widen each crop by this share of its size, on every side.", "0..2", options.NUMBER),
+        OptionInfo(Topic.CROPS, "Widen each crop on every side by this fraction of its size.", "0..2", options.NUMBER),
     ] = 0.0
     align: Annotated[
         Align | None,
         OptionInfo(
-            Topic.FRAMES,
+            Topic.CROPS,
             "Turn and scale each crop so that its keypoints lie here.",
             "arcface|X,Y X,Y...|off",
             options.TEMPLATE,
@@ -190,30 +193,35 @@ class Settings(Section, frozen=True, omit_defaults=False):
 
     size: Annotated[
         tuple[NetworkSide, NetworkSide] | Literal["free"] | None,
-        OptionInfo(Topic.NETWORK, "Change the network's input size.", "WxH|free", options.NETWORK_SIZE),
+        OptionInfo(
+            Topic.NETWORK,
+            "Change the network's input size. Smaller is faster; free allows any.",
+            "WxH|free",
+            options.NETWORK_SIZE,
+        ),
     ] = None
-    batch: Annotated[Batch | Literal["free"] | None, OptionInfo(Topic.NETWORK, "Change its batch size.", "N|free")] = (
-        None
-    )
+    batch: Annotated[
+        Batch | Literal["free"] | None, OptionInfo(Topic.NETWORK, "Change its batch size. free allows any.", "N|free")
+    ] = None
     masks: Annotated[
-        _MaskSide | None, OptionInfo(Topic.NETWORK, "For segmentation: return each mask, S x S pixels.", "S|off")
+        _MaskSide | None, OptionInfo(Topic.MASKS, "Return a finished mask of S x S pixels for each box.", "S|off")
     ] = None
     dequantise: Annotated[
         bool | None, OptionInfo(Topic.NETWORK, "Compute an int8 file in float. [default: where a CPU is then faster]")
     ] = None
     pushdown: Annotated[bool, OptionInfo(Topic.NETWORK, "Rewrite the network for speed, with the same results.")] = True
 
-    channels: Annotated[Channels | None, OptionInfo(Topic.PIXELS, "The channel order that it expects.")] = None
+    channels: Annotated[Channels | None, OptionInfo(Topic.PIXELS, "The channel order that the network expects.")] = None
     mean: Annotated[
         tuple[Finite, ...] | None,
-        OptionInfo(Topic.PIXELS, "Subtracted from pixels of 0 to 255.", "M|M,M,M", options.BY_CHANNEL),
+        OptionInfo(Topic.PIXELS, "Subtract this from pixel values of 0 to 255.", "M|M,M,M", options.BY_CHANNEL),
     ] = None
     std: Annotated[
         tuple[Positive, ...] | None,
-        OptionInfo(Topic.PIXELS, "Divides pixels after --mean.", "S|S,S,S", options.BY_CHANNEL),
+        OptionInfo(Topic.PIXELS, "Then divide them by this.", "S|S,S,S", options.BY_CHANNEL),
     ] = None
-    fit: Annotated[Fit | None, OptionInfo(Topic.PIXELS, "How a photo is fitted to its size.")] = None
-    pad: Annotated[Byte | None, OptionInfo(Topic.PIXELS, "The padding's pixel value.", "0..255")] = None
+    fit: Annotated[Fit | None, OptionInfo(Topic.PIXELS, "How a photo is resized to the network's input.")] = None
+    pad: Annotated[Byte | None, OptionInfo(Topic.PIXELS, "The pixel value of the letterbox padding.", "0..255")] = None
 
     @property
     def device(self) -> Target:
@@ -374,7 +382,9 @@ class Settings(Section, frozen=True, omit_defaults=False):
 TYPES: dict[str, Any] = get_type_hints(Settings, include_extras=True)
 OPTIONS: dict[str, OptionInfo] = {key: annotation.__metadata__[-1] for key, annotation in TYPES.items()}
 SELECTION_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic in options.SELECTION_TOPICS)
-SPLIT_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic not in (Topic.FRAMES, Topic.DEVICE))
+SPLIT_OPTIONS = tuple(
+    key for key, option in OPTIONS.items() if option.topic not in (*options.IMAGE_TOPICS, Topic.DEVICE)
+)
 
 
 def read_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
