@@ -29,7 +29,7 @@ from nms_onnx.ir.tracing import Run, TracedModel
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
 from nms_onnx.passes.sizing import resize_like
 from nms_onnx.pipeline.cascade.judging import add_cascade, check_cascade
-from nms_onnx.pipeline.emission import emit_model, verify_result
+from nms_onnx.pipeline.emission import INT8_REASON, emit_model, verify_result
 from nms_onnx.pipeline.int8.existing import adapt_static_int8, refuse_other_form
 from nms_onnx.pipeline.preparation import prepare_detector, refuse_unusable_options
 from nms_onnx.pipeline.results import Result
@@ -192,13 +192,12 @@ def verify(
 
 
 def quantise_at_size(found: LoadedModel, request: Request) -> Result:
-    """The first step of `--int8-size`: the unverified int8 model at that size, without any new cascade."""
+    """The first step of `--int8-size`: the unverified int8 model at that size."""
     if "size" not in request.options:
         raise InputError(Message("{--int8-size} is for a model that runs at another size. Give that with {--size}."))
     later = after_quantising(request).options
     options = {key: value for key, value in request.options.items() if key not in later} | {"size": request.int8_size}
-    cascade = [] if request.cascade else request.cascade
-    return _write_model(found, dataclasses.replace(request, options=options, cascade=cascade, verifies=False))
+    return _write_model(found, dataclasses.replace(request, options=options, verifies=False))
 
 
 def after_quantising(request: Request) -> Request:
@@ -207,7 +206,7 @@ def after_quantising(request: Request) -> Request:
     is_accelerated = TARGETS[request.options.get("target", Settings().target)].caps_candidates
     later = ("size",) if is_accelerated else ("size", "frame")
     options = {key: value for key, value in request.options.items() if key in later}
-    return Request(options, photos=request.photos, cascade=request.cascade, verifies=request.verifies)
+    return Request(options, photos=request.photos, verifies=request.verifies)
 
 
 def _write_resized_int8(found: LoadedModel, request: Request) -> Result:
@@ -245,6 +244,9 @@ def convert_detector(found: LoadedModel, request: Request) -> Conversion:
     record = stored_record(found)
     detector = import_detector(found, request)
     refuse_unusable_options(detector, request)
+    if request.calibration and (request.cascade or detector.cascade):
+        template = "a cascade gains nothing with {--int8}, since {}. Leave out {--int8}, or give {--cascade off}."
+        raise InputError(Message(template, INT8_REASON))
     if record:
         refuse_other_form(record, detector, bool(request.calibration))
     release_freed_memory()  # recognition leaves several copies of the outputs behind
@@ -267,7 +269,8 @@ def _write_fastest(detector: ImportedDetector, request: Request) -> Conversion:
         return _write_detector(detector, request)
     except Exception as error:
         is_refusal = isinstance(error, InputError | Disagreement) and not isinstance(error, RunError)
-        plainer = None if is_refusal or is_out_of_memory(error) else next(_plainer_settings(detector.settings), None)
+        is_final = is_refusal or is_out_of_memory(error) or request.cascade or detector.cascade  # which needs pushdown
+        plainer = None if is_final else next(_plainer_settings(detector.settings), None)
         if plainer is None:
             raise
         summary = Message("left out, since the model is verified only without it: {}", getattr(error, "problem", error))
@@ -286,9 +289,6 @@ def _plainer_settings(settings: Settings) -> Iterator[Settings]:
 
 
 def _write_detector(detector: ImportedDetector, request: Request) -> Conversion:
-    # A stored cascade does not suit a network that is quantised anew, so the same photos fit another.
-    fitting = request.cascade or (request.calibration if detector.cascade else None)
-    detector = dataclasses.replace(detector, cascade=None) if fitting else detector
     detector = prepare_detector(try_trimming(detector, request.evidence))
     if request.calibration:
         from nms_onnx.pipeline.int8.quantise import quantise  # ONNX Runtime's quantiser is slow to import
@@ -296,8 +296,8 @@ def _write_detector(detector: ImportedDetector, request: Request) -> Conversion:
         detector, result = quantise(detector, request.calibration)
     else:
         result = emit_model(detector)
-    if fitting:
-        detector, result = add_cascade(detector, result, fitting)
+    if request.cascade:
+        detector, result = add_cascade(detector, result, request.cascade)
     return Conversion(detector, verify_result(result, detector, request.photos) if request.verifies else result)
 
 

@@ -15,6 +15,7 @@ from nms_onnx.emit.pushdown.walk import walk
 from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.roundtrip.importer import RECIPE_KEY, recipe_text
 from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.quantisation import has_integer_layers
 from nms_onnx.ir.topology import metadata_of
 from nms_onnx.passes.small_weights import store_as_bytes
 from nms_onnx.pipeline.results import Result
@@ -26,6 +27,7 @@ from nms_onnx.spec.ultralytics import ultralytics_notes
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.verify import verify_appended
 
+INT8_REASON = "in int8, computing every cell is as quick as picking some out"
 _SATURATION = (
     "kept its int8 layers. As for the original, an x86 CPU without VNNI needs ONNX Runtime's option "
     "session.x64quantprecision = 1 for them, which `detect` and Detector set"
@@ -53,6 +55,8 @@ def find_branches(detector: ImportedDetector) -> list[Branch]:
         raise NoRule(Message("with {--target=} no shape may depend on the photo", settings.target))
     if not settings.pushdown:
         raise NoRule(Message("it builds on pushdown, which {--pushdown False} turns off"))
+    if has_integer_layers(detector.network):
+        raise NoRule(INT8_REASON)
     return list_branches(walk(detector.network), detector.head)
 
 

@@ -42,7 +42,7 @@ def scenes(tmp_path, monkeypatch):
     def time_models(models, photos, runs):
         return [SimpleNamespace(median_ms=x.median_ms, ratio=models[0].median_ms / x.median_ms) for x in models]
 
-    monkeypatch.setattr(search.BudgetSearch, "_try_cascade", lambda *_: True)  # the demo model gains nothing from one
+    monkeypatch.setattr(search.BudgetSearch, "_try_cascade", lambda *_: None)  # the demo model gains nothing from one
     monkeypatch.setattr(trials, "TimedModel", open_timed)
     monkeypatch.setattr(trials, "time_models", time_models)
 
@@ -143,21 +143,19 @@ def test_the_search_finds_the_largest_size_that_fits_in_few_trials(seed):
 
     found = search.BudgetSearch(run, sizes, wanted)
     found.search({}, "photos", SimpleNamespace(int8=False, cascade=None))
-    fitting = [size for size in sizes if run({"int8": 1, "cascade": 1}, size)[0].ratio >= wanted]
+    fitting = [size for size in sizes if run({"int8": 1}, size)[0].ratio >= wanted]
     assert found.find_best().size == fitting[0] and len(found.trials) <= 12
 
 
-def test_a_cascade_that_int8_refuses_is_tried_on_the_float_model():
+def test_a_cascade_is_tried_on_the_float_model():
     def run(options, size):
-        if {"int8", "cascade"} <= options.keys():
-            raise InputError("it would save no time.")
         form = "int8" if "int8" in options else "float"
         ratio = (1.1 if form == "int8" else 1.3 if "cascade" in options else 1) * (320 / size[0]) ** 2
         return trials.Trial(options, size, form, ratio, np.full((1, 1), size[0])), None
 
     found = search.BudgetSearch(run, [(320, 320), (288, 288), (256, 256)], 1.3)
     found.search({}, "photos", SimpleNamespace(int8=False, cascade=None))
-    assert found.notes == ["int8 + cascade was left out: it would save no time."]
+    assert not any({"int8", "cascade"} <= trial.options.keys() for trial in found.trials)
     assert found.find_best().options == {"cascade": "photos", "size": "320x320"}
 
 

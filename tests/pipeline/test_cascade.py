@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 from msgspec import structs
 
@@ -24,6 +25,7 @@ from nms_onnx.runtime.media.photos import find_photos
 from nms_onnx.spec.cascade import ESTIMATES, Probe
 from nms_onnx.verification.tapping import with_taps
 from tests import builders
+from tests.pipeline.int8.quantisers import static_int8
 from tests.support import DEMO, assert_proven, cli, runner
 
 
@@ -105,10 +107,12 @@ def test_appending_again_keeps_it_or_takes_it_away(fitted, always_push):
         nms_onnx.append(fitted, target="gpu")
 
 
-def test_int8_is_given_a_cascade_of_its_own(fitted, scenes, always_push):
-    result = nms_onnx.append(fitted, int8=scenes)
-    assert result.int8 and result.cascade.held_back.share >= 0.99
-    assert result.record.cascade != fitted.record.cascade
+def test_int8_is_refused(fitted, scenes):
+    for model, options in ((fitted, {"int8": scenes}), (DEMO, {"int8": scenes, "cascade": scenes})):
+        with pytest.raises(InputError, match="a cascade gains nothing with `int8`"):
+            nms_onnx.append(model, **options)
+    with pytest.raises(InputError, match=r"cannot speed up .* since in int8"):
+        nms_onnx.append(static_int8(onnx.load(DEMO)), cascade=scenes)
 
 
 @pytest.fixture

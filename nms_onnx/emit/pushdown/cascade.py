@@ -53,17 +53,8 @@ def list_branches(steps: Steps, head: Head) -> list[Branch]:
         shared = topology.upstream(traced.made_by, [*others, *filter(None, [head.masks.prototypes])])
         while len(chain) < DEEPEST and len(above := convolutions_above(steps, chain[-1], shared)) == 1:
             chain += above
-        branches.append(Branch(level, chain, [_find_input_map(traced, step) for step in chain]))
+        branches.append(Branch(level, chain, [traced.made_by[str(step.tensor)].input[0] for step in chain]))
     return branches
-
-
-def _find_input_map(traced: TracedModel, step: Step) -> str:
-    """The map [B,C,H,W] that a convolution reads. One that int8 has made a MatMul reads it through a Transpose."""
-    node = traced.made_by[str(step.tensor)]
-    if node.op_type == "MatMul":
-        while node.op_type != "Transpose":
-            node = traced.made_by[node.input[0]]
-    return node.input[0]
 
 
 def _gate_field(head: Head) -> Field:

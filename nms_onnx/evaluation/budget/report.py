@@ -19,7 +19,7 @@ class TradeOff:
 
     options: dict[str, Any]  # `append(model, **options)` gives this model
     size: tuple[int, int]  # of the network, before any padding is trimmed
-    form: str  # "float" or "int8", with " + cascade" if it has one
+    form: str  # "float", "float + cascade" or "int8"
     ms: float  # for one photo
     ratio: float  # its speed over the original's
     meets_budget: bool

@@ -46,20 +46,18 @@ class BudgetSearch:
         self.best_conversion: Conversion | None = None  # no other model is kept in memory
 
     def search(self, options: Mapping[str, Any], photos: Any, record: Record) -> None:
-        """Try the model as it is, then in int8, and then with a cascade."""
+        """Try the model as it is, then in int8, and then in float with a cascade."""
         with progress_bar("Trying float, int8 and a cascade") as show:
             show(0, 3)
             self._search_form(options, self._sizes[0])
             show(1, 3)
-            without_int8 = self.find_best()
-            if not record.int8:
+            in_float = self.find_best()
+            if not (record.int8 or record.cascade):
                 once = {"int8_size": spell_size(self._sizes[0])} if self.trials[0].is_resizable else {}
                 self._try_form("int8", {**options, "int8": photos, **once}, self._sizes[0])
             show(2, 3)
-            if not record.cascade:
-                best = self.find_best()
-                if not self._try_cascade(best, photos) and best is not without_int8:
-                    self._try_cascade(without_int8, photos)
+            if not (record.int8 or record.cascade):
+                self._try_cascade(in_float, photos)
 
     def find_best(self) -> Trial:
         """Return the most accurate usable trial that is fast enough, or else the fastest. Speed decides a tie."""
@@ -69,19 +67,17 @@ class BudgetSearch:
             return max(usable, key=lambda trial: trial.ratio)
         return max(fast, key=lambda trial: (trial.scores[0, 0], trial.ratio))
 
-    def _try_cascade(self, plain: Trial, photos: Any) -> bool:
+    def _try_cascade(self, plain: Trial, photos: Any) -> None:
         """A cascade keeps the detections, so it is worth having where it lets a model be larger, or fast enough."""
         first = self._sizes[max(0, self._sizes.index(plain.size) - (plain.ratio >= self.wanted))]
-        return self._try_form(f"{plain.form} + cascade", plain.options | {"cascade": photos}, first, plain.size)
+        self._try_form("a cascade", plain.options | {"cascade": photos}, first, plain.size)
 
-    def _try_form(self, name: str, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> bool:
-        """Return whether the model can take this form. A note says why not."""
+    def _try_form(self, name: str, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
+        """If the model cannot take this form, a note says why."""
         try:
             self._search_form(options, first, smallest)
         except (InputError, VerificationError) as error:
             self.notes.append(Message("{} was left out: {}", name, error.problem))
-            return False
-        return True
 
     def _search_form(self, options: Mapping[str, Any], first: Size, smallest: Size | None = None) -> None:
         """Each timing rules out the sizes on one side of it, and suggests which of the others to try next."""

@@ -128,7 +128,7 @@ def add_cascade(detector: ImportedDetector, plain: Result, photos: Sequence[Sour
         ms=after.median_ms,
         speedup=after.ratio,
     )
-    return cascaded, replace(result, int8=plain.int8, cascade=report)
+    return cascaded, replace(result, cascade=report)
 
 
 def _vary(photos: Sequence[Source], settings: Settings) -> Iterator[np.ndarray]:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nms_onnx.core.console import track
-from nms_onnx.pipeline.comparison import CONFIDENCE, ComparedModel, read_as_frame
+from nms_onnx.pipeline.comparison import CHANCE_MISSES, CONFIDENCE, ComparedModel, read_as_frame
 from nms_onnx.reference.matching import count_matches
 from nms_onnx.runtime.media.sources import Source
 
 LEAST_AGREEMENT = 0.8
-_CHANCE_MISSES = 2  # among a handful of detections, this many can cross the threshold by chance
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Agreement:
     @property
     def is_bad(self) -> bool:
         alone = self.float_detections + self.int8_detections - 2 * self.matched
-        return self.share < LEAST_AGREEMENT and alone > (_CHANCE_MISSES if self.matched else 0)
+        return self.share < LEAST_AGREEMENT and alone > (CHANCE_MISSES if self.matched else 0)
 
     def __str__(self) -> str:
         return (

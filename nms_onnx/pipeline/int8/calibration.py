@@ -1,6 +1,6 @@
 """Measuring a float network's tensors on photos, and choosing the range that each one's 256 steps cover."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,8 @@ from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.running import SubgraphRunner
 from nms_onnx.ir.tracing import TracedModel
-from nms_onnx.pipeline.comparison import centre_of, read_as_frame
+from nms_onnx.pipeline.comparison import network_inputs, read_as_frame
 from nms_onnx.pipeline.int8.choice import CLIPPERS, COPIERS, REARRANGERS
-from nms_onnx.reference.preprocess import preprocess_frame
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.preprocessor import Preprocessor
 from nms_onnx.spec.head import Preprocessing
@@ -38,8 +37,8 @@ def calibrate(
     convolved = {node.input[0]: None for node in nodes if node.op_type == "Conv"}
     taps = [(name, kind) for name in tensors for kind in ("ReduceMin", "ReduceMax")]
     taps += [(name, "GlobalAveragePool") for name in convolved]
-    inputs = (preprocessor.stack([view]) for view in _views(photos, preprocessor, settings))
-    means = _means(traced, taps, inputs)
+    frames = (read_as_frame(photo, settings) for photo in track(photos, "Calibrating"))
+    means = _means(traced, taps, network_inputs(traced, steps, settings, frames))
     ranges = {name: (means[name, "ReduceMin"].item(), means[name, "ReduceMax"].item()) for name in tensors}
     if broken := [name for name, extremes in ranges.items() if not np.isfinite(extremes).all()]:
         raise InputError(
@@ -55,20 +54,6 @@ def calibrate(
     }
     _share_ranges(ranges, nodes, topology.readers(traced.proto.graph.node))
     return Calibration(ranges, {name: means[name, "GlobalAveragePool"][0].ravel() for name in convolved})
-
-
-def _views(photos: Sequence[Source], plain: Preprocessor, settings: Settings) -> Iterator[np.ndarray]:
-    """The network's inputs for each photo: the whole or its region, and a tile if it detects in tiles."""
-    camera = plain._replace(settings=settings)
-    for photo in track(photos, "Calibrating"):
-        pixels = read_as_frame(photo, settings)
-        if settings.takes_plain_frames:
-            yield plain.prepare(pixels)[0]
-        else:
-            buffer = camera.prepare(pixels)[0][0]
-            yield preprocess_frame(buffer, camera.geometry, settings, camera.steps, camera.network)[0]
-        if settings.tile:
-            yield plain.prepare(centre_of(pixels, settings.tile))[0]
 
 
 def _means(

@@ -6,17 +6,20 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from nms_onnx.core.console import track
 from nms_onnx.core.errors import Disagreement, InputError, Message, VerificationError
-from nms_onnx.core.timing import Timing, cpu_time, interleave
-from nms_onnx.emit.appended import append_nms
 from nms_onnx.importers.detector import ImportedDetector
-from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.operators import FLOAT_CONVOLUTIONS
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.runner import run_pass
-from nms_onnx.pipeline.comparison import CONFIDENCE, LEAST_PHOTOS, ComparedModel, read_as_frame, split_photos
+from nms_onnx.pipeline.comparison import (
+    ComparedModel,
+    check_photos,
+    count_detections,
+    plain_model,
+    split_photos,
+    time_models,
+)
 from nms_onnx.pipeline.emission import emit_model
 from nms_onnx.pipeline.int8.agreement import LEAST_AGREEMENT, Agreement, Int8Report, compare
 from nms_onnx.pipeline.int8.calibration import calibrate
@@ -31,9 +34,7 @@ from nms_onnx.pipeline.int8.recipe import insert_quantisers
 from nms_onnx.pipeline.int8.rewrites import OUTPUT_BLOCK, ForIntegerKernels
 from nms_onnx.pipeline.int8.starting import prepare_for_quantiser
 from nms_onnx.pipeline.results import Result
-from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.media.sources import Source
-from nms_onnx.runtime.preprocessor import make_preprocessor
 from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import Settings
@@ -41,7 +42,6 @@ from nms_onnx.spec.settings import Settings
 _FEW_DETECTIONS = 20
 # Of the convolutions, to keep in float at each attempt. The first are narrow, with channels of very unequal range.
 _SPARED_SHARES = (0, 1 / 8, 1 / 4)
-_TIMED_RUNS = 12
 
 
 class _Conversion(NamedTuple):
@@ -57,7 +57,7 @@ def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[Impo
     notes = list(ready.notes[len(traced.notes) :])
     float_model = emit_model(detector)
     float_judged = ComparedModel(float_model.loaded, float_model.record)
-    split = split_photos(photos, _count_detections(float_judged, head, photos))
+    split = split_photos(photos, count_detections("int8", float_judged, head, photos))
     moved, total = list_pushed_down(ready, head, settings), len(convolutions(ready))
     refused = []
     for spared in dict.fromkeys(math.ceil(share * total) for share in _SPARED_SHARES):
@@ -78,7 +78,7 @@ def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[Impo
         notes.append(f"that speed says nothing of the {settings.device.name.upper()}: time both models there")
     elif settings.device.fuses_activations:
         notes.append("that speed is ONNX Runtime's, which has no kernels for this form: run the model in OpenVINO")
-    before, after = _time(float_model, int8_model, traced, split.held_back)
+    before, after = time_models([float_model, int8_model], traced, split.held_back)
     report = Int8Report(
         convolutions=total,
         int8_convolutions=converted.int8_convolutions,
@@ -97,15 +97,11 @@ def quantise(detector: ImportedDetector, photos: Sequence[Source]) -> tuple[Impo
     return quantised, replace(int8_model, int8=report)
 
 
-def check_agreement(float_network: TracedModel, written: LoadedModel, record: Record, photos: Sequence[Source]) -> str:
+def check_agreement(original: TracedModel, written: LoadedModel, record: Record, photos: Sequence[Source]) -> str:
     """A sentence on how a saved int8 model agrees with its original. Raises VerificationError if it does so badly."""
-    assert record.head and record.input
     if not photos:
         return Message("the int8 network itself was not compared with the original. Give photos with {--images}.")
-    original = float_network
-    model, float_record = append_nms(replace(float_network, input=record.input), record.head, record.settings, None)
-    float_model = ComparedModel(original.with_proto(model), float_record)
-    agreement = compare(float_model, ComparedModel(written, record), photos)
+    agreement = compare(plain_model(original, record), ComparedModel(written, record), photos)
     if agreement.is_bad:
         raise VerificationError(
             f"{written.label} agrees with {original.label} on only {agreement}, where {LEAST_AGREEMENT:.0%} is "
@@ -121,38 +117,7 @@ def _check_usable(traced: TracedModel, head: Head, photos: Sequence[Source]) -> 
         raise InputError(
             Message("{--int8} takes models of up to 2 GB, and {} is larger. Leave out {--int8}.", traced.label)
         )
-    if len(photos) < LEAST_PHOTOS:
-        raise InputError(
-            Message(
-                "{--int8} needs at least {} photos, to calibrate on some and check on others, but has {}. Give more "
-                "that are like those the model will see.",
-                LEAST_PHOTOS,
-                len(photos),
-            )
-        )
-    if head.preprocessing is None:
-        raise InputError(
-            Message(
-                "{--int8} has to prepare photos as in training, and {} does not say how. Give {--channels}, {--mean}, "
-                "{--std} and {--fit}.",
-                traced.label,
-            )
-        )
-
-
-def _count_detections(float_model: ComparedModel, head: Head, photos: Sequence[Source]) -> list[int]:
-    counts = [len(float_model(read_as_frame(photo, float_model.settings))) for photo in track(photos, "Detecting")]
-    if not any(counts):
-        raise InputError(
-            Message(
-                "the {} photos of {--int8} give no detections at confidence {}, so they can neither calibrate nor "
-                "check the model. Give photos of the classes that it keeps, and check the preprocessing: {}.",
-                len(photos),
-                CONFIDENCE,
-                head.preprocessing,
-            )
-        )
-    return counts
+    check_photos("int8", traced, head, photos)
 
 
 def _convert(
@@ -189,16 +154,3 @@ def _disagreement(agreement: Agreement, spared: int, head: Head) -> str:
             "A light depthwise network may need quantisation-aware training; for one of those, leave out {--int8}."
         )
     )
-
-
-def _time(float_model: Result, int8_model: Result, original: LoadedModel, photos: Sequence[Source]) -> list[Timing]:
-    preprocessor = make_preprocessor(float_model.record, original.label)
-    others = other_feeds(original.proto, preprocessor.network.batch or 1)
-    calls = {
-        name: Detector(model.loaded.proto.SerializeToString(), threads=1, feeds=others).run
-        for name, model in (("float", float_model), ("int8", int8_model))
-    }
-    spread = [photos[run * len(photos) // _TIMED_RUNS] for run in range(_TIMED_RUNS)]
-    inputs = (preprocessor.prepare(read_as_frame(photo, preprocessor.settings))[0] for photo in track(spread, "Timing"))
-    feeds = (preprocessor.make_feeds([each]) for each in inputs)
-    return list(interleave(calls, feeds, warmup=1, clock=cpu_time).values())
