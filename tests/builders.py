@@ -15,10 +15,11 @@ class Net:
     """A backbone to hang a head on. `size` is (width, height) or None; `batch` is a number or None."""
 
     def __init__(self, size=(96, 64), batch=1, opset=17, strides=(8, 16, 32), seed=0, scale=1.0, input_axes="nchw",
-                 input_type=FLOAT):  # fmt: skip
+                 input_type=FLOAT, channels=3):  # fmt: skip
         self.g, self.random = Builder(opset, "host"), np.random.default_rng(seed)
         self.size, self.strides = size, strides
-        dims = {"n": batch or "batch", "c": 3, "w": size[0] if size else "width", "h": size[1] if size else "height"}
+        width, height = size or ("width", "height")
+        dims = {"n": batch or "batch", "c": channels, "w": width, "h": height}
         self.inputs = [helper.make_tensor_value_info("images", input_type, [dims[axis] for axis in input_axes])]
         image = self.g.tensor("images")
         image = image if input_type == FLOAT else image.cast(FLOAT)
@@ -27,7 +28,7 @@ class Net:
         self.batch = batch or self.image.dim(0)
         x, stride, self.levels = self.image * (1 / 255 if input_type == TensorProto.UINT8 else scale) - 0.45, 1, []
         while stride < strides[-1]:
-            x = self.conv(x, 3 if stride == 1 else FEATURES, FEATURES, 3, stride=2, gain=2).apply("Tanh")
+            x = self.conv(x, channels if stride == 1 else FEATURES, FEATURES, 3, stride=2, gain=2).apply("Tanh")
             stride *= 2
             self.levels += [x] * (stride in strides)
 
@@ -68,7 +69,7 @@ class Net:
 
 def yolov8(classes=3, task="detect", points=(4, 3), bins=4, class_bias=-2.5, names=None, transposed=False, **options):
     """[B, 4+C+extras, N]. `task` is detect, pose, segment or obb."""
-    net = Net(**options)
+    net = options.get("net") or Net(**options)
     g = net.g
 
     def joined(width, **branch):

@@ -69,7 +69,11 @@ def _class_scores(head: Head, values: Tensor) -> Tensor:
 
 
 def _objectness(head: Head, values: Tensor) -> Tensor:
-    return _probability(head, values) ** head.scores.objectness_power
+    if head.scores.clip_objectness:
+        values = values.apply("Clip", np.float32(0), np.float32(1))
+    else:
+        values = _probability(head, values)
+    return values**head.scores.objectness_power
 
 
 def _probability(head: Head, values: Tensor) -> Tensor:
@@ -137,6 +141,8 @@ def _keypoint_frame(head: Head, prior: Any, image: Tensor, boxes: Tensor) -> tup
         case "doubled" | "anchor":
             corner = prior.point - prior.step * float(head.grid.offset)
             return corner, prior.step * 2.0 if head.keypoints.coding == "doubled" else prior.size
+        case "yolov7":
+            return prior.point - prior.step, prior.step * 2.0
     return _frame(head, prior, image)
 
 

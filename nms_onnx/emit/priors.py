@@ -57,7 +57,11 @@ def _priors(g: Builder, grid: Grid, extent: Extent, box: Tensor) -> Priors:
     if grid.anchors:
         first = g.vector(0, *accumulate(map(len, grid.anchors[:-1]))).take(level)
         sizes = g.constant(np.array([size for sizes in grid.anchors for size in sizes], np.float32))
-        size = sizes.take(first if anchor is None else first + anchor)
+        number = first if anchor is None else first + anchor
+        size = sizes.take(number)
+        if grid.shifts:
+            unshifted = [(0, 0)] * (sum(map(len, grid.anchors)) - len(grid.shifts))
+            point = point + g.constant(np.array([*grid.shifts, *unshifted], np.float32)).take(number) * step
     if set(grid.scale_xy) != {1}:
         step = step * g.constant(np.array([[grid.reach(number)] for number in range(len(shapes))], np.float32)).take(
             level

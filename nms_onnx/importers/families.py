@@ -19,6 +19,7 @@ from nms_onnx.core.errors import InputError, Message
 from nms_onnx.core.files import PathLike, read_text
 from nms_onnx.spec.formats import Migration, Table, migrate_table
 from nms_onnx.spec.head import SQUASHED, Grid, Head, Preprocessing
+from nms_onnx.spec.settings import NetworkSide
 
 PRESETS = Path(__file__).with_name("presets")
 _MIGRATIONS: tuple[Migration, ...] = ()
@@ -41,6 +42,7 @@ class Traits(msgspec.Struct, frozen=True):
     untrained_lone_class: bool = False
     auxiliary_first: bool = False
     shared_ending: bool = False
+    usual_size: tuple[NetworkSide, NetworkSide] | None = None
 
 
 class _Signature(msgspec.Struct, forbid_unknown_fields=True):
@@ -49,6 +51,10 @@ class _Signature(msgspec.Struct, forbid_unknown_fields=True):
     has: set[str]
     lacks: set[str] = set()
     preprocessing: Table = {}
+    usual_size: tuple[int, int] | None = None
+
+    def fits(self, features: set[str]) -> bool:
+        return self.has <= features and not self.lacks & features
 
 
 class _Shorthands(msgspec.Struct):
@@ -88,13 +94,20 @@ def preset_names() -> list[str]:
 def match_signatures(features: set[str]) -> list[tuple[Preprocessing, ...]]:
     """The forms of preprocessing, likeliest first, of each family that a graph with these `features` can be of."""
     matches = []
-    for table in _presets().values():
+    for table in (table for table in _presets().values() if "preprocessing" in table):
         signatures = msgspec.convert(table.get("signatures", []), list[_Signature])
-        for signature in [each for each in signatures if each.has <= features and not each.lacks & features][:1]:
+        for signature in [each for each in signatures if each.fits(features)][:1]:
             usual = table["preprocessing"] | signature.preprocessing
             changes: list[Table] = [{}, *table.get("other_preprocessing", [])]
             matches.append(tuple(msgspec.convert(usual | each, Preprocessing) for each in changes))
     return matches
+
+
+def match_size(features: set[str]) -> tuple[int, int] | None:
+    """The (width, height) at which a graph with these `features` was trained, if a family's signature gives one."""
+    tables = [each for table in _presets().values() for each in table.get("signatures", [])]
+    signatures = msgspec.convert(tables, list[_Signature])
+    return next((each.usual_size for each in signatures if each.usual_size and each.fits(features)), None)
 
 
 def is_preset(source: object) -> bool:
@@ -112,8 +125,8 @@ def candidate_presets(anchors: Any) -> list[list[Form]]:
         return [preset_forms(name) for name in preset_names()]
     parsed = _parse_anchors(anchors)
     grids = {name: preset_forms(name)[0].head.grid for name in preset_names()}
-    names = [name for name, grid in grids.items() if len(grid.anchors) == len(parsed)] or ["yolov5-raw", "yolov3-raw"]
-    return [read_forms(name, parsed) for name in names]
+    names = [name for name, grid in grids.items() if len(grid.anchors) == len(parsed) and not grid.shifts]
+    return [read_forms(name, parsed) for name in names or ["yolov5-raw", "yolov3-raw"]]
 
 
 def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
@@ -127,6 +140,8 @@ def read_forms(source: HeadSource, anchors: Any = None) -> list[Form]:
     table = migrate_table({"format": 1} | table, _MIGRATIONS, label)
     if anchors is not None:
         table = _merge(table, {"grid": {"anchors": _parse_anchors(anchors)}})
+        if is_preset(source):  # the anchors may be for another number of levels
+            table["grid"].pop("strides", None)
     given = not is_preset(source) and "preprocessing" in table and "other_preprocessing" not in table
     if given:
         table["other_preprocessing"] = []  # not its base's

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nms_onnx.importers.end2end.dataflow import Dataflow
-from nms_onnx.importers.families import match_signatures
+from nms_onnx.importers.families import match_signatures, match_size
 from nms_onnx.importers.raw.matching import Finding
 from nms_onnx.ir import topology
 from nms_onnx.ir.layers import first_convolution
@@ -35,6 +35,13 @@ def find_family(traced: TracedModel, finding: Finding) -> Family:
     return Family(tuple(dict.fromkeys(form for forms in matches for form in forms)), len(usual) == 1)
 
 
+def find_usual_size(traced: TracedModel, finding: Finding) -> tuple[int, int] | None:
+    """The (width, height) at which the network's family is trained, where that is known and is not the default."""
+    if not finding.form.traits.shared_ending:
+        return finding.form.traits.usual_size
+    return match_size({name for name, holds in _find_features(traced, finding).items() if holds})
+
+
 def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
     """docs/heads.md says what each means."""
     flow, head, first = Dataflow(traced), finding.head, first_convolution(traced)
@@ -45,6 +52,8 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
     enlarged = flow.values_from(node.output[0] for node in resizers if node.input[0] in maps)
     early = topology.upstream(traced.made_by, first.input[:1] if first else [])
     strides = [max(topology.attributes(node).get("strides", [1])) for node in flow.convolutions]
+    softmaxes = [traced.shape(node.output[0]) for node in flow.nodes if node.op_type == "Softmax"]
+    tables = [traced.runs[0].values.get(x.input[0], traced.stored(x.input[0])) for x in flow.tail if x.op_type == "Sub"]
     return {
         "queries": flow.has_queries,
         "needs_nms": finding.form.needs_nms,
@@ -55,6 +64,18 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
         "box_and_class_rows": any(len(y) == 3 and x[1] == 4 < y[1] and x[2] > 4 for x, y in joins),
         "objectness_columns": any(traced.shape(x)[2:] == (5 + (head.scores.classes or 1),) for x in dense),
         "exponential_sizes": any(node.op_type == "Exp" for node in flow.tail),
+        "seventeen_bins": any(17 in shape for shape in softmaxes),
+        "eight_bins": any({4, 8} <= set(shape) for shape in softmaxes),
+        "from_cell_corners": any(x is not None and x.size > 4 and x.flat[0] == 0 < x.max() for x in tables),
+        "hard_attention": any(
+            x.op_type == "HardSigmoid" and traced.shape(x.input[0])[2:] == (1, 1) for x in flow.nodes
+        ),
+        "separable_downsampling": any(
+            stride > 1 and topology.attributes(node).get("group", 1) > 1
+            for node, stride in zip(flow.convolutions, strides, strict=True)
+        ),
+        "picks_channels": any(x.op_type == "Gather" and x.output[0] in early & traced.live for x in flow.nodes),
+        "learned_upsampling": any(node.op_type == "ConvTranspose" for node in flow.nodes),
         "distance_bins": any(traced.shape(node.input[1]) == _DISTANCE_BINS for node in flow.convolutions),
         "mixed_levels": any(node.output[0] in enlarged for node in flow.convolutions),
         "patches": max(strides, default=0) >= _LEAST_PATCH,

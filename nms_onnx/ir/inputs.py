@@ -1,6 +1,7 @@
 """A detector's inputs: which one takes the image, in what form, and stand-ins for the others."""
 
 import re
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -14,6 +15,7 @@ from nms_onnx.ir.topology import metadata_of
 from nms_onnx.spec.record import NetworkInput
 
 USUAL_SIZE = (640, 640)
+_OTHER_CHANNELS = range(2, 17)  # such as colour with depth, or several bands
 _IMAGE_TYPES: dict[int, Any] = {
     TensorProto.FLOAT: "float32",
     TensorProto.FLOAT16: "float16",
@@ -39,7 +41,7 @@ def describe_input(model: ModelProto, size: tuple[int, int] | None = None) -> Ne
         name=value.name,
         axes=axes,
         dtype=_IMAGE_TYPES[value.type.tensor_type.elem_type],
-        channels=1 if dims["c"] == 1 else 3,
+        channels=dims["c"] or 3,
         batch=dims.get("n", 1),
         size=(dims["w"] or stated[0], dims["h"] or stated[1]),
         free_size=dims["w"] is None and dims["h"] is None,  # one free side is fixed too, so that tracing can run it
@@ -107,29 +109,35 @@ def other_feeds(model: ModelProto, batch: int, *fed: str) -> dict[str, np.ndarra
 def _image_input(model: ModelProto) -> tuple[ValueInfoProto, Any]:
     inputs = required_inputs(model)
     images = [(value, axes) for value in inputs if (axes := _image_axes(value))]
+    images = images or [(value, axes) for value in inputs if (axes := _image_axes(value, _OTHER_CHANNELS))]
     images = [image for image in images if len(image[1]) == 4] or images
     if len(images) != 1:
         found = ", ".join(
             f"{value.name!r} {[size or '?' for size in declared_shape(value)]}".replace("'?'", "?") for value in inputs
         )
         raise InputError(
-            f"a detector has one image input (float32, float16 or uint8, with 1 or 3 channels first or last), "
+            f"a detector has one image input (float32, float16 or uint8, with its channels first or last), "
             f"but this model has {len(images)} among its inputs: {found}. Export it with a single image input."
         )
     return images[0]
 
 
-def _image_axes(value: ValueInfoProto) -> str | None:
+def _image_axes(value: ValueInfoProto, counts: Sequence[int | None] = (3, 1, None)) -> str | None:
     shape = declared_shape(value)
     if value.type.tensor_type.elem_type not in _IMAGE_TYPES or len(shape) not in (3, 4):
         return None
-    for channels in (3, 1, None):
+    for channels in counts:
         for axes, (held, *sides) in (("chw", shape[-3:]), ("hwc", shape[:-4:-1])):
-            if held == channels and all(side is None or side > 3 for side in sides):
+            if held == channels and all(side is None or side > max(3, channels or 0) for side in sides):
                 return "n" * (len(shape) - 3) + axes
     return None
 
 
-def exported_size(model: ModelProto) -> tuple[int, int]:
+def stated_size(model: ModelProto) -> tuple[int, int] | None:
+    """The (width, height) that the exporter's metadata gives."""
     match = re.fullmatch(r"\[([1-9]\d{1,3}), ?([1-9]\d{1,3})\]", metadata_of(model).get("imgsz", ""))
-    return (int(match[2]), int(match[1])) if match else USUAL_SIZE
+    return (int(match[2]), int(match[1])) if match else None
+
+
+def exported_size(model: ModelProto) -> tuple[int, int]:
+    return stated_size(model) or USUAL_SIZE

@@ -31,17 +31,40 @@ def _ends_convolution(traced: TracedModel, name: str) -> bool:
     if node is None or len(traced.shape(name)) != 4:
         return False
     if node.op_type in CONVOLUTIONS:
-        return traced.shape(name)[1] > 1 or not _follows_softmax(traced, node)
+        return traced.shape(name)[1] > 1 or not _is_softmax(traced, _before_reshaping(traced, node.input[0]))
     if node.op_type in ("Add", "Mul"):
         maps = [each for each in node.input if each in traced.live and traced.shape(each) == traced.shape(name)]
-        by_channel = all(set(traced.shape(each)[-2:]) <= {1} for each in node.input if each not in maps)
+        by_channel = all(_is_by_channel(traced, each) for each in node.input if each not in maps)
         return len(maps) == 1 and by_channel and _ends_convolution(traced, maps[0])
-    return node.op_type in ("BatchNormalization", "Cast") and _ends_convolution(traced, node.input[0])
+    if node.op_type in ("BatchNormalization", "Cast"):
+        return _ends_convolution(traced, node.input[0])
+    return _is_product_by_cell(traced, name)
 
 
-def _follows_softmax(traced: TracedModel, node: NodeProto) -> bool:
+def _is_by_channel(traced: TracedModel, name: str) -> bool:
+    """Whether an operand is the same in every cell. YOLOv7's pose head expands its factors to the whole map."""
+    if set(traced.shape(name)[-2:]) <= {1}:
+        return True
+    values = None if name in traced.live else traced.runs[0].values.get(name, traced.stored(name))
+    return values is not None and values.ndim == 4 and bool((values == values[..., :1, :1]).all())
+
+
+def _is_product_by_cell(traced: TracedModel, name: str) -> bool:
+    """Whether a map is another one times a matrix. YOLO-World scores classes so, which is a 1x1 convolution."""
+    product = traced.made_by.get(_before_reshaping(traced, name))
+    if product is None or product.op_type not in ("MatMul", "Einsum"):
+        return False
+    factors = [_before_reshaping(traced, each) for each in product.input if each in traced.live]
+    return any(traced.shape(x)[2:] == traced.shape(name)[2:] and not _is_softmax(traced, x) for x in factors)
+
+
+def _before_reshaping(traced: TracedModel, name: str) -> str:
+    """The tensor of which `name` is only a reshaped or rounded copy."""
     between = (*RESHAPERS, "Cast", "DynamicQuantizeLinear", *QUANTISERS)
-    before = traced.made_by.get(node.input[0])
-    while before is not None and before.op_type in between:
-        before = traced.made_by.get(before.input[0])
-    return before is not None and before.op_type.endswith("Softmax")
+    while name in traced.made_by and traced.made_by[name].op_type in between:
+        name = traced.made_by[name].input[0]
+    return name
+
+
+def _is_softmax(traced: TracedModel, name: str) -> bool:
+    return name in traced.made_by and traced.made_by[name].op_type.endswith("Softmax")

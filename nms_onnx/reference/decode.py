@@ -49,7 +49,7 @@ def field_values(head: Head, outputs: Mapping[str, np.ndarray], field: Field, im
 def _level_values(head: Head, values: np.ndarray, field: Field, level: int) -> np.ndarray:
     output, start, stop, width = head.place(field)
     if output.shared_classes:
-        values = values.take(head.channel_order(output, level), axis=0 if output.layout == "map" else 2)
+        values = values.take(head.channel_order(output, level), axis=0 if output.layout == "map" else -1)
     if output.layout == "columns":
         values = values.reshape(width, -1).T
     elif output.layout == "map":
@@ -62,14 +62,18 @@ def _level_values(head: Head, values: np.ndarray, field: Field, level: int) -> n
 def priors(head: Head, size: tuple[int, int]) -> Priors:
     grid, rows = head.grid, []
     for level, stride in enumerate(grid.strides):
-        cells = (np.floor if grid.rounding == "down" else np.ceil)(np.array(size) / stride).astype(int)
+        pixels = 2 * np.ceil(np.array(size) / 2) if grid.rounding == "up-then-down" else np.array(size)
+        cells = (np.ceil if grid.rounding in ("up", None) else np.floor)(pixels / stride).astype(int)
         step = np.array(size) / cells if grid.spread else np.array([stride, stride])
         sizes = np.array(grid.anchors[level]) if grid.anchors else np.tile(step, (grid.boxes_per_cell(level), 1))
         if grid.anchor_order == "first":
             anchor, y, x = np.indices((len(sizes), cells[1], cells[0])).reshape(3, -1)
         else:
             y, x, anchor = np.indices((cells[1], cells[0], len(sizes))).reshape(3, -1)
-        point = (np.stack([x, y], axis=1) + grid.offset) * step
+        shifts = np.zeros_like(sizes, float)
+        if level == 0 and grid.shifts:
+            shifts[: len(grid.shifts)] = grid.shifts
+        point = (np.stack([x, y], axis=1) + grid.offset + shifts[anchor]) * step
         rows.append(np.stack([point, np.broadcast_to(step * grid.reach(level), point.shape), sizes[anchor]]))
     point, step, sizes = np.concatenate(rows, axis=1).astype(np.float32)
     if grid.clip:
@@ -157,6 +161,9 @@ def _keypoints(head: Head, values: np.ndarray, boxes: np.ndarray, size: tuple[in
             prior = priors(head, size)
             origin = prior.point - head.grid.offset * prior.step
             unit = 2 * prior.step if formula.coding == "doubled" else prior.size
+        case "yolov7":
+            prior = priors(head, size)
+            origin, unit = prior.point - prior.step, 2 * prior.step
     values = values.reshape(len(boxes), -1, formula.values)
     points = origin[:, None] + _as_xy(head, values[..., :2]) * unit[:, None]
     visibility = sigmoid(values[..., 2:]) if formula.activation == "sigmoid" else values[..., 2:]
@@ -176,5 +183,9 @@ def _scores(head: Head, raw: Mapping[Field, np.ndarray]) -> np.ndarray:
         classes = classes**formula.class_power
     if "objectness" not in raw:
         return classes
-    objectness = raw["objectness"] if formula.activation == "none" else sigmoid(raw["objectness"])
+    objectness = raw["objectness"]
+    if formula.clip_objectness:
+        objectness = objectness.clip(0, 1)
+    elif formula.activation != "none":
+        objectness = sigmoid(objectness)
     return objectness**formula.objectness_power * classes

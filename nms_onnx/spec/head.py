@@ -28,6 +28,7 @@ Length = TypeVar("Length", bound=Any)
 
 CORE = 0.6  # a box counts only if its middle, which is this share of its width and height, touches the photo
 LUMA = (0.299, 0.587, 0.114)  # how red, green and blue make a one-channel input
+PHOTO_CHANNELS = (1, 3)  # a network with another number takes only a tensor that its caller prepares
 DECODED: tuple[Coding, ...] = ("corners", "centre", "top-left")
 SQUASHED: tuple[Coding, ...] = ("yolov5", "darknet")  # a sigmoid keeps the centre near its cell
 BOX_HALVES: tuple[Field, ...] = ("position", "size")
@@ -62,11 +63,12 @@ class Output(Section, frozen=True):
 class Grid(Section, frozen=True):
     strides: tuple[Annotated[int, Meta(ge=1, le=1024)], ...] = ()
     offset: Annotated[float, Meta(ge=0, le=1)] = 0.5
-    rounding: Literal["up", "down"] | None = None
+    rounding: Literal["up", "down", "up-then-down"] | None = None  # the last: only the first halving rounds up
     spread: bool = False  # cells divide the image evenly, instead of lying one stride apart
     anchors: Anchors = ()
     per_cell: Annotated[tuple[Annotated[int, Meta(ge=1, le=64)], ...], Meta(min_length=1)] = (1,)
     anchor_order: Literal["first", "last"] = "last"  # rows run (anchor, y, x) or (y, x, anchor)
+    shifts: tuple[tuple[Finite, Finite], ...] = ()  # of the first level's first anchors from their point, in steps
     clip: bool = False
     scale_xy: Annotated[tuple[Positive, ...], Meta(min_length=1)] = (1.0,)  # Darknet's scale_x_y, by level
 
@@ -79,7 +81,9 @@ class Grid(Section, frozen=True):
 
     def cells(self, pixels: Length, stride: int) -> Length:
         """The cells along a side of the input, which may be a number or a tensor in a graph."""
-        return (pixels if self.rounding == "down" else pixels + (stride - 1)) // stride
+        if self.rounding == "down":
+            return pixels // stride
+        return (pixels + (1 if self.rounding == "up-then-down" else stride - 1)) // stride
 
 
 class Boxes(Section, frozen=True):
@@ -98,12 +102,13 @@ class Scores(Section, frozen=True):
     background: Literal["none", "first", "last"] = "none"
     objectness_power: Power = 1.0
     class_power: Power = 1.0
+    clip_objectness: bool = False  # it is a predicted IoU, which is limited to 0..1 and takes no activation
 
 
 class Keypoints(Section, frozen=True):
     count: Count | None = None
     values: Literal[2, 3] = 2
-    coding: Literal["as-box", "pixels", "doubled", "anchor", "inside"] = "as-box"
+    coding: Literal["as-box", "pixels", "doubled", "yolov7", "anchor", "inside"] = "as-box"
     activation: Literal["none", "sigmoid"] = "none"  # of the third value
 
 
@@ -182,7 +187,7 @@ class Head(Section, frozen=True):
             raise ValueError("an 'angle' needs boxes.coding = 'centre' or 'distances', and no boxes.clip")
         if points == "as-box" and boxes.coding in (*SQUASHED, "fastestdet"):
             raise ValueError(f"boxes.coding = {boxes.coding!r} has no keypoint formula. Set keypoints.coding")
-        if points in ("doubled", "anchor") and not self.has_grid:
+        if points in ("doubled", "yolov7", "anchor") and not self.has_grid:
             raise ValueError(f"keypoints.coding = {points!r} needs boxes that are offsets from a grid")
         if boxes.coding in SQUASHED and not grid.anchors:
             raise ValueError(f"boxes.coding = {boxes.coding!r} needs grid.anchors")
@@ -194,6 +199,8 @@ class Head(Section, frozen=True):
             raise ValueError("boxes.variances needs boxes.coding = 'exponential'")
         if set(grid.scale_xy) != {1} and boxes.coding != "darknet":
             raise ValueError("grid.scale_xy needs boxes.coding = 'darknet'")
+        if len(grid.shifts) > (len(grid.anchors[0]) if grid.anchors else 0):
+            raise ValueError("grid.shifts needs an anchor on the first level for each shift")
         if list(grid.strides) != sorted(grid.strides):
             raise ValueError("grid.strides must rise")
         if grid.strides and grid.anchors and len(grid.strides) != len(grid.anchors):

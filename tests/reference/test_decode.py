@@ -82,6 +82,22 @@ CASES = {
         {"anchors": (((1, 1), (10, 4)),), "keypoints": 1},
         [43, 19.5, 53, 28.5, 0.375, 42, 12],
     ),
+    "yolov7-face-raw": (
+        (14, [[LN3, 0, 0, LN3, 0, LN3, 1, -1, LN3]], 16),
+        {"anchors": (((1, 1), (10, 4)),), "keypoints": 1},
+        [43, 19.5, 53, 28.5, 0.375, 56, -24, 0.75],
+    ),
+    "yunet-priors": (  # an IoU above 1 counts as 1
+        (13, [[1, -1, 5 * LN2, 0, 2, 1], [0.36, 0.64], [1.3]], 16),
+        {"anchors": (((1, 1), (40, 40)),), "keypoints": 1},
+        [4, 0, 84, 40, 0.8, 48, 28],
+    ),
+    "faceboxes": (  # the second anchor lies at a quarter of its cell's top edge
+        (13, [[1, -1, 5 * LN2, 0], [0.3, 0.7]], 16),
+        {"anchors": (((1, 1), (40, 40)),), "changes": {"grid": {"shifts": [[0, 0], [-0.25, -0.5]]}}},
+        [0, -8, 80, 32, 0.7],
+    ),
+    "damo-yolo": ((6, [[0.7], np.concatenate([np.pad(x, (0, 9)) for x in ONE_HOT])], 8), {}, [16, -16, 80, 80, 0.7]),
     "pair": ((6, [[1, 2, 3, 4], [0.7]], 8), {}, [1, 2, 3, 4, 0.7]),
 }
 

@@ -42,6 +42,7 @@ class Choice:
     preprocessing: Preprocessing | None
     sources: dict[str, str] = field(default_factory=dict)  # by key: you, the file, the weights, the photos, the family
     evidence: tuple[str, ...] = ()
+    size_source: str | None = None  # of the size at which a network of free size runs, where no option gave it
 
 
 class Undecided(InputError):
@@ -72,7 +73,8 @@ def choose_preprocessing(
     try:
         return chooser.choose()
     except Undecided:
-        if is_needed or (family.is_known and not chooser.suits_family):
+        # An ending that several families share only hints at one, so weights that contradict the hint leave it open.
+        if is_needed or (family.is_known and not (chooser.suits_family or finding.form.traits.shared_ending)):
             raise
         return Choice(None)
 

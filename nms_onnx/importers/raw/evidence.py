@@ -20,7 +20,7 @@ class Structure(NamedTuple):
 
     boxes: str  # raw, decoded
     scores: str  # raw, sigmoid, softmax
-    anchors: str  # one, several
+    anchors: str  # one, several, mixed (several, which come from different convolutions)
     branches: str  # joint (one convolution makes box and classes), split
     objectness: str  # none, shared (with the classes' convolution), own, constant
     unused: str  # none, derived (from the classes), own
@@ -88,8 +88,9 @@ def check_structure(head: Head, traced: TracedModel, response: HeadResponse) -> 
     anchors = branches = UNCLEAR
     if source.min() >= 0:
         _, channels, height, width = response.shapes[source[0]]
-        per_cell = (source == source[0]).sum() / (height * width)
-        anchors = "one" if per_cell == 1 else "several"
+        on_grid = source[np.array([shape[2:] == (height, width) for shape in response.shapes])[source]]
+        per_cell = len(on_grid) / (height * width)
+        anchors = "one" if per_cell == 1 else "several" if (on_grid == source[0]).all() else "mixed"
         joint = channels >= per_cell * (head.width("classes") + 4)
         if boxes == "raw":
             box_source = response.source(response.outputs.values(head, "box")[:, 0])
@@ -124,7 +125,9 @@ def unused_column(head: Head, sample: Sample) -> str:
 
 
 def _score_fields(head: Head) -> list[Field]:
-    return [field for field in head.fields if field in ("objectness", "classes")]
+    """The fields that `scores.activation` applies to."""
+    activated = ("classes",) if head.scores.clip_objectness else ("objectness", "classes")
+    return [field for field in head.fields if field in activated]
 
 
 def sums_to_one(classes: np.ndarray) -> bool:

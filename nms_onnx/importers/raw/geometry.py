@@ -1,5 +1,7 @@
 """Checking a Head's boxes, grid and keypoints against the trace."""
 
+from itertools import groupby
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -8,7 +10,7 @@ from nms_onnx.importers.raw.response import HeadResponse, mark
 from nms_onnx.importers.raw.shapes import Mismatch, Stage, describe_field, within_unit
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.reference.decode import priors, sigmoid
-from nms_onnx.spec.head import Boxes, Head
+from nms_onnx.spec.head import Boxes, Grid, Head
 
 # How a decoded box changes from one cell to the next one on its right.
 _TRANSLATIONS = {
@@ -18,6 +20,8 @@ _TRANSLATIONS = {
     (0, 1, 0, 1): Boxes("corners", "yx"),
 }
 _MOST_ANCHORS = 9
+_STRIDES = (*(2**power for power in range(1, 11)), *range(2, 1024))  # unpadded layers leave other grids than halving
+_MOST_FACE_LEVELS = 4  # most face detectors put their cells a stride apart, and SSDs with more levels spread them
 _SAMPLE_ROWS = 1500
 
 
@@ -58,7 +62,7 @@ def _check_raw(head: Head, traced: TracedModel, response: HeadResponse, values: 
     grids = {shape[:1:-1] for shape in response.shapes}
     if missing := [cells for cells in grid_cells(head.grid, size) if cells not in grids]:
         raise Mismatch("grid.strides", f"no layer has a grid of {missing[0][0]}x{missing[0][1]} cells", Stage.BOXES)
-    cells = priors(replace(head, grid=replace(head.grid, offset=0, clip=False, scale_xy=(1.0,))), size)
+    cells = priors(replace(head, grid=replace(head.grid, offset=0, shifts=(), clip=False, scale_xy=(1.0,))), size)
     expected = mark(*np.rint(cells.point / cells.step).T)
     seen = response.marked.values(head, "box")[:, 0]
     if known:
@@ -70,6 +74,26 @@ def _check_raw(head: Head, traced: TracedModel, response: HeadResponse, values: 
     if not in_order:
         order = "(anchor, y, x)" if head.grid.anchor_order == "first" else "(y, x, anchor)"
         raise Mismatch("grid.anchor_order", f"the rows of {where} do not run {order}, by rising stride", Stage.FORM)
+
+
+def find_grid(head: Head, traced: TracedModel, response: HeadResponse) -> Grid | None:
+    """The strides and the anchors for each cell that give raw boxes their number of rows, or None if none do.
+
+    The rows of a level come from one convolution, whose map shows that level's cells.
+    """
+    sources, size = response.raw_source(response.outputs.values(head, "box")[:, 0]), traced.runs[0].size
+    if sources.min() < 0:
+        return None
+    levels = [(cells, len(list(rows))) for cells, rows in groupby(response.shapes[x][:1:-1] for x in sources)]
+    per_cell = tuple(rows // (width * height) for (width, height), rows in levels)
+    for grid in (Grid(per_cell=per_cell, rounding="up"), Grid(per_cell=per_cell, rounding="down")):
+        strides = [
+            next((x for x in _STRIDES if (grid.cells(size[0], x), grid.cells(size[1], x)) == cells), 0)
+            for cells, _ in levels
+        ]
+        if min(*strides, *per_cell) > 0 and strides == sorted(strides):
+            return replace(grid, strides=tuple(strides), spread=len(levels) > _MOST_FACE_LEVELS)
+    return None
 
 
 def _decoded_form(values: np.ndarray, at_rest: np.ndarray) -> Boxes | None:

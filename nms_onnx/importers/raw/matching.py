@@ -30,7 +30,11 @@ from nms_onnx.spec.tasks import TASKS
 _WORDS = {
     "boxes": {"raw": "boxes are offsets from a grid", "decoded": "boxes are coordinates"},
     "scores": {"raw": "scores are logits", "sigmoid": "scores end in a sigmoid", "softmax": "scores end in a softmax"},
-    "anchors": {"one": "each grid cell has one box", "several": "each grid cell has several anchors"},
+    "anchors": {
+        "one": "each grid cell has one box",
+        "several": "each grid cell has several anchors",
+        "mixed": "two layers are joined, and then split by anchor",
+    },
     "branches": {"joint": "one layer predicts box and class", "split": "separate layers predict box and class"},
     "objectness": {
         "shared": "the class layer predicts objectness too",

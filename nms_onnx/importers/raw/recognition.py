@@ -10,6 +10,7 @@ from nms_onnx.core import limits
 from nms_onnx.core.errors import InputError, Message, Option, join_messages
 from nms_onnx.importers.families import HeadSource, candidate_presets, is_preset, read_forms
 from nms_onnx.importers.raw.matching import Finding, Matcher, decoding_key
+from nms_onnx.importers.raw.other_tasks import refuse_other_tasks
 from nms_onnx.importers.raw.response import measure_response
 from nms_onnx.importers.raw.shapes import Mismatch, Stage, describe_outputs, level_boxes
 from nms_onnx.ir.tracing import TracedModel
@@ -28,7 +29,7 @@ class UnknownHead(InputError):
 def recognise(traced: TracedModel, source: HeadSource | None = None, anchors: Any = None) -> Finding:
     """The model's head: `source` once it is checked, or else the only one that the file allows."""
     if source is None or is_preset(source):
-        _refuse_classifiers(traced)  # a user's own description knows better
+        refuse_other_tasks(traced)  # a user's own description knows better
     if source is None:
         return accept_finding(traced, _identify(Matcher(traced, measure_response(traced)), anchors))
     matcher = Matcher(
@@ -126,15 +127,6 @@ def _family(finding: Finding) -> str:
 def anchors_text(head: Head) -> str:
     """The anchors as --anchors takes them."""
     return " / ".join(" ".join(f"{width:g}x{height:g}" for width, height in level) for level in head.grid.anchors)
-
-
-def _refuse_classifiers(traced: TracedModel) -> None:
-    shapes = [traced.shape(name) for name in traced.outputs]
-    if all(len(shape) in (2, 4) and shape[0] == traced.runs[0].batch and set(shape[2:]) <= {1} for shape in shapes):
-        raise InputError(
-            f"{traced.label} looks like a classifier, not a detector: it returns no boxes, only "
-            f"{describe_outputs(traced, traced.outputs)}. Give a detection model."
-        )
 
 
 def _refuse_unscaled_integers(traced: TracedModel, head: Head) -> None:

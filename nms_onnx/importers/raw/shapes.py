@@ -41,7 +41,8 @@ def describe_field(head: Head, traced: TracedModel, field: Field) -> str:
 def check_rank(output: Output, name: str, traced: TracedModel) -> None:
     shape = traced.shape(name)
     by_point = (output.layout, output.fields, len(shape)) == ("columns", ("keypoints",), 4)  # [B,P,3,N]
-    if len(shape) in _RANKS[output.layout] or by_point:
+    by_cell = output.shared_classes and output.layout == "map-last" and len(shape) in (2, 3)  # [B,cells,F]
+    if len(shape) in _RANKS[output.layout] or by_point or by_cell:
         batch = shape[0] if output.is_batched(len(shape)) else 1
         if 0 not in shape and batch == traced.runs[0].batch:
             return
@@ -53,6 +54,12 @@ def extent(output: Output, shape: tuple[int, ...]) -> tuple[int, int]:
     image = shape[1:] if output.is_batched(len(shape)) else shape
     values = {"flat": 1, "columns": prod(image[:-1]), "map": image[0]}.get(output.layout, image[-1])
     return prod(image) // values, values
+
+
+def map_stride(traced: TracedModel, rows: int, columns: int) -> int:
+    """The power of two at which the input gives a map of so many cells, or 0."""
+    (width, height), strides = traced.runs[0].size, (2**power for power in range(10))
+    return next((x for x in strides if abs(width / x - columns) < 1 and abs(height / x - rows) < 1), 0)
 
 
 def level_boxes(head: Head, output: Output, run: Run) -> list[int]:

@@ -7,18 +7,21 @@ from itertools import islice, product
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import tomli_w
 from msgspec.structs import replace
 
 from nms_onnx.importers.families import FORMAT, Form, Traits
 from nms_onnx.importers.raw.evidence import sums_to_one
 from nms_onnx.importers.raw.fitting import fill_counts, fill_in
+from nms_onnx.importers.raw.geometry import find_grid
 from nms_onnx.importers.raw.matching import Finding, Matcher
 from nms_onnx.importers.raw.recognition import UnknownHead
 from nms_onnx.importers.raw.response import measure_response
-from nms_onnx.importers.raw.shapes import Mismatch, Sample, Stage, extent
+from nms_onnx.importers.raw.shapes import Mismatch, Sample, Stage, extent, map_stride
 from nms_onnx.importers.signatures import find_family
 from nms_onnx.ir.tracing import TracedModel
+from nms_onnx.reference.decode import softmax
 from nms_onnx.spec.head import DECODED, Boxes, Field, Grid, Head, Layout, Output, Prototypes, Scores
 
 _NO_PREPROCESSING = "Add a [preprocessing] table to run the model on photos."
@@ -51,7 +54,12 @@ _BOXES = (
     Boxes("exponential"),
     Boxes("distances"),
 )  # fmt: skip
-_SCORES = (Scores(), Scores(background="first"), Scores(background="last"), Scores(activation="sigmoid"))
+_SSD_BOXES = Boxes("exponential", variances=(0.1, 0.2))
+_SCORES = (
+    Scores(),
+    *(Scores(activation=kind, background=end) for kind in ("none", "softmax") for end in ("first", "last")),
+    Scores(activation="sigmoid"),
+)
 _MOST_SERIES, _MOST_TRIES = 6, 3000
 
 
@@ -85,6 +93,11 @@ def _describe_proposal(traced: TracedModel) -> tuple[str, str]:
     status = "It is a guess from the outputs' shapes and values. Check every key against the training code"
     if objection:
         status += f", starting with {objection}."
+    elif head.boxes.variances == _SSD_BOXES.variances:
+        counts = ", ".join(map(str, head.grid.per_cell))
+        status += (
+            f". Its levels have {counts} anchors in a cell. The model does not show their sizes: add grid.anchors."
+        )
     elif head.has_grid:
         status += ", above all boxes.coding and the grid's offset and anchors, which the model does not show."
     else:
@@ -160,6 +173,7 @@ def _candidates(matcher: Matcher, series: list[Output], prototypes: str | None) 
             with suppress(ValueError):  # a field is missing, or there twice
                 head = Head(outputs, Boxes("distances", bins=bins), grid=Grid(per_cell=per_cell), masks=masks)
                 for scored in _scorings(matcher, head):
+                    yield from _with_own_grid(matcher, scored)
                     yield from _codings(scored)
 
 
@@ -184,7 +198,9 @@ def _scorings(matcher: Matcher, head: Head) -> Iterator[Head]:
     for scores in _SCORES:
         with suppress(Mismatch):
             filled = fill_counts(replace(head, scores=scores), matcher.traced, matcher.sample)
-            if _scores_agree(filled, matcher.sample):
+            if _scores_agree(filled, matcher.sample) and (
+                scores.activation != "softmax" or _background_wins(filled, matcher.real)
+            ):
                 yield filled
 
 
@@ -193,10 +209,26 @@ def _scores_agree(head: Head, sample: Sample) -> bool:
     if any(sample.bounded(head, field).all() for field in head.fields if field in ("keypoints", "masks")):
         return False
     has_background = sums_to_one(sample.few(head, "classes")) and "objectness" not in head.fields
-    if has_background != (head.scores.background != "none"):
+    if head.scores.activation != "softmax" and has_background != (head.scores.background != "none"):
         return False
     scores = [field for field in head.fields if field in ("classes", "objectness")]
     return all((sample.bounded(head, field) == (head.scores.activation == "none")).all() for field in scores)
+
+
+def _background_wins(head: Head, real: Sample) -> bool:
+    """Whether the background's logit leads as it does after training with a softmax, on an image of noise."""
+    logits = real.few(head, "classes")
+    wins = softmax(logits)[:, 0 if head.scores.background == "first" else -1]
+    stands_alone = head.place("classes").output.fields == ("classes",)
+    return stands_alone and bool(np.median(wins) > 0.8 and np.median(logits.max(axis=1)) > 0)
+
+
+def _with_own_grid(matcher: Matcher, head: Head) -> Iterator[Head]:
+    """`head` as an SSD, if its boxes are raw and have several anchors for each cell."""
+    grid = find_grid(head, matcher.traced, matcher.response) if matcher.response and head.boxes.bins == 1 else None
+    if grid and max(grid.per_cell) > 1 and head.place("classes").output != head.place(head.parts("box")[0]).output:
+        yield replace(head, boxes=_SSD_BOXES, grid=grid)
+        yield replace(head, boxes=_SSD_BOXES, grid=replace(grid, anchor_order="first"))
 
 
 def _codings(head: Head) -> Iterator[Head]:
@@ -236,13 +268,8 @@ def _series(matcher: Matcher) -> tuple[list[Output], str | None]:
 def _layout(traced: TracedModel, name: str, names: list[str]) -> Layout:
     shape = traced.shape(name)
     if len(shape) == 4:
-        return "map" if _is_grid(traced, *shape[2:]) else "map-last" if _is_grid(traced, *shape[1:3]) else "rows"
+        return "map" if map_stride(traced, *shape[2:]) else "map-last" if map_stride(traced, *shape[1:3]) else "rows"
     if len(shape) == 3:  # there are more boxes than values for each
         alike = [traced.shape(each) for each in names if len(traced.shape(each)) == 3]
         return "rows" if max(each[1] for each in alike) >= max(each[2] for each in alike) else "columns"
     return "flat" if len(shape) == 1 or (len(shape) == 2 and shape[0] == traced.runs[0].batch) else "rows"
-
-
-def _is_grid(traced: TracedModel, rows: int, columns: int) -> bool:
-    width, height = traced.runs[0].size
-    return any(abs(width / 2**step - columns) < 1 and abs(height / 2**step - rows) < 1 for step in range(10))

@@ -163,3 +163,21 @@ def test_a_file_on_a_base_means_what_it_did_before_the_base_gained_forms():
 def test_other_anchors_take_away_a_class_name_that_rested_on_them():
     assert read_forms("ultraface-priors")[0].head.class_names == ("face",)
     assert read_forms("ultraface-priors", "9x20 / 20x50 / 40x90 / 80x200")[0].head.class_names == ()
+
+
+@pytest.mark.parametrize("softmax_inside", [False, True])
+def test_a_starter_finds_the_grids_and_anchor_counts_of_an_ssd(tmp_path, softmax_inside):
+    strides, counts = (16, 32, 64, 128, 256), (3, 6, 6, 4, 4)
+    net = builders.Net(size=(150, 150), strides=strides)
+
+    def rows(bias):
+        levels = zip(net.levels, counts, strict=True)
+        return net.g.concat([net.rows(net.branch(x, n * len(bias), bias=bias * n), len(bias)) for x, n in levels], 1)
+
+    logits = rows([8.0, 0, 0, 0, 0, 0])
+    network = net.model([rows([0.0] * 4), logits.apply("Softmax", axis=2) if softmax_inside else logits])
+    assert "3, 6, 6, 4, 4 anchors" in nms_onnx.write_head(network, tmp_path / "head.toml")
+    head = found(network, tmp_path / "head.toml")
+    assert (head.grid.strides, head.grid.per_cell, head.boxes.coding) == (strides, counts, "exponential")
+    assert (head.scores.classes, head.scores.background) == (5, "first")
+    assert head.scores.activation == ("none" if softmax_inside else "softmax")

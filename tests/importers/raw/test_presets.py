@@ -191,6 +191,13 @@ def test_anchors_can_be_replaced():
     assert (head.grid.strides, head.grid.anchors[1][2]) == ((16, 32), (344, 319))
 
 
+def test_anchors_may_have_fewer_levels_than_the_presets_strides():
+    anchors = "8x8 11x11 / 14x14 19x19"
+    net = builders.Net(strides=(8, 16))
+    rows = [net.g.concat([net.rows(net.branch(x, 2 * n), n) for x in net.levels], 1) for n in (4, 2, 10)]
+    assert found(net.model(rows), "retinaface", anchors).grid.strides == (8, 16)
+
+
 def test_a_classifier_is_refused():
     net = builders.Net()
     with pytest.raises(InputError, match="classifier"):
