@@ -64,6 +64,7 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
         "box_and_class_rows": any(len(y) == 3 and x[1] == 4 < y[1] and x[2] > 4 for x, y in joins),
         "objectness_columns": any(traced.shape(x)[2:] == (5 + (head.scores.classes or 1),) for x in dense),
         "exponential_sizes": any(node.op_type == "Exp" for node in flow.tail),
+        "multiplied_bins": any(x.op_type == "MatMul" and traced.shape(x.input[1]) == (16, 1) for x in flow.nodes),
         "seventeen_bins": any(17 in shape for shape in softmaxes),
         "eight_bins": any({4, 8} <= set(shape) for shape in softmaxes),
         "from_cell_corners": any(x is not None and x.size > 4 and x.flat[0] == 0 < x.max() for x in tables),

@@ -127,8 +127,9 @@ def _image_axes(value: ValueInfoProto, counts: Sequence[int | None] = (3, 1, Non
     if value.type.tensor_type.elem_type not in _IMAGE_TYPES or len(shape) not in (3, 4):
         return None
     for channels in counts:
+        most = max(3, channels or _OTHER_CHANNELS[-1])  # an axis of no more than this may be the channels
         for axes, (held, *sides) in (("chw", shape[-3:]), ("hwc", shape[:-4:-1])):
-            if held == channels and all(side is None or side > max(3, channels or 0) for side in sides):
+            if held == channels and all(side is None or side > most for side in sides):
                 return "n" * (len(shape) - 3) + axes
     return None
 

@@ -7,6 +7,7 @@ from onnx import TensorProto
 import nms_onnx
 from nms_onnx import InputError
 from nms_onnx.importers.raw.recognition import UnknownHead
+from nms_onnx.ir.inputs import describe_input
 from nms_onnx.reference.decode import decode, softmax
 from tests import builders
 from tests.builders import FEATURES, Net
@@ -162,7 +163,8 @@ def distances(bins, offset, unscaled=False, upsampling=False, gates=False, separ
         values = net.rows(net.branch(x, 4 * bins, bias=2.0, gain=1), 4 * bins)
         if bins > 1:
             weights = values.reshape(1, -1, 4, bins).apply("Softmax", axis=3)
-            values = (weights * np.arange(bins, dtype=np.float32)).sum(3, keep=False)
+            ramp = np.arange(bins, dtype=np.float32)
+            values = (weights * ramp).sum(3, keep=False) if upsampling else (weights @ ramp[:, None]).squeeze(3)
         sides.append(values * float(stride))
         points.append((net.cells(x).reshape(2, -1).transpose(1, 0) + offset) * float(stride))
     sides, points = net.g.concat(sides, 1), net.g.concat(points, 0)
@@ -180,6 +182,7 @@ def distances(bins, offset, unscaled=False, upsampling=False, gates=False, separ
         ({"bins": 17, "offset": 0.0, "unscaled": True}, ("rgb", 1, "stretch")),  # DAMO-YOLO
         ({"bins": 8, "offset": 0.0, "unscaled": True}, ("rgb", 1, "stretch")),  # its Nano models
         ({"bins": 17, "offset": 0.5, "upsampling": True}, ("rgb", 255, "letterbox")),  # YOLO-NAS
+        ({"bins": 16, "offset": 0.5}, ("rgb", 255, "letterbox")),  # YOLO-World's own export
         ({"bins": 1, "offset": 0.0}, None),
     ],
 )
@@ -223,3 +226,9 @@ def test_four_channels_are_given_as_a_tensor():
     for options in ({"input": "image"}, {"std": 255}):
         with pytest.raises(InputError, match="takes 4 channels, which a photo does not have"):
             nms_onnx.append(model, **options)
+
+
+@pytest.mark.parametrize("axes", ["nchw", "nhwc"])
+def test_four_channels_are_not_a_side_of_a_free_size(axes):
+    network = describe_input(builders.yolov8(channels=4, size=None, input_axes=axes))
+    assert (network.axes, network.channels, network.free_size) == (axes, 4, True)
