@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nms_onnx.cli import terminal
 from nms_onnx.core.errors import FallbackWarning
+from nms_onnx.spec.head import PHOTO_CHANNELS
 from nms_onnx.spec.methods import METHODS
 
 if TYPE_CHECKING:
@@ -93,6 +94,9 @@ def _model(result: "Result") -> Facts:
     yield from (("Takes", f"{name} {kind}") for name, kind in result.inputs.items())
     if record.head:
         yield from _pixels(result)
+        if record.input and result.preprocessing and (source := result.preprocessing.size_source):
+            width, height = record.input.whole_size or record.input.size
+            yield "Size", f"the network runs at up to {width}x{height}, from {source}; --size chooses another"
         yield from (("Frames", step) for step in _geometry(record.settings))
     yield from (("Returns", f"{name} {kind}") for name, kind in result.outputs.items())
     if record.settings.crops:
@@ -114,6 +118,9 @@ def _kind(record: "Record") -> str:
 
 def _pixels(result: "Result") -> Facts:
     steps, settings = result.head.preprocessing, result.settings
+    if result.record.input and result.record.input.channels not in PHOTO_CHANNELS:
+        yield "Pixels", f"your code must prepare its {result.record.input.channels} channels as in training"
+        return
     if steps is None:
         yield "Pixels", "not known. For `detect`, give --channels, --mean, --std and --fit"
         return

@@ -1,6 +1,7 @@
 """Opening ONNX Runtime sessions, with its failures turned into messages."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -23,7 +24,7 @@ def check_model_file(path: PathLike) -> None:
     """Name the usual reasons why a file is no ONNX model, which a parser's error would not."""
     try:
         with Path(path).open("rb") as stream:
-            start = stream.read(64)
+            start = stream.read(4096)
     except OSError as error:
         raise InputError(f"cannot read the model {path}: {error.strerror}. Check the path.") from error
     if not start:
@@ -31,13 +32,28 @@ def check_model_file(path: PathLike) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` to fetch it.")
     if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
-        raise InputError(f"{path} is a PyTorch checkpoint or a zip archive, not ONNX. Export it to ONNX first.")
+        raise InputError(f"{path} is a PyTorch checkpoint or a zip archive, not ONNX.", _export_advice(path, start))
     if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
         raise InputError(f"{path} is compressed, as with gzip. Unpack it, and give the .onnx file.")
     if start[4:8] == b"ORTM":
         raise InputError(f"{path} is in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.")
     if start[4:8] == b"TFL3":
-        raise InputError(f"{path} is a TensorFlow Lite model. Convert it to ONNX first, such as with tf2onnx.")
+        source, target = (shlex.quote(str(each)) for each in (path, Path(path).with_suffix(".onnx")))
+        command = f"pip install tensorflow tf2onnx && python -m tf2onnx.convert --tflite {source} --output {target}"
+        raise InputError(f"{path} is a TensorFlow Lite model.", f"Convert it to ONNX first:\n  {command}")
+
+
+def _export_advice(path: PathLike, start: bytes) -> str:
+    """The command that exports a checkpoint, whose first bytes name the module of its model. It is never unpickled."""
+    file = shlex.quote(str(path))
+    commands = {
+        b"ultralytics.nn": f"with Ultralytics:\n  yolo export model={file} format=onnx",
+        b"yolov6.models": f"in YOLOv6's folder:\n  python deploy/ONNX/export_onnx.py --weights {file} --device cpu",
+        b"models.yolo": f"in the folder of YOLOv5 or v9:\n  python export.py --weights {file} --include onnx\n"
+        f"or in that of YOLOv7:\n  python export.py --weights {file} --grid",
+    }
+    other = f"with torch.onnx.export in the code that trained it, or {commands[b'ultralytics.nn']}"
+    return "Export it first, " + next((command for module, command in commands.items() if module in start), other)
 
 
 def open_session(

@@ -81,7 +81,8 @@ class Reader:
 
     def _for_each_anchor(self, values: Tensor, field: Field, level: int) -> Tensor:
         """From a map with shared classes, an ordinary map of one field."""
-        axis = 1 if self.head.place(field).output.layout == "map" else 3
+        output = self.head.place(field).output
+        axis = 1 if output.layout == "map" else len(self.traced.shape(output.names[level])) - 1
         start, stop, repeats = self.head.channels(field, level)
         return self.g.concat([values.slice(start, stop, axis) for _ in range(repeats)], axis)
 

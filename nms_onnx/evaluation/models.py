@@ -18,7 +18,7 @@ from nms_onnx.pipeline.api import append
 from nms_onnx.pipeline.results import Result
 from nms_onnx.runtime.detector import Detector
 from nms_onnx.runtime.preprocessor import make_preprocessor
-from nms_onnx.spec.head import Head
+from nms_onnx.spec.head import PHOTO_CHANNELS, Head
 from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS
@@ -113,7 +113,7 @@ def append_in_memory(name: str, model: Model, options: Mapping[str, Any], *notes
 
 
 def as_eval_model(name: str, result: Result, *notes: str) -> EvalModel:
-    if result.head.preprocessing is None:
+    if result.head.preprocessing is None and result.record.input and result.record.input.channels in PHOTO_CHANNELS:
         raise InputError(
             f"{name} does not show how its photos are prepared. "
             + Message(

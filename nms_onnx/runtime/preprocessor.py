@@ -14,7 +14,7 @@ from nms_onnx.reference.preprocess import Placement, place, place_region
 from nms_onnx.reference.tiles import region_windows
 from nms_onnx.runtime.buffers import Buffer, Picture, check_buffer, encode_photo, measure_picture
 from nms_onnx.spec.frames import REGION_INPUT, WHOLE_FRAME, WIDTH_INPUT, Geometry
-from nms_onnx.spec.head import LUMA, Preprocessing
+from nms_onnx.spec.head import LUMA, PHOTO_CHANNELS, Preprocessing
 from nms_onnx.spec.record import IMAGE_INPUT, NetworkInput, Record
 from nms_onnx.spec.settings import Settings, parse_settings
 
@@ -156,6 +156,8 @@ def make_preprocessor(record: Record, label: object) -> Preprocessor:
             f"{label} comes from `nms-onnx build`: it takes boxes and scores, not photos. Pass those to Detector.run, "
             "or run `nms-onnx append` on a detector."
         )
+    if record.input.channels not in PHOTO_CHANNELS:
+        raise InputError(f"{label} takes {record.input.channels} channels, not photos. Pass a tensor to Detector.run.")
     if record.head.preprocessing is None:
         raise InputError(
             f"{label} does not record how its photos are prepared. "
@@ -183,6 +185,8 @@ def to_tensor(
     planes = resize_and_pad(photo[..., ::-1] if colours == "bgr" else photo, placement, steps.pad, antialias)
     if network.channels == 1:
         planes = np.tensordot(np.array([LUMA], np.float32), planes, 1)
+    elif network.channels not in PHOTO_CHANNELS:  # only checks and timings get here, for which the colours may repeat
+        planes = planes[np.arange(network.channels) % 3]
     if any(steps.mean):
         planes -= np.array(steps.mean, np.float32)[:, None, None]
     planes /= np.array(steps.std, np.float32)[:, None, None]

@@ -32,7 +32,7 @@ class NetworkInput(Section, frozen=True, omit_defaults=False):
     name: str
     axes: Literal["nchw", "nhwc", "chw", "hwc"]
     dtype: Literal["float32", "float16", "uint8"]
-    channels: Literal[1, 3]
+    channels: Annotated[int, msgspec.Meta(ge=1, le=16)]
     batch: Batch | None  # None: free
     size: tuple[NetworkSide, NetworkSide]  # (width, height): the fixed size, or the one to use where it is free
     free_size: bool

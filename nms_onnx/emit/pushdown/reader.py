@@ -55,7 +55,7 @@ def _each_anchor_whole(view: View, head: Head, output: Output, level: int) -> Vi
     """Where a cell's anchors share their classes, the view in which each has them."""
     if not output.shared_classes:
         return view
-    axis = 1 if output.layout == "map" else 3
+    axis = 1 if output.layout == "map" else len(view.axes) - 1
     return view.with_axis(axis, view.along(axis)[:, head.channel_order(output, level)])
 
 
