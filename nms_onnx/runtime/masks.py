@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nms_onnx.core.errors import InputError
+from nms_onnx.reference.masks import split_coefficients
 from nms_onnx.reference.preprocess import Placement
 
 _STRIP = 64  # rows built at a time, so that their values stay in the cache
@@ -73,8 +74,8 @@ class Masks(_InBoxes):
     """From prototypes. A pixel belongs to a mask if the logit, interpolated bilinearly, is above 0."""
 
     boxes: np.ndarray  # [N,4] in the photo's pixels
-    coefficients: np.ndarray  # [N,M]
-    prototypes: np.ndarray  # [M,h,w], covering the network's whole input
+    coefficients: np.ndarray  # [N,M], or [N,M+4] with the box of the network's input that the prototypes cover
+    prototypes: np.ndarray  # [M,h,w], which otherwise cover that whole input
     network: tuple[int, int]  # that input's (width, height)
     placements: Sequence[Placement]  # from the photo to that input
 
@@ -83,20 +84,23 @@ class Masks(_InBoxes):
         return self.placements[0].whole if self.placements else self.network
 
     def _pixels(self, index: int, left: int, top: int, right: int, bottom: int) -> np.ndarray:
-        x, y = self._cell_positions(0, left, right), self._cell_positions(1, top, bottom)
+        count, height, width = self.prototypes.shape
+        coefficients, origin, extent = split_coefficients(self.coefficients[index], count, self.network)
+        x = _among_cells((self._in_input(0, left, right) - origin[0]) / extent[0], width)
+        y = _among_cells((self._in_input(1, top, bottom) - origin[1]) / extent[1], height)
         # A matrix product would be no quicker, and would leave the threads of NumPy's BLAS spinning.
-        logits = np.einsum("m,myx->yx", self.coefficients[index], self.prototypes[:, _span(y), _span(x)])
+        logits = np.einsum("m,myx->yx", coefficients, self.prototypes[:, _span(y), _span(x)])
         return _above_zero(logits, x - int(x[0]), y - int(y[0]))
 
     def take(self, which: Any) -> "Masks":
         return replace(self, boxes=self.boxes[which], coefficients=self.coefficients[which])
 
-    def _cell_positions(self, axis: int, start: int, stop: int) -> np.ndarray:
-        """Where pixels `start:stop` of an axis (0 is x) lie among the prototypes' cells."""
+    def _in_input(self, axis: int, start: int, stop: int) -> np.ndarray:
+        """Where pixels `start:stop` of an axis (0 is x) lie in the network's input."""
         position = np.arange(start, stop) + 0.5
         for each in self.placements:
             position = (position - each.origin[axis]) * (each.resized[axis] / each.source[axis]) + each.margin[axis]
-        return _among_cells(position / self.network[axis], self.prototypes.shape[2 - axis])
+        return position
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from nms_onnx.core.errors import VerificationError
 from nms_onnx.ir import topology
@@ -29,7 +30,8 @@ _NO_CAP = 2**31 - 1
 
 def read_dense(outputs: Feeds, head: Head, size: tuple[int, int]) -> Detections:
     """The best rows of a file that returns every box, each with its best class."""
-    return best_rows(decode(head, outputs, size))
+    own = tuple(output for output in head.outputs if output.fields != ("masks",))  # we may have added that one
+    return best_rows(decode(replace(head, outputs=own), outputs, size))
 
 
 def best_first(rows: Detections) -> Detections:

@@ -26,7 +26,7 @@ def box_form(values: np.ndarray, size: tuple[int, int], in_grid: bool) -> Boxes:
     """
     values = values[np.isfinite(values).all(axis=1)].astype(np.float64)
     ordered = (values[:, 2:] >= values[:, :2]).all(axis=1)
-    together = min(_correlation(values[:, 0], values[:, 2]), _correlation(values[:, 1], values[:, 3]))
+    together = min(correlation(values[:, 0], values[:, 2]), correlation(values[:, 1], values[:, 3]))
     corners = ordered.mean() > _ORDERED_SHARE or together > _CORNER_CORRELATION
     form = Boxes(
         coding="corners" if corners else "centre",
@@ -48,7 +48,7 @@ def _start_at_a_corner(boxes: np.ndarray, size: tuple[int, int], in_grid: bool) 
 
 def follow_boxes(points: np.ndarray, boxes: np.ndarray) -> bool:
     """Whether the first of `points` [N,2 or more] moves along with `boxes` [N,4], as a keypoint does."""
-    return min(_correlation(points[:, axis], boxes[:, axis]) for axis in (0, 1)) > _KEYPOINT_CORRELATION
+    return min(correlation(points[:, axis], boxes[:, axis]) for axis in (0, 1)) > _KEYPOINT_CORRELATION
 
 
 def grid_order(values: np.ndarray, form: Boxes) -> Literal["xy", "yx"] | None:
@@ -63,7 +63,7 @@ def grid_order(values: np.ndarray, form: Boxes) -> Literal["xy", "yx"] | None:
     return "xy" if (first > _AXIS_RATIO * second).all() else "yx" if (second > _AXIS_RATIO * first).all() else None
 
 
-def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+def correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.corrcoef(a, b)[0, 1]) if len(a) > 2 and np.ptp(a) > 0 and np.ptp(b) > 0 else 0.0
 
 

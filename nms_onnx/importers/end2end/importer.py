@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from nms_onnx.core.errors import Message
 from nms_onnx.importers.detector import ImportedDetector
-from nms_onnx.importers.end2end.assembling import OUTPUT_PREFIX, Cut
+from nms_onnx.importers.end2end.assembling import OUTPUT_PREFIX, Cut, describe_left_out
 from nms_onnx.importers.end2end.dataflow import Dataflow
 from nms_onnx.importers.end2end.plugins import read_indices, read_plugin
 from nms_onnx.importers.end2end.preparation import prepare_for_experiments
@@ -32,6 +32,8 @@ from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.settings import OFF, Settings, as_defaults, parse_settings
 from nms_onnx.verification.original import Original, compare_rows
 
+_LEAST_USEFUL_CONF = 0.1  # exporters copy 0.05, 0.025, 0.01 or 0.001 from the configuration that measures AP
+
 
 def import_end_to_end(
     canonical: LoadedModel, original: Original, request: Request, plugin: NodeProto | None
@@ -49,19 +51,20 @@ def import_end_to_end(
     tail = run_tail(prepared, request.over().fixed_size)
     class_count = request.names.likely_count if request.names else len(stored_names(canonical.metadata) or ())
     try:
-        cut = read_plugin(tail, plugin) if plugin else _cut(tail, is_described, class_count)
+        cut = read_plugin(tail, plugin) if plugin else _cut(tail, canonical, is_described, class_count)
     except Unreadable as error:
         raise refusal(canonical.label, error) from error
     if cut is None:
         return None
     cut.editor.metadata.pop("end2end", None)  # it is about the outputs that are gone
-    notes = [_describe_rules(cut), *cut.notes]
+    given = _list_changes(request.settings) | dict(request.options)
+    dropped = [name for name in canonical.outputs if name not in prepared.outputs and cut.head.masks.cover != "box"]
+    notes = [_describe_rules(cut), *_suggest_conf(cut, given), *describe_left_out(dropped), *cut.notes]
     result = PassResult(cut.editor.finish(), notes, removed_inputs=cut.removed_inputs)
     network = run_pass(
         prepared, lambda _: result, partial(_check_rows, tail, cut) if cut.rows is not None else check_same_outputs
     )
 
-    given = _list_changes(request.settings) | dict(request.options)
     settings = _settings_for(cut, given, canonical.label)
     original = dataclasses.replace(
         original,
@@ -86,9 +89,9 @@ def _describes_original(head: HeadSource | None) -> bool:
     return not any(name.startswith(OUTPUT_PREFIX) for name in names)
 
 
-def _cut(tail: Tail, is_described: bool, class_count: int) -> Cut | None:
+def _cut(tail: Tail, whole: LoadedModel, is_described: bool, class_count: int) -> Cut | None:
     if tail.flow.has_two_stages:
-        return keep_selection(tail, "its second stage works on the boxes that its first NMS keeps", class_count)
+        return keep_selection(tail, whole, "its second stage works on the boxes that its first NMS keeps", class_count)
     if not tail.flow.selection_nodes:
         return read_queries(tail, is_described) if tail.flow.has_queries else None
     try:
@@ -98,7 +101,7 @@ def _cut(tail: Tail, is_described: bool, class_count: int) -> Cut | None:
     except Unreadable as error:
         why = error.args[0]
     try:
-        return keep_selection(tail, why, class_count)
+        return keep_selection(tail, whole, why, class_count)
     except Unreadable:
         if tail.flow.suppressors:
             raise
@@ -159,3 +162,10 @@ def _describe_rules(cut: Cut) -> str:
     if cut.needs_nms:
         return f"replaced its TopK{listed}, which only shortens a list that still needs NMS"
     return Message("took it as a model that needs no NMS; {--iou} adds one, against duplicates")
+
+
+def _suggest_conf(cut: Cut, given: Mapping[str, Any]) -> list[str]:
+    if "conf" in given or cut.rules.conf is None or cut.rules.conf >= _LEAST_USEFUL_CONF:
+        return []
+    advice = "kept its confidence of {:g}, a setting for evaluation that passes many wrong boxes; try {--conf=}"
+    return [Message(advice, cut.rules.conf, Settings().conf)]

@@ -6,12 +6,11 @@ import numpy as np
 from onnx import helper
 
 from nms_onnx.core.errors import Message
-from nms_onnx.importers.end2end.assembling import describe_left_out
 from nms_onnx.importers.end2end.dataflow import Dataflow, holds_nms
 from nms_onnx.ir.builder import END
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.inputs import declared_shape, required_inputs
-from nms_onnx.ir.loading import LoadedModel
+from nms_onnx.ir.loading import LoadedModel, as_number
 from nms_onnx.ir.operators import NMS, RESHAPERS
 from nms_onnx.passes.repair import recover_scores
 from nms_onnx.passes.runner import PassResult, run_pass
@@ -19,13 +18,13 @@ from nms_onnx.spec.settings import Settings
 
 
 def prepare_for_experiments(loaded: LoadedModel) -> LoadedModel:
-    for rewrite in (_drop_later_layers, _fix_thresholds, _allow_no_proposals):
+    for rewrite in (_drop_later_layers, _fix_thresholds, _allow_no_proposals, _allow_one_row):
         loaded = run_pass(loaded, rewrite)
     return recover_scores(loaded)
 
 
 def _drop_later_layers(loaded: LoadedModel) -> PassResult | None:
-    """Mask R-CNN runs more layers on its final boxes, for masks that we cannot return."""
+    """Mask R-CNN runs more layers on its final boxes, which would hide its last NMS from the experiments."""
     flow = Dataflow(loaded)
     suppressors = [node for node in flow.nodes if holds_nms(node)]
     after = flow.downstream(suppressors[-1].output if suppressors else ())
@@ -35,7 +34,7 @@ def _drop_later_layers(loaded: LoadedModel) -> PassResult | None:
         return None
     editor = Editor(loaded.proto)
     editor.set_outputs(kept)
-    return PassResult(editor.finish(), describe_left_out([name for name in flow.outputs if name in later]))
+    return PassResult(editor.finish())
 
 
 def _fix_thresholds(loaded: LoadedModel) -> PassResult | None:
@@ -81,4 +80,19 @@ def _allow_no_proposals(loaded: LoadedModel) -> PassResult | None:
             missing = row // editor.g.where(stated.equals(0), 1, stated)
             is_lost = shape.equals(-1) & shape.slice(0, 1, 0).equals(0)
             editor.set_input(editor.made_by[node.output[0]], 1, editor.g.where(is_lost, missing, shape))
+    return PassResult(editor.finish())
+
+
+def _allow_one_row(loaded: LoadedModel) -> PassResult | None:
+    """Paddle2ONNX squeezes every axis of a column of the NMS's result, which stops the runtime if one box is kept."""
+    flow = Dataflow(loaded)
+    kept = {node.output[0] for node in flow.suppressors}
+    gathers = [node for node in flow.tail if node.op_type == "Gather" and node.input[0] in kept]
+    columns = {node.output[0] for node in gathers if as_number(loaded.stored(node.input[1])) is not None}
+    squeezes = [x for x in flow.tail if x.op_type == "Squeeze" and columns.issuperset(x.input) and not x.attribute]
+    if not squeezes:
+        return None
+    editor = Editor(loaded.proto)
+    for node in squeezes:
+        editor.replace(node.output[0], editor.tensor(node.input[0]).reshape(-1))
     return PassResult(editor.finish())

@@ -5,12 +5,14 @@ import numpy as np
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.importers.end2end.assembling import Cut, describe_left_out
 from nms_onnx.importers.end2end.boxes import box_form
+from nms_onnx.importers.end2end.masks import add_query_masks, find_query_masks
 from nms_onnx.importers.end2end.rules import OwnRules
 from nms_onnx.importers.end2end.scores import are_logits
 from nms_onnx.importers.end2end.size_inputs import feed_from_graph, find_size_inputs
 from nms_onnx.importers.end2end.tail import Tail
 from nms_onnx.ir.editor import Editor
 from nms_onnx.spec.head import Head, Output, Scores
+from nms_onnx.verification.original import read_dense
 
 _NEGATIVE_SHARE = 0.2  # no box ends, or has a size, below 0. Four logits or raw offsets do so about half the time.
 _BACKGROUND_SHARE = 0.8  # of the queries, which a "no object" column wins on a picture of nothing
@@ -44,10 +46,15 @@ def read_queries(tail: Tail, described: bool) -> Cut | None:
     editor = Editor(tail.loaded.proto, "dense")
     kept = tail.flow.outputs if described else dict.fromkeys([boxes, classes])
     editor.set_outputs(kept)
-    notes = describe_left_out([name for name in tail.flow.outputs if name not in kept])
-    more_notes, removed = feed_from_graph(tail, editor, sizes)
     head = Head(tuple(outputs), box_form(corners, tail.input.size, in_grid=False), scores=scores)
-    return Cut(editor, head, OwnRules(), notes + more_notes, removed)
+    left_out = [name for name in tail.flow.outputs if name not in kept]
+    rows = None
+    if masks := find_query_masks(tail, left_out, boxes):
+        rows = read_dense(tail.experiment(list(kept))({}), head, tail.input.size)
+        head = add_query_masks(tail, editor, head, masks)
+        left_out.remove(masks)
+    notes, removed = feed_from_graph(tail, editor, sizes)
+    return Cut(editor, head, OwnRules(), describe_left_out(left_out) + notes, removed, rows=rows)
 
 
 def _score_formula(tail: Tail, values: np.ndarray) -> Scores:

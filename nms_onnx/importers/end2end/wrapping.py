@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from nms_onnx.core.errors import Message
 from nms_onnx.importers.end2end.assembling import NO_EXTRAS, Cut, Extras, add_output, describe_extras, describe_left_out
 from nms_onnx.importers.end2end.boxes import box_form, grid_order
+from nms_onnx.importers.end2end.masks import add_box_masks
 from nms_onnx.importers.end2end.rows import (
     MARKS,
     Column,
@@ -26,6 +27,7 @@ from nms_onnx.importers.end2end.tail import Experiment, Tail, Unreadable
 from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Tensor
 from nms_onnx.ir.editor import Editor
+from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import Feeds
 from nms_onnx.spec.head import Boxes, Head, Scores
 from nms_onnx.spec.kept import KeptSelection
@@ -34,8 +36,11 @@ from nms_onnx.verification.original import best_first
 _MOST_ROWS = 1000  # where the file shows no cap of its own
 
 
-def keep_selection(tail: Tail, why: str, class_count: int | None) -> Cut:
-    """`why` says why the selection stays. `class_count` is known from elsewhere, if at all."""
+def keep_selection(tail: Tail, whole: LoadedModel, why: str, class_count: int | None) -> Cut:
+    """`why` says why the selection stays. `class_count` is known from elsewhere, if at all.
+
+    `whole` is the model with any layers that work on its final boxes.
+    """
     planted, experiment, score_columns = _where_to_plant(tail)
     crowd = _crowd(tail, planted, MARKS)
     outputs = experiment(crowd)
@@ -62,7 +67,8 @@ def keep_selection(tail: Tail, why: str, class_count: int | None) -> Cut:
     editor = Editor(tail.loaded.proto, "rows")
     extra = _extra_columns(layout, outputs)
     extras = _describe_extra_columns(tail, layout, extra, outputs, form) if extra else NO_EXTRAS
-    table = _table(tail, editor, layout, extra, max_det or max(_MOST_ROWS, slots))
+    count = max_det or max(_MOST_ROWS, slots)
+    table = _table(tail, editor, layout, extra, count)
     output = add_output(editor, ("box", "objectness", "class_id", *extras.fields), table, "rows")
     editor.set_outputs([*output.names, *filter(None, [extras.masks.prototypes])])
     read = {column.output for column in (layout.score, layout.label, *layout.box) if column} | {extras.masks.prototypes}
@@ -72,6 +78,7 @@ def keep_selection(tail: Tail, why: str, class_count: int | None) -> Cut:
     more_notes, removed = feed_from_graph(tail, editor, sizes)
     rules = OwnRules(conf, own_iou(tail), max_det)
     head = Head((output,), form, scores=Scores(classes), keypoints=extras.keypoints, masks=extras.masks)
+    head = add_box_masks(tail, whole, editor, head, layout, _crowd(tail, planted, MARKS, len(MARKS)), count)
     own_rows = best_first(layout.read_pixels(experiment({}), head, tail.input.size))
     kept = KeptSelection(why, conf, rules.iou, max_det)
     return Cut(editor, head, rules, notes + more_notes, removed, False, own_rows, layout.read_pixels, kept=kept)
@@ -88,12 +95,12 @@ def _where_to_plant(tail: Tail) -> tuple[list[str], Experiment, list[Column]]:
     return [], experiment, likely_scores(experiment({}))
 
 
-def _crowd(tail: Tail, names: list[str], scores: np.ndarray) -> Feeds:
-    """Values for the score tensors `names`, with some thousands of them drawn from `scores` and the rest 0."""
+def _crowd(tail: Tail, names: list[str], scores: np.ndarray, count: int = CROWD) -> Feeds:
+    """Values for the score tensors `names`, with `count` of them drawn from `scores` and the rest 0."""
     random, feeds = np.random.default_rng(0), {}
     for name in names:
         values = np.zeros(tail.size(name), np.float32)
-        places = random.permutation(len(values))[: CROWD // len(names)]
+        places = random.permutation(len(values))[: count // len(names)]
         values[places] = random.choice(scores, len(places))
         feeds[name] = as_fed(tail, name, values)
     return feeds
@@ -151,8 +158,11 @@ def _tables_holding(tail: Tail, boxes: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _class_count(tail: Tail, layout: RowLayout, seen: np.ndarray) -> int:
-    """Enough for any class number, judged by the widest layer of probabilities that the scores come from."""
+    """Enough for any class number, judged by what picks the class, or else by the widest layer of probabilities."""
     feeding = topology.upstream(tail.flow.made_by, [layout.score.output], stop=tail.flow.body)
+    pickers = [node for node in tail.flow.tail if node.op_type == "ArgMax" and node.output[0] in feeding]
+    if len(pickers) == 1:
+        return tail.shape(pickers[0].input[0])[topology.attributes(pickers[0]).get("axis", 0)] + int(seen.min() > 0)
     counts = []
     for node in tail.flow.tail:
         shape = tail.shape(node.output[0])

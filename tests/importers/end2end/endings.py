@@ -113,23 +113,45 @@ def indices_with_fed_thresholds():
     return end.model(boxes=end.boxes, scores=scores, kept=end.g.op("NonMaxSuppression", end.boxes, scores, *fed))
 
 
-def decoded_after_a_shortlist(cap=100):
-    """As MMDeploy: the best 120 boxes by flat indices, their corners, NMS by class, and rows blanked by a mask.
+def mmdeploy(cap=100, batched=False, end=None):
+    """A shortlist, NMS by class, one row of zeros added, and the best `cap` of the rows that there then are.
 
-    It adds one empty row, and returns as many rows as there then are, up to the `cap`.
+    For a free batch it blanks the other images' rows, and there we decode only the shortlist, as its RetinaNet does.
     """
-    end = Ending()
-    best = end.scores.max(2, keep=False).top(120)[1].reshape(-1)
-    centres = end.centres.reshape(-1, 4).take(best).reshape(1, 120, 4)
-    scores = end.scores.reshape(-1, CLASSES).take(best).reshape(1, 120, CLASSES).transpose(0, 2, 1)
-    middle, half = centres.slice(0, 2, 2), centres.slice(2, 4, 2) * 0.5
-    boxes = end.g.concat([middle - half, middle + half], 2)
+    end = end or Ending()
+    g, best = end.g, end.scores.max(2, keep=False).top(120)[1].reshape(-1)
+    scores, boxes = end.scores.take(best, 1).transpose(0, 2, 1), end.boxes.take(best, 1)
+    if batched:
+        centres = end.centres.reshape(-1, 4).take(best).reshape(1, 120, 4)
+        middle, half = centres.slice(0, 2, 2), centres.slice(2, 4, 2) * 0.5
+        boxes = g.concat([middle - half, middle + half], 2)
     kept = end.nms(boxes, scores, 200, 0.5, 0.3)
-    rows = end.g.concat([boxes.apply("GatherND", kept.take([0, 2], 1)), scores.apply("GatherND", kept).unsqueeze(1)], 1)
-    rows = end.g.where(kept.slice(0, 1, 1).equals(0), rows, 0.0).pad([0, 0], [1, 0])
-    order = end.g.op_outputs("TopK", 2, rows.take(4, 1), end.g.smaller(cap, rows.dim(0)))[1]
-    labels = kept.take(1, 1).pad([0], [1], -1)
-    return end.model(dets=rows.take(order).unsqueeze(0), labels=labels.take(order).unsqueeze(0))
+    labels, which = kept.take(1, 1), kept.take(2, 1)
+    found = scores.reshape(-1).take(which + labels * 120).reshape(1, -1, 1)
+    rows, labels = g.concat([boxes.take(which, 1), found], 2), labels.unsqueeze(0)
+    if batched:
+        is_own = kept.take(0, 1).equals(0).unsqueeze(0)
+        rows, labels = g.where(is_own.unsqueeze(2), rows, 0.0), g.where(is_own, labels, -1)
+    rows, labels = g.concat([rows, np.zeros((1, 1, 5), np.float32)], 1), g.concat([labels, [[0]]], 1)
+    order = g.op_outputs("TopK", 2, rows.take(-1, 2), g.smaller(cap, rows.dim(1)), axis=1)[1].squeeze(0)
+    return end.model(dets=rows.take(order, 1), labels=labels.take(order, 1))
+
+
+def paddle(conf=0.025, end=None):
+    """As Paddle2ONNX: boxes over a scale factor, and a list of class, score and box. It fails if one box is kept."""
+    end = end or Ending()
+    boxes = end.boxes / end.editor.cut("scale_factor", FLOAT, [1, 2]).take([1, 0, 1, 0], 1).reshape(-1, 1, 4)
+    scores = end.scores.transpose(0, 2, 1)
+    kept = end.nms(boxes, scores, 1000, 0.6, conf)
+    labels, which = kept.take([1], 1), kept.take([2], 1)
+    found = scores.reshape(-1).take((labels * scores.dim(2) + which).reshape(-1))
+    found, order = end.g.op_outputs("TopK", 2, found, end.g.smaller(100, found.dim(0)))
+    labels, which = (column.apply("Squeeze").take(order) for column in (labels, which))
+    parts = [labels.cast(FLOAT).reshape(1, -1, 1), found.reshape(1, -1, 1), boxes.take(which, 1)]
+    rows = end.g.concat(parts, 2).squeeze(0)
+    model = end.model(rows=rows, count=rows.dim(0))
+    model.graph.name = "PaddlePaddle Graph 0"
+    return model
 
 
 def tensorflow(in_loop=False, order="yx", fractions=True):
@@ -199,8 +221,11 @@ def by_level():
     )
 
 
-def two_stages(least_proposal=None):
-    """A first NMS proposes boxes, a layer scores them, a second NMS keeps 20, and another layer follows."""
+def two_stages(least_proposal=None, draw_masks=None):
+    """A first NMS proposes boxes, a layer scores them, a second NMS keeps 20, and another layer follows.
+
+    That is `draw_masks`, a function of the Ending and the final boxes, if it is given.
+    """
     end = Ending()
     proposed = end.nms(end.boxes, end.scores.max(2).transpose(0, 2, 1), 40, 0.7, least_proposal).take(2, 1)
     boxes, features = end.boxes.take(proposed, 1), end.scores.take(0).take(proposed)
@@ -211,7 +236,8 @@ def two_stages(least_proposal=None):
     best, order = end.g.op_outputs("TopK", 2, scores.apply("GatherND", kept), end.g.smaller(20, kept.dim(0)))
     kept = kept.take(order)
     boxes = boxes.apply("GatherND", kept.take([0, 2], 1))
-    return end.model(boxes=boxes, labels=kept.take(1, 1) + 1, scores=best, masks=boxes @ weights)
+    masks = draw_masks(end, boxes) if draw_masks else boxes @ weights
+    return end.model(boxes=boxes, labels=kept.take(1, 1) + 1, scores=best, masks=masks)
 
 
 def plugin(op_type="EfficientNMS_TRT", centres=False, **attributes):

@@ -50,6 +50,7 @@ def test_yolox_starts_from_its_own_thresholds(zoo):
 def test_mmdeploys_cap(zoo):
     result = nms_onnx.inspect(zoo / "found/rtmdet_nano_person.onnx", pushdown=False)
     assert (result.settings.conf, result.settings.iou, result.settings.max_det) == (0.05, 0.6, 100)
+    assert str(result.head.preprocessing).startswith("BGR, (pixel - 103.53,116.28,123.675) / 57.375")
 
 
 def test_boxes_in_the_pixels_of_an_inner_resize_reach_the_photos(zoo):

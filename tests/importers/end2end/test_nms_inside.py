@@ -60,12 +60,26 @@ def test_indices_and_thresholds_that_are_inputs():
     assert_same_rows(detections(ours), detections(nms_onnx.inspect(Ending().bare, multi_label=True)))
 
 
-@pytest.mark.parametrize("cap", [8, 100])
-def test_boxes_that_are_decoded_after_a_shortlist(cap):
-    model = endings.decoded_after_a_shortlist(cap)
+@pytest.mark.parametrize(("cap", "batched"), [(8, False), (100, False), (100, True)])
+def test_mmdeploys_ending(cap, batched):
+    model = endings.mmdeploy(cap, batched)
     result, theirs = nms_onnx.append(model), runner(model)(images=IMAGE)
     assert f"replaced its own NMS (confidence 0.3, IoU 0.5, at most {cap})" in result.notes[0]
     assert_same_rows(detections(result), np.column_stack([theirs["dets"][0], theirs["labels"][0]]))
+
+
+def test_paddles_ending_and_its_threshold_for_evaluation():
+    model = endings.paddle()
+    result = nms_onnx.append(model)
+    theirs = runner(model)(images=IMAGE, scale_factor=np.ones((1, 2), np.float32))["rows"]
+    assert_same_rows(detections(result), theirs[:, [2, 3, 4, 5, 1, 0]])
+    assert "kept its confidence of 0.025" in result.notes[1]
+    assert result.notes[1].endswith("try conf=0.25")
+
+
+@pytest.mark.parametrize(("own", "options"), [(0.025, {"conf": 0.01}), (0.3, {})])
+def test_no_threshold_is_suggested_to_one_who_has_chosen(own, options):
+    assert "evaluation" not in " ".join(nms_onnx.inspect(endings.paddle(own), pushdown=False, **options).notes)
 
 
 def test_a_preset_only_says_how_photos_are_prepared():
@@ -187,12 +201,24 @@ def test_scores_that_are_changed_after_the_nms_are_refused():
         nms_onnx.inspect(changed_after_nms(lambda scores: scores * scores))
 
 
+def test_rows_that_stay_have_as_many_classes_as_their_argmax_picks_from():
+    """As YOLOv7-face, which multiplies its scores after a first filter."""
+    end = Ending()
+    table = end.rows.take(0).apply("Sigmoid") * 0.0 + end.g.concat([end.boxes, end.scores], 2).take(0)
+    table = table.take((table.take(4, 1) > 0.01).nonzero())
+    scores = table.slice(4, 8, 1) * table.slice(4, 5, 1)
+    rows = endings.joined(table.slice(0, 4, 1), scores.max(1, keep=False), scores.apply("ArgMax", axis=1, keepdims=0))
+    kept = end.nms(rows.slice(0, 4, 1).unsqueeze(0), rows.take(4, 1).reshape(1, 1, -1), 50, 0.5).take(2, 1)
+    result = nms_onnx.inspect(end.model(rows=rows.take(kept)))
+    assert (result.head.name, result.head.scores.classes) == ("final rows", endings.CLASSES)
+
+
 def test_two_stages_keep_their_nms_and_take_stricter_options():
     model = endings.two_stages()
     theirs = stacked(runner(model)(images=IMAGE))
     result = nms_onnx.append(model)
     assert_same_rows(detections(result), theirs)
-    assert "'masks'" in result.notes[0]
+    assert "'masks'" in result.notes[1]
     assert_same_rows(detections(nms_onnx.inspect(model, conf=0.4)), theirs, conf=0.4)
     assert len(detections(nms_onnx.inspect(model, iou=0.1))) < len(theirs)
 
