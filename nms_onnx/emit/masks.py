@@ -6,9 +6,9 @@ from onnx import TensorProto, ValueInfoProto
 from nms_onnx.emit.image import Placement
 from nms_onnx.ir.builder import END, FLOAT, INT64, Builder, Dim, Tensor
 from nms_onnx.ir.editor import declare_value
-from nms_onnx.reference.masks import LEAST_EXTENT
 from nms_onnx.spec.head import Prototypes
 from nms_onnx.spec.settings import Settings
+from nms_onnx.spec.tasks import LEAST_EXTENT
 
 
 def declare_masks(settings: Settings, batch: int | str) -> ValueInfoProto:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from nms_onnx.reference.preprocess import Placement
-
-LEAST_EXTENT = 1e-3  # pixels, so that an empty box divides nothing by 0
+from nms_onnx.spec.tasks import LEAST_EXTENT
 
 
 def split_coefficients(values: np.ndarray, count: int, size: tuple[int, int]) -> tuple[np.ndarray, ...]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LEAST_EXTENT = 1e-3  # pixels of a box that a mask covers, so that an empty one divides nothing by 0
+
 
 @dataclass(frozen=True)
 class Task:

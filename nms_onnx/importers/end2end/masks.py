@@ -13,7 +13,7 @@ from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.loading import LoadedModel
-from nms_onnx.ir.running import Feeds, SubgraphRunner
+from nms_onnx.ir.running import Feeds, SubgraphError, SubgraphRunner
 from nms_onnx.spec.head import Boxes, Head, Prototypes
 
 _LEAST_PROBABILITY = 1e-4  # which keeps a logit finite
@@ -55,7 +55,10 @@ def add_box_masks(
     after = flow.values_from(layers[-1:])
     names = [node.output[0] for node in later if node.output[0] in after]
     inputs = {value.name: tail.values[value.name] for value in tail.loaded.proto.graph.input}
-    values = SubgraphRunner(whole, [*names, *whole.outputs], planted)(inputs)
+    try:
+        values = SubgraphRunner(whole, [*names, *whole.outputs], planted)(inputs)
+    except SubgraphError:  # its pasting cannot take such rows, so nothing shows where the masks belong
+        return head
     is_real, sides = layout.score.read(values) > 0, values[layers[-1]].shape[-2:]
     name = [name for name in names if getattr(values[name], "shape", ())[-2:] == sides][-1]
     small, pasted = values[name], values[dropped[0]]

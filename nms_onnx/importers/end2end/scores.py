@@ -18,7 +18,8 @@ from nms_onnx.reference.decode import sigmoid
 
 Chain = list[str]  # a tensor, then each one upstream that holds the same scores
 
-_KEEPING = (*RESHAPERS, "Cast", *QUANTISERS, "ReduceMax")
+_MAXIMA = ("ReduceMax", "GlobalMaxPool")  # tf2onnx writes the first as the second
+_KEEPING = (*RESHAPERS, "Cast", *QUANTISERS, *_MAXIMA)
 _NO_CHANCE = -30.0  # as a logit
 
 
@@ -140,6 +141,10 @@ def _chain(tail: Tail, name: str) -> Chain:
         return [name, *_chain(tail, part)]
     if node.op_type in _KEEPING or (node.op_type in SLICERS and tail.size(name) == tail.size(node.input[0])):
         return [name, *_chain(tail, node.input[0])]
+    if node.op_type == "Sigmoid":  # EfficientDet takes each box's best logit first
+        logits = _chain(tail, node.input[0])
+        is_best = any(x in tail.flow.made_by and tail.flow.made_by[x].op_type in _MAXIMA for x in logits[:-1])
+        return [name, *logits] if is_best else [name]
     if masked := _find_masked_input(tail, node):
         return [name, *_chain(tail, masked)]
     whole = _whole(tail, name)  # a background column may have been cut off

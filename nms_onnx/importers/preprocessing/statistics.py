@@ -9,6 +9,7 @@ from nms_onnx.ir.tracing import TracedModel
 
 _DARKEST_MEAN = 0.1  # of a whole data set, in 0..1
 _WIDEST_SPREAD = 0.5  # no values in 0..1 have a larger standard deviation
+_EPSILON = 1e-4  # a filter that training has left dead stays below this
 
 
 def find_trained_range(traced: TracedModel) -> Literal["unit", "centred"] | None:
@@ -25,10 +26,13 @@ def find_trained_range(traced: TracedModel) -> Literal["unit", "centred"] | None
     weights, means, variances = (traced.stored(name) for name in (first.input[1], *norm.input[3:5]))
     if weights is None or means is None or variances is None or not means.any():
         return None
+    if (np.sqrt(variances) > _WIDEST_SPREAD * np.abs(weights).sum(axis=(1, 2, 3)) + _EPSILON).any():
+        return "centred"  # no values in 0..1 could have made a filter vary so much
     gains = weights.sum(axis=(2, 3), dtype=np.float64)  # [filters,channels]
     mean = np.linalg.lstsq(gains, means.astype(np.float64), rcond=None)[0].mean()
     # Edges add to each filter's variance, so the smoothest filter gives the closest bound on the pixels' own.
-    spread = (np.sqrt(variances) / np.maximum(np.abs(gains.sum(axis=1)), 1e-9))[variances > 1e-9].min(initial=np.inf)
+    bounds = np.sqrt(variances) / np.maximum(np.abs(gains.sum(axis=1)), _EPSILON)
+    spread = bounds[variances > _EPSILON**2].min(initial=np.inf)
     if _DARKEST_MEAN < mean < 1:
         return "unit" if spread < _WIDEST_SPREAD else None
     return "centred" if spread > _WIDEST_SPREAD / 2 else None

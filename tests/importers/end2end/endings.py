@@ -288,3 +288,19 @@ def detr_with_rows(size_order="wh", scale_factor=False):
     size = size.take([size_order.index(side) for side in "whwh"], 1).unsqueeze(1)
     boxes, scores, labels, _ = best_pairs(net.corners() * size, net.logits.apply("Sigmoid"), CLASSES, 50)
     return net.model({"labels": labels.cast(FLOAT), "boxes": boxes, "scores": scores})
+
+
+def efficientdet(end=None):
+    """As AutoML's, through tf2onnx: the best logit by pooling, one NMS across classes, y first, classes from 1.
+
+    It pads its indices, so that a row without a score repeats the first box.
+    """
+    end = end or Ending()
+    logits = (end.scores / (1.0 - end.scores)).apply("Log")
+    scores = logits.apply("GlobalMaxPool").squeeze(2).apply("Sigmoid").squeeze(0)
+    boxes = end.boxes.take([1, 0, 3, 2], 2).squeeze(0)
+    kept = end.nms(boxes.unsqueeze(0), scores.reshape(1, 1, -1), 30, 0.5, 0.3).take(2, 1)
+    padded, scores = (each.pad([0], [30 - kept.dim(0)]) for each in (kept, scores.take(kept)))
+    labels = (logits.apply("ArgMax", axis=2, keepdims=0).squeeze(0).take(padded) + 1).cast(FLOAT)
+    outputs = {"boxes": boxes.take(padded), "scores": scores, "labels": labels}
+    return end.model(**{name: tensor.unsqueeze(0) for name, tensor in outputs.items()})

@@ -1,7 +1,8 @@
-"""PaddleDetection's and MMDeploy's detectors show by their layers how they take photos."""
+"""Detectors from PaddleDetection, MMDeploy and AutoML show by their layers how they take photos."""
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import nms_onnx
 from nms_onnx import InputError
@@ -22,9 +23,9 @@ IMAGENET = "RGB, (pixel - 123.675,116.28,103.53) / 58.395,57.12,57.375, stretch"
 class Detector(endings.Ending):
     """A network with the given `layers`. Its batch normalisation has seen the pictures `trained_on`, if it has one."""
 
-    def __init__(self, *layers, trained_on=None):
-        net = Net(strides=(2,))
-        g, x = net.g, net.image
+    def __init__(self, *layers, trained_on=None, **options):
+        net = Net(strides=(2,), **options)
+        g, x = net.g, net.image / 255.0 if options else net.image
         if "focus" in layers:
             x = net.conv(x.apply("SpaceToDepth", blocksize=2), 12, FEATURES, gain=0.01)
         else:
@@ -78,6 +79,11 @@ def test_paddle(layers, trained_on, expected):
     assert steps(model) == "None"
 
 
+def test_automls_efficientdet():
+    end = Detector(input_axes="nhwc", input_type=TensorProto.UINT8)
+    assert steps(endings.efficientdet(end)) == "RGB, (pixel - 0) / 1, top-left, pad 127"
+
+
 def test_a_simplified_pp_yoloe_could_be_either():
     with pytest.raises(InputError, match=r"(?s)(?=.*mean=0 std=255)(?=.*123\.675)"):
         steps(endings.paddle(end=Detector("attention", "bins")), input="image")
@@ -92,7 +98,7 @@ def test_pp_yoloe_without_post_processing_is_not_given_yolov8s_pixels():
 
 
 @pytest.mark.parametrize(
-    ("pictures", "expected"), [(UNIT * 0.5 + 0.4, "unit"), (CENTRED + 1.9, "centred"), (CENTRED + 0.5, None)]
+    ("pictures", "expected"), [(UNIT * 0.5 + 0.4, "unit"), (CENTRED + 1.9, "centred"), (CENTRED + 0.5, "centred")]
 )
 def test_bright_photos_do_not_mislead(pictures, expected):
     end = Detector(trained_on=pictures)

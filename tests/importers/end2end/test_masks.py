@@ -1,11 +1,14 @@
 """Files that return a finished mask for each row: a DETR's cover the picture, and Mask R-CNN's their boxes."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import nms_onnx
 from nms_onnx.ir.builder import FLOAT, INT64
+from nms_onnx.runtime.coco_format import coco_entries
 from nms_onnx.runtime.media.synthetic import generate_pictures
 from tests.builders import FEATURES
 from tests.importers.end2end import endings
@@ -97,11 +100,22 @@ def test_masks_that_cover_their_boxes(draw, options, tmp_path):
     theirs = runner(endings.two_stages(draw_masks=small_masks))(images=IMAGE)
     result = nms_onnx.append(endings.two_stages(draw_masks=draw), tmp_path / "first.onnx", **PIXELS, **options)
     assert "left out" not in " ".join(result.notes)
-    for each in (result, nms_onnx.append(result.path, input="image", conf=0.3)):
+    for each in (result, nms_onnx.append(result.path, conf=0.3, verify=False)):
         found = nms_onnx.Detector(each)(PHOTO)
         expected = in_boxes(theirs)[rows_of(found, theirs["scores"])]
         assert agreement(found, expected) > 0.99
         assert agreement(found, expected[::-1]) < 0.9
+
+
+def test_eval_scores_the_masks(tmp_path):
+    result = nms_onnx.append(endings.two_stages(draw_masks=small_masks), verify=False, **PIXELS)
+    Image.fromarray(PHOTO).save(tmp_path / "1.png")
+    found = nms_onnx.Detector(result)(PHOTO)
+    objects = [each | {"id": number, "image_id": 1, "area": 100} for number, each in enumerate(coco_entries(found))]
+    photos = [{"id": 1, "file_name": "1.png", "width": SIZE[0], "height": SIZE[1]}]
+    classes = [{"id": number, "name": str(number)} for number in range(CLASSES + 1)]
+    (tmp_path / "labels.json").write_text(json.dumps({"images": photos, "annotations": objects, "categories": classes}))
+    assert nms_onnx.evaluate(result, images=tmp_path, labels=tmp_path / "labels.json")[0].masks.ap > 0.7
 
 
 def test_masks_that_are_pasted_in_another_way_are_left_out():

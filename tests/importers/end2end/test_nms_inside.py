@@ -101,6 +101,14 @@ def test_fractions_with_y_first_and_classes_from_one(in_loop):
     assert ("left its own selection" in result.notes[0]) == in_loop
 
 
+def test_the_best_logit_is_taken_before_the_sigmoid():
+    model = endings.efficientdet()
+    result = nms_onnx.inspect(model)
+    assert options_of(result) == (0.3, 0.5, 30, True, False)
+    assert "replaced its own NMS" in result.notes[0]
+    assert_same_rows(detections(result), stacked(runner(model)(images=IMAGE))[:, [1, 0, 3, 2, 4, 5]])
+
+
 def test_boxes_that_are_decoded_only_once_picked(photos):
     model = endings.by_level()
     result = nms_onnx.append(model, images=photos, channels="rgb", mean=0, std=255, fit="stretch")
