@@ -145,7 +145,8 @@ def _finish_masks(reader: Reader, settings: Settings, placement: Placement | Non
         if not reader.traced.input.free_size:
             height, width = reader.traced.shape(str(reader.head.masks.prototypes))[2:]
             cells = width, height
-        g.named(emit_masks(g, settings, placement or Placement(size, size, (0, 0), size), cells), "det_masks")
+        placement = placement or Placement(size, size, (0, 0), size)
+        g.named(emit_masks(g, settings, reader.head.masks, placement, cells), "det_masks")
 
 
 def measure_extent(g: Builder, traced: TracedModel, head: Head) -> Extent:
@@ -165,4 +166,4 @@ def _prototypes(reader: Reader, traced: TracedModel) -> OutputTensor | None:
     if not reader.head.task.has_masks or name is None:
         return None
     sides: Shape = ["mask_height", "mask_width"] if traced.input.free_size else list(traced.shape(name)[2:])
-    return OutputTensor(reader.as_float(name), FLOAT, [reader.head.width("masks"), *sides])
+    return OutputTensor(reader.as_float(name), FLOAT, [reader.head.masks.count or 0, *sides])

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from nms_onnx.importers.end2end.dataflow import Dataflow
 from nms_onnx.importers.families import match_signatures, match_size
+from nms_onnx.importers.preprocessing.statistics import find_trained_range
 from nms_onnx.importers.raw.matching import Finding
 from nms_onnx.ir import topology
 from nms_onnx.ir.layers import first_convolution
@@ -28,9 +29,13 @@ class Family(NamedTuple):
 
 
 def find_family(traced: TracedModel, finding: Finding) -> Family:
-    if not finding.form.traits.shared_ending or finding.preprocessing_given:
-        return Family(finding.preprocessings, bool(finding.preprocessings))
+    traits, own = finding.form.traits, Family(finding.preprocessings, bool(finding.preprocessings))
+    may_be_another = traits.recognise and _is_from_paddle(traced)  # PP-YOLOE can return the same table as YOLOv8
+    if finding.preprocessing_given or not (traits.shared_ending or may_be_another):
+        return own
     matches = match_signatures({name for name, holds in _find_features(traced, finding).items() if holds})
+    if not (matches or traits.shared_ending):
+        return own
     usual = {replace(forms[0], may_trim=None, trim_multiple=1) for forms in matches}
     return Family(tuple(dict.fromkeys(form for forms in matches for form in forms)), len(usual) == 1)
 
@@ -47,6 +52,7 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
     flow, head, first = Dataflow(traced), finding.head, first_convolution(traced)
     joins = [(traced.shape(x.input[0]), traced.shape(x.output[0])) for x in flow.tail if x.op_type == "Concat"]
     dense = {node.output[0] for node in flow.tail} - flow.chosen - flow.labelled
+    row_width = 5 + (head.scores.classes or 1) + head.width("keypoints")
     maps = flow.values_from(node.output[0] for node in flow.convolutions)
     resizers = [node for node in flow.nodes if node.op_type in RESIZERS]
     enlarged = flow.values_from(node.output[0] for node in resizers if node.input[0] in maps)
@@ -62,7 +68,7 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
         "one_output": len(head.outputs) == 1 and "classes" in head.fields,
         "ultralytics_metadata": traced.metadata.get("author") == "Ultralytics",
         "box_and_class_rows": any(len(y) == 3 and x[1] == 4 < y[1] and x[2] > 4 for x, y in joins),
-        "objectness_columns": any(traced.shape(x)[2:] == (5 + (head.scores.classes or 1),) for x in dense),
+        "objectness_columns": any(traced.shape(x)[2:] == (row_width,) for x in dense),
         "exponential_sizes": any(node.op_type == "Exp" for node in flow.tail),
         "multiplied_bins": any(x.op_type == "MatMul" and traced.shape(x.input[1]) == (16, 1) for x in flow.nodes),
         "seventeen_bins": any(17 in shape for shape in softmaxes),
@@ -86,4 +92,24 @@ def _find_features(traced: TracedModel, finding: Finding) -> dict[str, bool]:
         ),
         "uint8_channels_last": traced.input.dtype == "uint8" and traced.input.axes.endswith("c"),
         "fractions": head.boxes.units == "fractions",
+        "y_first": head.boxes.order == "yx",
+        "paddle": _is_from_paddle(traced),
+        **_find_layers(traced, flow),
+    }
+
+
+def _is_from_paddle(traced: TracedModel) -> bool:
+    return "paddle" in (traced.proto.producer_name + traced.proto.graph.name).lower()
+
+
+def _find_layers(traced: TracedModel, flow: Dataflow) -> dict[str, bool]:
+    first, trained_range = first_convolution(traced), find_trained_range(traced)
+    sigmoids = {node.output[0]: node.input[0] for node in flow.nodes if node.op_type == "Sigmoid"}
+    return {
+        "softmax": any(node.op_type == "Softmax" for node in flow.nodes),
+        "silu": any(node.op_type == "Mul" and sigmoids.get(node.input[1]) == node.input[0] for node in flow.nodes),
+        "depthwise": any(topology.attributes(node).get("group", 1) > 1 for node in flow.convolutions),
+        "focus": first is not None and traced.shape(first.input[0])[1] == 4 * traced.input.channels,
+        "trained_on_unit": trained_range == "unit",
+        "trained_on_centred": trained_range == "centred",
     }

@@ -30,7 +30,7 @@ def plan_thresholds(record: Record, conf: float | None, iou: float | None, label
     given = {
         name: np.float32(getattr(parsed, name)) for name, value in (("conf", conf), ("iou", iou)) if value is not None
     }
-    if record.kept:
+    if record.kept and given:  # `eval` lowers the stored threshold, and says what that cannot bring back
         asked = {name: getattr(parsed, name) for name in given}
         record.kept.refuse_beyond(structs.replace(saved, **asked), asked, str(label))
     method = METHODS[saved.method]

@@ -115,6 +115,7 @@ class Keypoints(Section, frozen=True):
 class Prototypes(Section, frozen=True):
     count: Count | None = None
     prototypes: str | None = None
+    cover: Literal["input", "box"] = "input"  # with "box", its corners in the input's pixels follow the coefficients
 
 
 class Preprocessing(Section, frozen=True):
@@ -230,7 +231,7 @@ class Head(Section, frozen=True):
             case "keypoints":
                 return (self.keypoints.count or 0) * self.keypoints.values
             case "masks":
-                return self.masks.count or 0
+                return self.masks.count + 4 * (self.masks.cover == "box") if self.masks.count else 0
         return 1
 
     def parts(self, field: Field) -> tuple[Field, ...]:

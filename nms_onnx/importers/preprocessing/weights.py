@@ -198,6 +198,8 @@ class WeightCheck:
         if prologue and prologue.swaps:
             forms = [_undo_prologue(form, prologue, keeps_channels) or form for form in forms]
             source, account = "the file", (f"the graph starts with {prologue}",)
+            if not self.allows(Scaling.of(forms[0])):  # a simplifier may have merged a scaling into the weights
+                forms = [*forms, replace(forms[0], mean=(0,), std=(1,))]
         allowed, objection = [x for x in forms if self.allows(Scaling.of(x))], self.objection(Scaling.of(forms[0]))
         if is_known and not objection:
             agreed = ("its first convolution suits that scale",) if self._objects_to_any(forms[0]) else ()
