@@ -148,7 +148,7 @@ def _keypoint_frame(head: Head, prior: Any, image: Tensor, boxes: Tensor) -> tup
 
 def _keypoints(head: Head, values: Tensor, origin: Any, unit: Any) -> Tensor:
     width = head.keypoints.values
-    points = values.reshape(0, -1, width)
+    points = values.reshape(-1, head.keypoints.count or 0, width)
     if head.boxes.order == "yx":
         points = points.take([1, 0, 2][:width], 2)
     if width == 3 and head.keypoints.activation == "sigmoid":

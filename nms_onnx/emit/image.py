@@ -215,22 +215,30 @@ def points_to_source(points: Tensor, width: int, placement: Placement) -> Tensor
     return move_points(points, width, lambda xy: _to_frame(_to_crop(xy, placement), placement))
 
 
-def _to_crop(xy: Tensor, placement: Placement) -> Tensor:
-    source, resized, margin = (xy.g.vector(*pair).cast(FLOAT) for pair in placement[:3])
+def _to_crop(xy: Tensor, placement: Placement, points: int = 1) -> Tensor:
+    """The last axis of `xy` holds x and y of so many `points`."""
+    source, resized, margin = (_as_row(xy.g, pair * points) for pair in placement[:3])
     return (xy - margin) * (source / resized)
 
 
-def _to_frame(xy: Tensor, placement: Placement) -> Tensor:
-    return xy + xy.g.vector(*placement.crop.origin).cast(FLOAT) if placement.crop else xy
+def _to_frame(xy: Tensor, placement: Placement, points: int = 1) -> Tensor:
+    return xy + _as_row(xy.g, placement.crop.origin * points) if placement.crop else xy
+
+
+def _as_row(g: Builder, lengths: tuple[Dim, ...]) -> Tensor:
+    """Floats that broadcast along a last axis. Constants are [1,n], since onnx2tf would reorder a plain vector."""
+    if all(isinstance(length, int) for length in lengths):
+        return g.constant(np.array([lengths], np.float32))
+    return g.vector(*lengths).cast(FLOAT)
 
 
 def boxes_to_source(boxes: Tensor, rotated: bool, placement: Placement) -> Tensor:
     """Corners [n,4] in the frame's pixels and clipped to what was shown, or rotated boxes [n,5] in its pixels."""
     g = boxes.g
+    if not rotated:  # as rows of four, since onnx2tf would swap the last two axes of [n,2,2]
+        corners = _to_crop(boxes, placement, 2).apply("Relu").apply("Min", _as_row(g, placement.source * 2))
+        return _to_frame(corners, placement, 2)
     source, resized = g.vector(*placement.source).cast(FLOAT), g.vector(*placement.resized).cast(FLOAT)
-    if not rotated:
-        corners = _to_crop(boxes.reshape(-1, 2, 2), placement)
-        return _to_frame(corners.apply("Relu").apply("Min", source), placement).reshape(-1, 4)
     scale = (source / resized).take(resized.apply("ArgMax", axis=0, keepdims=1))  # of the side that was not rounded
     centres = points_to_source(boxes.slice(0, 2, 1), 2, placement)
     return g.concat([centres, boxes.slice(2, 4, 1) * scale, boxes.slice(4, 5, 1)], 1)

@@ -1,14 +1,17 @@
-"""OpenVINO, OpenCV and onnxruntime-web on one thread, for the benchmarks and the tests.
+"""Other runtimes on one thread, for the runtime matrix, the benchmarks and the tests.
 
 An engine's `open` takes a loaded model and returns a function from inputs to outputs, both by name.
 """
 
 import base64
 import json
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +22,9 @@ from scripts.benchmarks.harness import ROOT
 
 CONSUMERS = ROOT / "tests" / "consumers"  # where npm installs onnxruntime-web
 NODE_MODULES = CONSUMERS / "node_modules"
+# It pins its own NumPy and ONNX, so .ci/install-runtimes gives it a virtual environment inside ours.
+ONNX2TF = Path(os.environ.get("NMS_ONNX_ONNX2TF") or Path(sys.prefix, "onnx2tf"), "bin")
+_SAMPLE_FILE = "calibration_image_sample_data_20x128x128x3_float32.npy"  # or onnx2tf 1 would download it
 
 
 class OpenCv:
@@ -40,14 +46,59 @@ class OpenCv:
         return run
 
 
-class Wasm:
-    """A node process, which ends when this object or its own process does."""
+class LiteRt:
+    """Converts each model with onnx2tf, by the recipe in docs/phones.md. The first input is its sample."""
 
     def __init__(self):
+        from ai_edge_litert.interpreter import Interpreter
+
+        code = "from importlib.metadata import version; print(version('onnx2tf'))"
+        converter = subprocess.run([ONNX2TF / "python", "-c", code], capture_output=True, text=True).stdout.strip()
+        self._interpreter, self.name = Interpreter, f"LiteRT {version('ai-edge-litert')} after onnx2tf {converter}"
+
+    def open(self, model):
+        names, interpreters = [output.name for output in model.proto.graph.output], []
+
+        def run(feeds):
+            if not interpreters:
+                interpreters.append(self._interpreter(model_content=self._convert(model, feeds), num_threads=1))
+                interpreters[0].allocate_tensors()
+            (interpreter,) = interpreters
+            if interpreter.get_signature_list():  # then its tensors have names, and may be in any order
+                return interpreter.get_signature_runner()(**feeds)
+            for tensor, values in zip(interpreter.get_input_details(), feeds.values(), strict=True):
+                interpreter.set_tensor(tensor["index"], values)
+            interpreter.invoke()
+            outputs = zip(names, interpreter.get_output_details(), strict=True)
+            return {name: interpreter.get_tensor(tensor["index"]) for name, tensor in outputs}
+
+        return run
+
+    def _convert(self, model, sample):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "model.onnx").write_bytes(model.proto.SerializeToString())
+            np.save(Path(folder, _SAMPLE_FILE), np.zeros((20, 128, 128, 3), np.float32))
+            command = [ONNX2TF / "onnx2tf", "-i", "model.onnx", "-o", "converted", "-n", "-kat", *sample]
+            for name, values in sample.items():
+                np.save(Path(folder, f"{name}.npy"), values)
+                command += ["-cind", name, f"{name}.npy"]
+            path = f"{ONNX2TF}{os.pathsep}{os.environ['PATH']}"  # it runs onnxsim by name
+            done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+            converted = Path(folder, "converted", "model_float32.tflite")
+            if not converted.exists():
+                raise RuntimeError(f"onnx2tf failed: {(done.stdout + done.stderr)[-2000:]}")
+            return converted.read_bytes()
+
+
+class JavaScript:
+    """A node process with the `package` onnxruntime-web or -node. It ends when this object or its own process does."""
+
+    def __init__(self, package):
         pipe = subprocess.PIPE
-        self._node = subprocess.Popen(["node", CONSUMERS / "wasm.mjs"], stdin=pipe, stdout=pipe, text=True)
+        command = ["node", CONSUMERS / "run_models.mjs", package]
+        self._node = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
         self._staged = None
-        self.name = f"onnxruntime-web {self._ask('version')} (WASM)"
+        self.name = f"{package} {self._ask('version')}" + " (WASM)" * package.endswith("web")
 
     def __del__(self):
         self._node.communicate()
@@ -84,14 +135,20 @@ def _decode(type, dims, data):
     return np.frombuffer(base64.b64decode(data), type).reshape(dims)
 
 
-ENGINES: dict = {"openvino": partial(OpenVino, threads=1), "opencv": OpenCv, "wasm": Wasm}
+ENGINES: dict = {
+    "openvino": partial(OpenVino, threads=1),
+    "opencv": OpenCv,
+    "wasm": partial(JavaScript, "onnxruntime-web"),
+}
 
 
 def missing(name):
     """What to install for an engine, a Python module or "chromium", or None if it is here."""
     if name == "chromium" and not shutil.which(name):
         return "chromium is not on PATH"
-    if name in ("wasm", "chromium"):
+    if name == "litert":
+        return None if ONNX2TF.is_dir() and find_spec("ai_edge_litert") else "run .ci/install-runtimes for onnx2tf"
+    if name in ("wasm", "node", "chromium"):
         return None if shutil.which("node") and NODE_MODULES.is_dir() else "run `npm install` in tests/consumers"
     found = find_spec("cv2" if name == "opencv" else name)
     return None if found else f"{name} is not installed: see the `runtimes` and `ray` extras"

@@ -45,11 +45,14 @@ def test_openvino_finds_a_damaged_node(require, always_push, op_type, attribute)
 
 
 def test_openvino_is_given_frames_of_many_sizes(require):
-    """With a plain division for its step, as 0.2.0 wrote it, resizing goes wrong there at one size in eight."""
+    """As 0.2.0 wrote it, every frame is resized by a plain division, which goes wrong there at one size in eight."""
     require("openvino")
     model = nms_onnx.append(yolov8(), input="image", verify=False).model
-    made_by = topology.producers(model.graph.node)
-    for step in model.graph.node:
+    made_by = topology.producers(topology.all_nodes(model))
+    keeps_size = next(node for node in model.graph.node if node.op_type == "If")
+    branches = topology.attributes(keeps_size)
+    branches["then_branch"].CopyFrom(branches["else_branch"])
+    for step in topology.all_nodes(model):
         ratio = made_by.get(step.input[0]) if step.op_type == "Add" else None
         if ratio and ratio.op_type == "Div" and made_by[ratio.input[0]].op_type == "Sub":
             step.op_type, step.input[:] = "Div", made_by[ratio.input[0]].input

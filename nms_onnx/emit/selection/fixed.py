@@ -82,14 +82,14 @@ def _greedy(problem: Problem, best: Shortlist, count: int) -> _Outcome:
 
     # Detection k lies after as many entries as have at most k kept up to and including themselves.
     kept_so_far = keep + keep @ _is_before(g, size)  # [B,1,T]
-    wanted = (_numbers(g, count) + 1.0).unsqueeze(1)  # [K,1]
+    wanted = np.arange(1, count + 1, dtype=np.float32)[:, None]
     places = total(_at_most_one(wanted - kept_so_far), size).squeeze(2)
     if problem.method.blends_boxes:
-        doubt = doubt if best.overflowed is None else doubt + best.overflowed
+        doubt = doubt if best.overflowed is None else best.overflowed + doubt
         return _Outcome(places, best.scores, doubt, _means(problem, best, drops, places, count))
     if best.overflowed is not None:
         room = _at_most_one(float(min(problem.settings.max_det, size + 1)) - total(keep.squeeze(1), size))
-        doubt = doubt + best.overflowed * room
+        doubt = best.overflowed * room + doubt  # in the other order, onnxsim fuses it into an invalid Gemm
     return _Outcome(places, best.scores, doubt)
 
 
@@ -145,8 +145,12 @@ def _numbers(g: Builder, count: int) -> Tensor:
 
 
 def _is_before(g: Builder, count: int) -> Tensor:
-    """[count,count]. Runtimes fold it into a constant, which the file then need not hold."""
-    return _at_most_one(_numbers(g, count) - _numbers(g, count).unsqueeze(1))
+    """[count,count]. Runtimes fold it into a constant, which the file then need not hold.
+
+    onnx2tf fails at a Sub of two constants, and shuffles a constant vector that it unsqueezes.
+    """
+    numbers = np.arange(count, dtype=np.float32)
+    return g.op("Less", numbers[:, None], numbers[None]).cast(FLOAT)
 
 
 def _at_most_one(counts: Tensor) -> Tensor:

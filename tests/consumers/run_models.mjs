@@ -1,12 +1,13 @@
-// Runs models on onnxruntime-web's WASM backend for engines.py. Each line of JSON in gets one line out.
+// Runs models for runtime_adapters.py, in the package that its argument names. Each line of JSON in gets one line out.
 import { readFileSync } from "node:fs";
 import { createInterface } from "node:readline";
-import * as ort from "onnxruntime-web";
 
+const ort = await import(process.argv[2]);
 ort.env.wasm.numThreads = 1;
 ort.env.logLevel = "fatal";
 
 const ARRAYS = { float32: Float32Array, float16: Uint16Array, int32: Int32Array, uint8: Uint8Array };
+const OPTIONS = { intraOpNumThreads: 1 };
 const sessions = [];
 let feeds = {};
 
@@ -18,8 +19,8 @@ const encode = ({ type, dims, data }) => (
 );
 
 const commands = {
-  version: () => ort.env.versions.web,
-  open: async (path) => sessions.push(await ort.InferenceSession.create(readFileSync(path))) - 1,
+  version: () => ort.env.versions.web ?? ort.env.versions.node,
+  open: async (path) => sessions.push(await ort.InferenceSession.create(readFileSync(path), OPTIONS)) - 1,
   feed: (tensors) => Object.keys((feeds = mapValues(tensors, decode))),
   run: async (number) => mapValues(await sessions[number].run(feeds), encode),
 };
