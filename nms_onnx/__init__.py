@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nms_onnx.pipeline.cascade.judging import CascadeReport
     from nms_onnx.pipeline.config import write_config
     from nms_onnx.pipeline.int8.agreement import Int8Report
+    from nms_onnx.pipeline.mobile import MobileModel, write_mobile
     from nms_onnx.pipeline.names import write_names
     from nms_onnx.pipeline.results import Result
     from nms_onnx.pipeline.splitting import Split, split
@@ -52,6 +53,7 @@ _HOMES = {
     "InputError": "core.errors",
     "Int8Report": "pipeline.int8.agreement",
     "LimitExceeded": "evaluation.gates",
+    "MobileModel": "pipeline.mobile",
     "Preprocessing": "spec.head",
     "Pushdown": "emit.pushdown.plan",
     "Result": "pipeline.results",
@@ -75,6 +77,7 @@ _HOMES = {
     "verify": "pipeline.api",
     "write_config": "pipeline.config",
     "write_head": "pipeline.api",
+    "write_mobile": "pipeline.mobile",
     "write_names": "pipeline.names",
     "write_triton_repository": "pipeline.triton",
 }
@@ -91,6 +94,7 @@ __all__ = [
     "InputError",
     "Int8Report",
     "LimitExceeded",
+    "MobileModel",
     "Preprocessing",
     "Pushdown",
     "Result",
@@ -114,6 +118,7 @@ __all__ = [
     "verify",
     "write_config",
     "write_head",
+    "write_mobile",
     "write_names",
     "write_triton_repository",
 ]

@@ -32,6 +32,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": models.verify,
     "build": models.build,
     "split": models.split,
+    "mobile": models.mobile,
     "triton": models.triton,
 }
 for _name, _command in _COMMANDS.items():

@@ -1,4 +1,4 @@
-"""The commands that make and check models: append, inspect, build, split, verify and triton."""
+"""The commands that make and check models: append, inspect, build, split, verify, mobile and triton."""
 
 import warnings
 from pathlib import Path
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _DEFAULT_OUTPUT = "Where to save the model. [default: MODEL_nms.onnx]"
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="The detector's .onnx file.")]
+Written = Annotated[Path, typer.Argument(metavar="MODEL", help="A model written by append or build.")]
 Images = Annotated[
     Path | None, typer.Option(metavar="PHOTOS", help="A folder of your photos, or a video, to check the model on.")
 ]
@@ -222,8 +223,31 @@ def verify(
     note_passed_over(images)
 
 
+def mobile(
+    model: Written,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the three files.")],
+    images: Images = None,
+    force: Force = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write an .ort file for phones, with its labels and the operators that a minimal ONNX Runtime needs."""
+    written = nms_onnx.write_mobile(model, output, images=images, force=force)
+    if as_json:
+        terminal.print_json(written)
+    else:
+        terminal.print_facts(
+            [
+                ("Saved", f"{written.model} ({written.model.stat().st_size / 1e6:.2f} MB)"),
+                ("Saved", f"{written.operators}, with {len(written.operator_types)} types of operator"),
+                *([("Saved", written.labels)] if written.labels else []),
+                ("Verified", written.verified),
+            ]
+        )
+    note_passed_over(images)
+
+
 def triton(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model written by append or build.")],
+    model: Written,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="REPOSITORY", help="The folder to add it to.")],
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The name to serve it under. [default: the file's]")

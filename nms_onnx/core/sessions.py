@@ -1,8 +1,10 @@
 """Opening ONNX Runtime sessions, with its failures turned into messages."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from types import NoneType
@@ -35,12 +37,18 @@ def check_model_file(path: PathLike) -> None:
         raise InputError(f"{path} is a PyTorch checkpoint or a zip archive, not ONNX.", _export_advice(path, start))
     if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
         raise InputError(f"{path} is compressed, as with gzip. Unpack it, and give the .onnx file.")
-    if start[4:8] == b"ORTM":
-        raise InputError(f"{path} is in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.")
     if start[4:8] == b"TFL3":
         source, target = (shlex.quote(str(each)) for each in (path, Path(path).with_suffix(".onnx")))
         command = f"pip install tensorflow tf2onnx && python -m tf2onnx.convert --tflite {source} --output {target}"
         raise InputError(f"{path} is a TensorFlow Lite model.", f"Convert it to ONNX first:\n  {command}")
+
+
+def is_ort_format(model: object) -> bool:
+    """Whether a path, or a file's bytes, is a model in ONNX Runtime's own .ort format."""
+    if isinstance(model, str | os.PathLike) and os.path.isfile(model):  # noqa: PTH113  (this one never raises)
+        with suppress(OSError), Path(model).open("rb") as stream:
+            model = stream.read(8)
+    return isinstance(model, bytes) and model[4:8] == b"ORTM"
 
 
 def _export_advice(path: PathLike, start: bytes) -> str:
@@ -98,6 +106,8 @@ def open_session(
         options.add_external_initializers(list(weights), values)
     if not isinstance(model, bytes):
         check_model_file(model)
+    # Left alone, it goes by the file's extension.
+    options.add_session_config_entry("session.load_model_format", "ORT" if is_ort_format(model) else "ONNX")
     try:
         source = model if isinstance(model, bytes) else str(model)
         session = ort.InferenceSession(source, options, providers=wanted, enable_fallback=False)

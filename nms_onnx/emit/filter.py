@@ -53,7 +53,9 @@ def filter_candidates(decoded: Decoded, thresholds: Thresholds, settings: Settin
     boxes, scores, extras = decoded
     classes = None
     if not settings.multi_label and not is_one(class_count):
-        scores, classes = _best_class(without_nan(scores), 1)
+        scores = without_nan(scores)
+        # onnx2tf gives an ArgMax that keeps its axis, and a GatherElements, a constant number of rows.
+        scores, classes = scores.max(1), scores.apply("ArgMax", axis=1, keepdims=0).reshape(-1, 1)
     broken = (boxes - boxes).sum(1)  # NaN for a box that is not finite, else 0
     return Candidates(boxes, apply_thresholds(scores + broken, classes, thresholds, class_count), classes, extras)
 
@@ -72,7 +74,8 @@ def best_classes(decoded: Decoded, class_count: Dim, box_width: int) -> Candidat
     scores = without_nan((scores + nan_unless_finite(boxes, box_width)).transpose(1, 0))
     if is_one(class_count):
         return Candidates(boxes, scores, None, extras)
-    return Candidates(boxes, *_best_class(scores, 0), extras)
+    classes = scores.apply("ArgMax", axis=0, keepdims=1)
+    return Candidates(boxes, scores.take_along(classes, 0), classes, extras)
 
 
 def apply_thresholds(scores: Tensor, classes: Tensor | None, thresholds: Thresholds, class_count: Dim) -> Tensor:
@@ -111,11 +114,6 @@ def drop_small(scores: Tensor, boxes: Tensor, rotated: bool, least: Tensor) -> T
 
 def without_nan(scores: Tensor) -> Tensor:
     return scores.apply("ThresholdedRelu", alpha=0.0)  # NaN becomes 0, which passes no threshold
-
-
-def _best_class(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    classes = scores.apply("ArgMax", axis=axis, keepdims=1)
-    return scores.take_along(classes, axis), classes
 
 
 def nan_unless_finite(boxes: Tensor, width: int) -> Tensor:

@@ -31,7 +31,6 @@ from nms_onnx.spec.methods import METHODS
 from nms_onnx.spec.names import NamesSource
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import parse_settings
-from nms_onnx.verification.tapping import with_confidence
 
 AP_CONF = 0.001  # AP rewards the low-scoring tail, which a threshold chosen for deployment cuts off
 
@@ -147,8 +146,7 @@ class _Evaluation:
         self.counts, self.events, self.skipped = Counts.zero(len(data.categories)), Counter[str](), list[str]()
 
     def run(self) -> Accuracy:
-        lowered = with_confidence(self.model.loaded.proto, self.model.record, min(AP_CONF, self.settings.conf))
-        detector = self.model.make_detector(lowered, self.device)
+        detector = self.model.make_detector(self.device, min(AP_CONF, self.settings.conf))
         for photo, pixels, found in sweep(detector, self.data.photos, self.skipped.append):
             objects = self.classes.read_objects(self.data, photo, (pixels.shape[1], pixels.shape[0]), self.skipped)
             if objects is not None:
@@ -158,7 +156,7 @@ class _Evaluation:
 
     @cached_property
     def _deployed_detector(self) -> Detector:
-        return self.model.make_detector(self.model.loaded.proto, self.device)
+        return self.model.make_detector(self.device)
 
     def _detect_as_deployed(self, found: Detections, pixels: np.ndarray) -> Detections:
         """Return the detections at the model's own thresholds. It runs again only if weaker boxes may have mattered."""

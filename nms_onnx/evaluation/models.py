@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from onnx import ModelProto
-
 from nms_onnx.core.errors import InputError, Message
 from nms_onnx.importers.end2end.dataflow import Dataflow
 from nms_onnx.importers.roundtrip.importer import NetworkLost, strip_postprocessing
-from nms_onnx.ir.loading import LoadedModel, Model, load, stored_record
+from nms_onnx.ir.loading import LoadedModel, Model, stored_record
+from nms_onnx.ir.ort_format import OrtModel, load_runnable
 from nms_onnx.passes.repair import recover_scores
 from nms_onnx.pipeline.api import append
 from nms_onnx.pipeline.results import Result
@@ -22,6 +21,7 @@ from nms_onnx.spec.head import PHOTO_CHANNELS, Head
 from nms_onnx.spec.names import stored_names
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS
+from nms_onnx.verification.tapping import threshold_feeds, with_confidence
 
 AS_FOUND: dict[str, Any] = dict.fromkeys(("dequantise", "pushdown", "trim_padding", "antialias"), False)
 
@@ -59,9 +59,19 @@ class EvalModel:
             return bool(strip_postprocessing(self.loaded, self.record))
         return False
 
-    def make_detector(self, proto: ModelProto, device: Device) -> Detector:
-        """Return a Detector for `proto`, which is this model or a changed copy."""
-        detector = Detector(proto.SerializeToString(), data_folder=self.loaded.data_folder, **device._asdict())
+    def make_detector(self, device: Device, conf: float | None = None) -> Detector:
+        """Return a Detector for this model, with its confidence threshold lowered to `conf` if that is given."""
+        loaded, feeds = self.loaded, None
+        if conf is not None and not isinstance(loaded, OrtModel):
+            loaded = loaded.with_proto(with_confidence(loaded.proto, self.record, conf))
+        elif conf is not None:
+            if self.record.taps.conf not in loaded.weights:
+                raise InputError(
+                    f"the threshold of {self.name} cannot be lowered, which AP needs. Write it with `nms-onnx mobile`, "
+                    "or give the .onnx file."
+                )
+            feeds = threshold_feeds(loaded.proto, self.record, conf)
+        detector = Detector(loaded.to_bytes(), data_folder=loaded.data_folder, feeds=feeds, **device._asdict())
         detector.label = self.name
         return detector
 
@@ -89,7 +99,7 @@ def drop_unset(**options: Any) -> dict[str, Any]:
 
 def open_models(models: Mapping[str, Model], options: Mapping[str, Any]) -> list[EvalModel]:
     """`options` are `append`'s. Those that describe a network apply only to files that nms-onnx did not write."""
-    loaded_models = {name: load(model) for name, model in models.items()}
+    loaded_models = {name: load_runnable(model) for name, model in models.items()}
     records = {name: record for name, loaded in loaded_models.items() if (record := stored_record(loaded))}
     for name, record in records.items():
         make_preprocessor(record, name)

@@ -25,7 +25,8 @@ from nms_onnx.importers.api import import_detector
 from nms_onnx.importers.raw.recognition import UnknownHead
 from nms_onnx.importers.request import Request
 from nms_onnx.ir.inputs import describe_input, enforce_limits, other_feeds
-from nms_onnx.ir.loading import LoadedModel, load, stored_record
+from nms_onnx.ir.loading import LoadedModel, stored_record
+from nms_onnx.ir.ort_format import OrtModel, load_runnable
 from nms_onnx.runtime.media.photos import as_pixels
 from nms_onnx.runtime.media.sources import find_sources
 from nms_onnx.runtime.media.synthetic import generate_pictures
@@ -65,8 +66,7 @@ class TimedModel:
 
     def __init__(self, name: str, loaded: LoadedModel, preprocessor: Preprocessor, batch: int, device: Device) -> None:
         self.name, self.preprocessor, self.batch, self.device = name, preprocessor, batch, device
-        model, folder = loaded.proto.SerializeToString(), loaded.data_folder
-        self._session = open_session(model, data_folder=folder, **device._asdict())
+        self._session = open_session(loaded.to_bytes(), data_folder=loaded.data_folder, **device._asdict())
         self._others = other_feeds(loaded.proto, batch, *preprocessor.input_names)
         self._state: Feeds = {}  # what a fixed camera's last run left
         self._sizes: list[tuple[int, int]] = []
@@ -115,7 +115,7 @@ def bench(
     check_limit("max_slowdown", max_slowdown, 1, "a factor of 1 or more, such as 1.1 for 10% more time")
     if max_slowdown:
         check_comparable("max_slowdown", len(named))
-    loaded_models = {name: load(model) for name, model in named.items()}
+    loaded_models = {name: load_runnable(model) for name, model in named.items()}
     preprocessors = make_preprocessors(loaded_models, asked.fixed_size)
     batch = asked.fixed_batch or max(preprocessor.network.batch or 1 for preprocessor in preprocessors.values())
     for name, preprocessor in preprocessors.items():
@@ -225,7 +225,7 @@ def _guess_preprocessing(loaded: LoadedModel, example: Preprocessor | None) -> P
     """Guess the preprocessing of a file that is not ours. It matters because time depends on how much is found."""
     known = likeliest = None
     try:
-        known = import_detector(loaded, Request()).head.preprocessing
+        known = None if isinstance(loaded, OrtModel) else import_detector(loaded, Request()).head.preprocessing
     except UnknownHead as unknown:
         likeliest = unknown.fitting[0].head.preprocessing if unknown.fitting else None
     except InputError:

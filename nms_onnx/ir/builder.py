@@ -42,7 +42,8 @@ class Builder:
     def fresh_name(self, what: str) -> str:
         name = "/".join(filter(None, (self.prefix, self._stage, what)))
         self._counts[name] += 1
-        return name if self._counts[name] == 1 else f"{name}_{self._counts[name]}"
+        # A numbered name is counted in its turn, since `what` may itself end in a number.
+        return name if self._counts[name] == 1 else self.fresh_name(f"{what}_{self._counts[name]}")
 
     def tensor(self, name: str) -> "Tensor":
         return Tensor(self, name)

@@ -18,7 +18,7 @@ from nms_onnx.core.addresses import refuse_address
 from nms_onnx.core.errors import InputError
 from nms_onnx.core.files import PathLike
 from nms_onnx.core.out_of_memory import raise_if_out_of_memory
-from nms_onnx.core.sessions import check_model_file, open_session
+from nms_onnx.core.sessions import check_model_file, is_ort_format, open_session
 from nms_onnx.ir import topology
 from nms_onnx.ir.editor import join_models
 from nms_onnx.ir.operators import RESHAPERS
@@ -47,6 +47,10 @@ class LoadedModel:
     def with_proto(self, proto: ModelProto) -> "LoadedModel":
         """Another graph that comes from the same files. It is not traced, even if this one is."""
         return LoadedModel(proto, *(getattr(self, each.name) for each in fields(LoadedModel)[1:]))
+
+    def to_bytes(self) -> bytes:
+        """The file that a runtime opens."""
+        return self.proto.SerializeToString()
 
     def with_note(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
@@ -195,6 +199,8 @@ def _load_pair(folder: Path) -> LoadedModel:
 
 def _load_file(path: Path) -> LoadedModel:
     check_model_file(path)
+    if is_ort_format(path):
+        raise InputError(f"{path} is in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.")
     try:
         if path.stat().st_size >= 2**31:
             raise DecodeError

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from nms_onnx.core.errors import Disagreement, FallbackWarning, InputError, Message, RunError, expect
 from nms_onnx.core.files import PathLike, write_new_text
 from nms_onnx.core.out_of_memory import is_out_of_memory
+from nms_onnx.emit.appended import append_nms
 from nms_onnx.emit.pushdown.plan import Pushdown
 from nms_onnx.emit.standalone import build_standalone
 from nms_onnx.importers.api import import_detector
@@ -39,6 +40,7 @@ from nms_onnx.spec.names import NamesSource, number_classes, read_numbered_names
 from nms_onnx.spec.record import Record
 from nms_onnx.spec.settings import SELECTION_OPTIONS, Settings
 from nms_onnx.spec.targets import TARGETS
+from nms_onnx.verification.agreement import check_float16
 from nms_onnx.verification.report import Verification
 from nms_onnx.verification.runtimes import OnnxRuntime, choose_runtime
 from nms_onnx.verification.verify import verify_appended, verify_standalone
@@ -181,7 +183,11 @@ def verify(
     except InputError as error:
         problem = Message("{} was not made from {}: {}", written.label, found.label, error.problem)
         raise InputError(problem, "Give its own original.") from error
-    report = verify_appended(network, written, record, photos, engine, detector.original, same_network=not record.int8)
+    is_exact = not (record.int8 or record.settings.float16)
+    report = verify_appended(network, written, record, photos, engine, detector.original, same_network=is_exact)
+    if record.settings.float16:
+        plain = append_nms(dataclasses.replace(network, input=record.input), record.head, record.settings, None)[0]
+        report.checked.append(check_float16(network.with_proto(plain), written, record, photos, engine))
     if record.int8:
         from nms_onnx.pipeline.int8.quantise import check_agreement  # ONNX Runtime's quantiser is slow to import
 

@@ -1,6 +1,6 @@
 """From a prepared detector to a finished model, and its verification."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -16,18 +16,26 @@ from nms_onnx.importers.detector import ImportedDetector
 from nms_onnx.importers.roundtrip.importer import RECIPE_KEY, recipe_text
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.quantisation import has_integer_layers
+from nms_onnx.ir.running import Feeds
 from nms_onnx.ir.topology import metadata_of
-from nms_onnx.passes.small_weights import store_as_bytes
+from nms_onnx.ir.tracing import TracedModel, noise_feeds
+from nms_onnx.passes.float16 import choose_float16_nodes, compute_in_float16
+from nms_onnx.passes.small_weights import store_as_bytes, store_as_float16
 from nms_onnx.pipeline.results import Result
+from nms_onnx.reference.preprocess import preprocess
 from nms_onnx.runtime.media.sources import Source
+from nms_onnx.runtime.media.synthetic import generate_pictures
 from nms_onnx.spec.cascade import Cascade
+from nms_onnx.spec.head import Head
 from nms_onnx.spec.record import KEY, Record, encode
 from nms_onnx.spec.settings import Settings
 from nms_onnx.spec.ultralytics import ultralytics_notes
+from nms_onnx.verification.agreement import check_float16
 from nms_onnx.verification.runtimes import OnnxRuntime
 from nms_onnx.verification.verify import verify_appended
 
 INT8_REASON = "in int8, computing every cell is as quick as picking some out"
+_SAMPLES = 2
 _SATURATION = (
     "kept its int8 layers. As for the original, an x86 CPU without VNNI needs ONNX Runtime's option "
     "session.x64quantprecision = 1 for them, which `detect` and Detector set"
@@ -41,11 +49,27 @@ def emit_model(detector: ImportedDetector) -> Result:
     plan = plan_pushdown(network, head, settings, cascade=detector.cascade)
     model, record = append_nms(network, head, settings, detector.names, plan.make_reader, detector.is_int8)
     record = structs.replace(record, kept=detector.kept, cascade=detector.cascade)
+    if settings.float16 and settings.device.computes_float16:
+        model = compute_in_float16(model, network, choose_float16_nodes(network, _make_samples(network, head)))
     recipe = recipe_text(network, network.with_proto(model), record, detector.origin)
     helper.set_model_props(model, metadata_of(model) | {KEY: encode(record), RECIPE_KEY: recipe})
     if detector.origin.small_weights:
         model = store_as_bytes(network.with_proto(model).inline_weights().proto)
+    if settings.float16:
+        model = store_as_float16(network.with_proto(model).inline_weights().proto)
     return as_result(detector, network.with_proto(model), record, plan)
+
+
+def _make_samples(network: TracedModel, head: Head) -> Iterator[Feeds]:
+    """Inputs that show how large the network's values get. Where its scaling is unknown, they reach 255."""
+    name, batch = network.input.name, network.input.batch or 1
+    feeds = noise_feeds(network, network.input, batch, network.input.size)
+    if head.preprocessing is None:
+        yield feeds if network.input.dtype == "uint8" else feeds | {name: feeds[name] * 255}
+        return
+    for picture in generate_pictures(_SAMPLES, network.input.size, like_photos=True):
+        image = preprocess(picture, head.preprocessing, structs.replace(network.input, stride=None))[0]
+        yield feeds | {name: image.repeat(batch, axis=0) if batch > 1 else image}
 
 
 def find_branches(detector: ImportedDetector) -> list[Branch]:
@@ -54,7 +78,7 @@ def find_branches(detector: ImportedDetector) -> list[Branch]:
     if settings.device.caps_candidates:
         raise NoRule(Message("with {--target=} no shape may depend on the photo", settings.target))
     if not settings.pushdown:
-        raise NoRule(Message("it builds on pushdown, which {--pushdown False} turns off"))
+        raise NoRule(Message("it builds on pushdown, which {--no-pushdown} turns off"))
     if has_integer_layers(detector.network):
         raise NoRule(INT8_REASON)
     return list_branches(walk(detector.network), detector.head)
@@ -80,6 +104,12 @@ def as_result(detector: ImportedDetector, written: LoadedModel, record: Record, 
 
 def verify_result(result: Result, detector: ImportedDetector, photos: Sequence[Source]) -> Result:
     """`result` with its verification. With `--input image`, photos in which nothing is found are refused."""
+    if detector.settings.float16:  # rounding would blur the comparison with NumPy, so float32 goes through that
+        exact = replace(detector, settings=structs.replace(detector.settings, float16=False))
+        checked = verify_result(emit_model(exact), exact, photos)
+        assert checked.verification
+        checked.verification.checked.append(check_float16(checked.loaded, result.loaded, result.record, photos))
+        return replace(result, verification=checked.verification)
     report = verify_appended(detector.network, result.loaded, result.record, photos, OnnxRuntime(), detector.original)
     if photos and report.best_score <= min(detector.settings.conf, Settings().conf):
         where = " in the region" * bool(detector.settings.geometry.region)

@@ -18,11 +18,13 @@ from nms_onnx.importers.request import Request
 from nms_onnx.ir import topology
 from nms_onnx.ir.inputs import other_feeds
 from nms_onnx.ir.operators import QUANTISERS
+from nms_onnx.ir.quantisation import has_integer_layers
 from nms_onnx.ir.tracing import TracedModel
 from nms_onnx.passes.canonicalise import raise_opset
 from nms_onnx.passes.dynamic_shapes.factors import CannotResize
 from nms_onnx.passes.runner import run_pass
 from nms_onnx.passes.sizing import resize_network, round_size_up, stride_of
+from nms_onnx.passes.small_weights import list_float_weights
 from nms_onnx.passes.speed import optimise
 from nms_onnx.reference.preprocess import place_region
 from nms_onnx.reference.tiles import region_windows
@@ -68,6 +70,8 @@ def refuse_unusable_options(detector: ImportedDetector, request: Request) -> Non
             limits.MAX_MASK_BYTES,
         )
     _refuse_missing_values(detector)
+    if settings.float16:
+        _refuse_float16(detector, request)
     added = settings.geometry_inputs
     if settings.fixed_camera:
         added |= dict.fromkeys((STATE_INPUT, STATE_OUTPUT), _FIXED_CAMERA)
@@ -82,6 +86,18 @@ def refuse_unusable_options(detector: ImportedDetector, request: Request) -> Non
         if reason and key in given:
             value = given[key] if isinstance(given[key], bool | str) else None
             raise InputError(Message("{} has no effect, since {}. Leave it out.", Option(key, value), reason))
+
+
+def _refuse_float16(detector: ImportedDetector, request: Request) -> None:
+    network, reason = detector.network, ""
+    if request.calibration or detector.origin.small_weights or has_integer_layers(network):
+        reason = "int8 weights are smaller still"
+    elif network.data_folder:
+        reason = "the model is past its limit of 2 GB"
+    elif not any(list_float_weights(network)):
+        reason = "no layer has float32 weights that are worth halving"
+    if reason:
+        raise InputError(Message("{--float16 True} does not apply, since {}. Give {--no-float16}.", reason))
 
 
 def _refuse_missing_values(detector: ImportedDetector) -> None:

@@ -82,6 +82,8 @@ class AppendOptions(BuildOptions, total=False):
     """Change its batch size. free allows any."""
     masks: int | None
     """Return a finished mask of S x S pixels for each box."""
+    float16: bool | None
+    """Halve the file with float16 weights. On gpu, also compute in float16."""
     dequantise: bool | None
     """Compute an int8 file in float. [default: where a CPU is then faster]"""
     pushdown: bool | None

@@ -206,6 +206,9 @@ class Settings(Section, frozen=True, omit_defaults=False):
     masks: Annotated[
         _MaskSide | None, OptionInfo(Topic.MASKS, "Return a finished mask of S x S pixels for each box.", "S|off")
     ] = None
+    float16: Annotated[
+        bool, OptionInfo(Topic.NETWORK, "Halve the file with float16 weights. On gpu, also compute in float16.")
+    ] = False
     dequantise: Annotated[
         bool | None, OptionInfo(Topic.NETWORK, "Compute an int8 file in float. [default: where a CPU is then faster]")
     ] = None
@@ -314,7 +317,7 @@ class Settings(Section, frozen=True, omit_defaults=False):
             raise InputError(
                 Message(
                     "{--runtime-thresholds True} adds optional inputs, which OpenVINO takes for constants. Give "
-                    "{--runtime-thresholds False}, or use {--target cpu}."
+                    "{--no-runtime-thresholds}, or use {--target cpu}."
                 )
             )
         if self.layout == "flat" and self.device.caps_candidates:
@@ -383,7 +386,9 @@ TYPES: dict[str, Any] = get_type_hints(Settings, include_extras=True)
 OPTIONS: dict[str, OptionInfo] = {key: annotation.__metadata__[-1] for key, annotation in TYPES.items()}
 SELECTION_OPTIONS = tuple(key for key, option in OPTIONS.items() if option.topic in options.SELECTION_TOPICS)
 SPLIT_OPTIONS = tuple(
-    key for key, option in OPTIONS.items() if option.topic not in (*options.IMAGE_TOPICS, Topic.DEVICE)
+    key
+    for key, option in OPTIONS.items()
+    if option.topic not in (*options.IMAGE_TOPICS, Topic.DEVICE) and key != "float16"  # an NPU's compiler chooses that
 )
 
 

@@ -17,6 +17,7 @@ class Target:
     symmetric_int8: bool  # int8 in TensorRT's form, around convolutions only
     arithmetic_only: bool = False  # CoreML and NNAPI hand comparisons and Min back to the CPU, so do without them
     fuses_activations: bool = False  # OpenVINO's int8 convolutions apply their activation in float, then round
+    computes_float16: bool = False  # with --float16. CPUs gain nothing by it, and NPUs choose their own precision
 
 
 TARGETS: dict[TargetName, Target] = {
@@ -32,7 +33,12 @@ TARGETS: dict[TargetName, Target] = {
         fuses_activations=True,
     ),
     "gpu": Target(
-        "gpu", caps_candidates=True, needs_constant_shapes=False, tuned_for_cpu_kernels=False, symmetric_int8=True
+        "gpu",
+        caps_candidates=True,
+        needs_constant_shapes=False,
+        tuned_for_cpu_kernels=False,
+        symmetric_int8=True,
+        computes_float16=True,
     ),
     "npu": Target(
         "npu",

@@ -70,6 +70,20 @@ def with_taps(model: ModelProto, outputs: Iterable[str], inputs: Iterable[str] =
     return editor.finish()
 
 
+def with_threshold_inputs(model: ModelProto, record: Record) -> ModelProto:
+    """A copy whose confidence thresholds are optional inputs, for `threshold_feeds`."""
+    return with_taps(model, (), filter(None, (record.taps.conf, record.taps.class_conf)))
+
+
+def threshold_feeds(model: ModelProto, record: Record, conf: float) -> Feeds:
+    """The values that do to such a copy what `with_confidence` does."""
+    feeds = {record.taps.conf: np.array([conf], np.float32)}
+    if name := record.taps.class_conf:
+        settings = replace(record.settings.at_confidence(conf), conf=-1)
+        feeds[name] = class_thresholds(settings, stored_constant(model, name).dims[0])
+    return feeds
+
+
 def from_candidates(model: ModelProto, candidates: Mapping[str, np.ndarray]) -> ModelProto:
     """The part of a model after its candidate tensors, which become inputs like the arrays given for them."""
     editor = Editor(model)

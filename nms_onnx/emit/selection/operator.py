@@ -49,9 +49,9 @@ def _with_every_class(problem: Problem, slots: Slots) -> Tensor:
 
 
 def _with_best_classes(problem: Problem, slots: Slots, classes: Tensor) -> Tensor:
-    batch = problem.sizes.batch
-    empty = _no_scores(slots.scores).unsqueeze(1).apply("Expand", problem.g.vector(1, problem.sizes.classes, 1))
-    by_class = empty.apply("ScatterElements", classes.reshape(batch, 1, -1), slots.scores.reshape(batch, 1, -1), axis=1)
+    scores, classes = (each.reshape(problem.sizes.batch, 1, -1) for each in (slots.scores, classes))
+    empty = _no_scores(scores).apply("Expand", problem.g.vector(1, problem.sizes.classes, 1))
+    by_class = empty.apply("ScatterElements", classes, scores, axis=1)
     return _only(slots.scores, _operator(problem, slots.boxes, by_class).take([_IMAGE, _SLOT], 1))
 
 

@@ -39,12 +39,12 @@ def by_image(problem: Problem, mask: Tensor | None) -> Slots:
     candidates, batch = problem.candidates, problem.sizes.batch
     rows = None if mask is None or is_one(batch) else _rows_by_image(mask)
 
-    def arrange(table: Tensor) -> Tensor:
-        return table.unsqueeze(0) if rows is None else table.take(rows)
+    def arrange(table: Tensor, *shape: int) -> Tensor:
+        return (table if rows is None else table.take(rows)).reshape(batch, -1, *shape)
 
-    boxes = arrange(with_blank_row(candidates.boxes))
-    scores = arrange(with_blank_row(candidates.scores, value=NO_SCORE)).reshape(batch, -1)
-    classes = None if candidates.classes is None else arrange(with_blank_row(candidates.classes)).reshape(batch, -1)
+    boxes = arrange(with_blank_row(candidates.boxes), 5 if problem.sizes.rotated else 4)
+    scores = arrange(with_blank_row(candidates.scores, value=NO_SCORE))
+    classes = None if candidates.classes is None else arrange(with_blank_row(candidates.classes))
     return Slots(rows, boxes, scores, classes, problem.labels)
 
 

@@ -21,7 +21,6 @@ from nms_onnx.reference.matching import count_matches
 from nms_onnx.runtime.detections import Detections
 from nms_onnx.runtime.media.sources import Source
 from nms_onnx.runtime.sweep import sweep
-from nms_onnx.verification.tapping import with_confidence
 
 SIZES = ("small", "medium", "large")
 GROUPS = 8  # of neighbouring photos, since a video's frames are not independent
@@ -94,7 +93,7 @@ class AgreementScoring(Scoring):
 
     def score(self, model: EvalModel) -> np.ndarray:
         counts = np.zeros((2, 1 + GROUPS, len(self._names)))  # detections that have a partner, and all of them
-        detector = model.make_detector(model.loaded.proto, self.device)
+        detector = model.make_detector(self.device)
         for photo, _, found in sweep(detector, self.photos, self.skipped.append):
             expected = self._expected.setdefault(photo, replace(found, masks=None))  # the original is scored first
             rows = self._add_photo(photo)
@@ -130,8 +129,8 @@ class LabelScoring(Scoring):
         data, iou_type = self._data, choose_iou_types(model.head, self._data)[0]
         scorers = [Scorer(iou_type, len(data.categories)) for _ in range(1 + GROUPS)]
         labels = np.zeros(len(self._names))
-        lowered = with_confidence(model.loaded.proto, model.record, min(AP_CONF, model.record.settings.conf))
-        for photo, pixels, found in sweep(model.make_detector(lowered, self.device), data.photos, self.skipped.append):
+        detector = model.make_detector(self.device, min(AP_CONF, model.record.settings.conf))
+        for photo, pixels, found in sweep(detector, data.photos, self.skipped.append):
             objects = self._classes.read_objects(data, photo, (pixels.shape[1], pixels.shape[0]), self.skipped)
             if objects is None:
                 continue

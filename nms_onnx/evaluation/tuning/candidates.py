@@ -143,11 +143,11 @@ def _run_model(
     model: EvalModel, photos: Sequence[Path], conf: float, device: Device, skipped: list[str]
 ) -> Iterator[RawDetections]:
     """A model with tiles runs NMS both inside its loop and after it, so its final detections serve as candidates."""
-    lowered = with_confidence(model.loaded.proto, model.record, conf)
     if model.record.settings.tile:
-        for photo, pixels, found in sweep(model.make_detector(lowered, device), photos, skipped.append):
+        for photo, pixels, found in sweep(model.make_detector(device, conf), photos, skipped.append):
             yield RawDetections(photo, _size(pixels), Detections(found.boxes, found.scores, found.classes), Route())
         return
+    lowered = with_confidence(model.loaded.proto, model.record, conf)
     if model.record.settings.fixed_camera:  # each photo is looked at whole
         lowered = one_window(model.loaded.with_proto(lowered), model.record)[0].proto
     editor, taps = Editor(lowered), model.record.taps.candidates

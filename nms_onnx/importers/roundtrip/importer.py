@@ -57,7 +57,8 @@ def import_written(written: LoadedModel, record: Record, request: Request) -> Im
         network, origin = strip_postprocessing(written, record)
         if request.verifies:
             traced = trace_model(network, record.input)
-            verify_appended(traced, written, record, [], OnnxRuntime())
+            is_exact = not record.settings.float16  # some of its weights come back rounded, and some do not
+            verify_appended(traced, written, record, [], OnnxRuntime(), same_network=is_exact)
         else:
             network.session(optimise=False)  # which fails if a tensor that the removed nodes read is gone
     stored = replace(record.settings, trim_padding=origin.trim_padding)

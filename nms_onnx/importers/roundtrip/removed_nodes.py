@@ -10,7 +10,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from nms_onnx.ir import topology
-from nms_onnx.ir.builder import Builder, Tensor
+from nms_onnx.ir.builder import FLOAT, Builder, Tensor
 from nms_onnx.ir.editor import Editor, builder_for
 from nms_onnx.ir.loading import LoadedModel
 from nms_onnx.ir.running import SubgraphRunner
@@ -96,13 +96,19 @@ class _Pieces:
     def __init__(self, g: Builder, constants: list[TensorProto]) -> None:
         self.g = g
         self._constants = {tensor.name: tensor for tensor in constants if len(tensor.dims) in (2, 4)}
+        self._halves = {x.raw_data: x for x in constants if x.data_type == TensorProto.FLOAT16}
         self._places: dict[bytes, tuple[str, int]] = {}
         for name, tensor in self._constants.items():
             for row, channel in enumerate(_channels(tensor)):
                 self._places.setdefault(channel.tobytes(), (name, row))
 
     def gather(self, weight: TensorProto) -> Tensor | None:
-        """Nodes that compute a convolution's `weight`, if all of its channels are there."""
+        """Nodes that compute `weight`: from its float16 copy or, for a convolution, from its channels."""
+        if self._halves and weight.data_type == FLOAT and weight.data_location != TensorProto.EXTERNAL:
+            with np.errstate(over="ignore"):
+                half = self._halves.get(numpy_helper.to_array(weight).astype(np.float16).tobytes())
+            if half is not None:
+                return self.g.tensor(half.name).cast(FLOAT).reshape(*weight.dims)
         if len(weight.dims) != 4 or weight.data_location == TensorProto.EXTERNAL:
             return None
         places = [place for channel in _channels(weight) if (place := self._places.get(channel.tobytes()))]

@@ -55,5 +55,5 @@ def _merge(m: Rewriter, x: Tensor, doubling: np.ndarray, bias: np.ndarray, conv:
     kernel = weights.reshape(4 * outputs, inputs + 1, 2, 2).astype(np.float32)
     ones = x.apply("Conv", np.zeros((1, inputs, 1, 1), np.float32), np.ones(1, np.float32))
     small = x.apply("Conv", kernel[:, :-1], np.tile(conv.bias, 4), pads=[1] * 4)
-    small = small + ones.apply("Conv", kernel[:, -1:], pads=[1] * 4)
+    small = small.apply("Sum", ones.apply("Conv", kernel[:, -1:], pads=[1] * 4))  # onnx2tf 1 would transpose an Add
     return small.apply("DepthToSpace", blocksize=2).apply("Slice", [1, 1], [-1, -1], [2, 3])
