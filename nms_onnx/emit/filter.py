@@ -41,21 +41,19 @@ def emit_thresholds(g: Builder, settings: Settings, class_count: int | None) -> 
 
 
 def gate(bound: Tensor, thresholds: Thresholds) -> Tensor:
-    """Whether a box with this upper bound could be a candidate.
+    """1.0 where a box with this upper bound could be a candidate, and otherwise 0.0.
 
     The margin is there because Sigmoid is not monotonic to the last bit, and "not less" lets NaN through.
     """
     lowest = thresholds.conf if thresholds.by_class is None else thresholds.by_class.reduce("ReduceMin", 0)
-    return ~(bound < lowest * 0.999 - 1e-6)
+    return 1.0 - (bound < lowest * 0.999 - 1e-6).cast(FLOAT)
 
 
 def filter_candidates(decoded: Decoded, thresholds: Thresholds, settings: Settings, class_count: Dim) -> Candidates:
     boxes, scores, extras = decoded
     classes = None
     if not settings.multi_label and not is_one(class_count):
-        scores = without_nan(scores)
-        # onnx2tf gives an ArgMax that keeps its axis, and a GatherElements, a constant number of rows.
-        scores, classes = scores.max(1), scores.apply("ArgMax", axis=1, keepdims=0).reshape(-1, 1)
+        scores, classes = _best_class(without_nan(scores), 1, settings.device.caps_candidates)
     broken = (boxes - boxes).sum(1)  # NaN for a box that is not finite, else 0
     return Candidates(boxes, apply_thresholds(scores + broken, classes, thresholds, class_count), classes, extras)
 
@@ -74,20 +72,14 @@ def best_classes(decoded: Decoded, class_count: Dim, box_width: int) -> Candidat
     scores = without_nan((scores + nan_unless_finite(boxes, box_width)).transpose(1, 0))
     if is_one(class_count):
         return Candidates(boxes, scores, None, extras)
-    classes = scores.apply("ArgMax", axis=0, keepdims=1)
-    return Candidates(boxes, scores.take_along(classes, 0), classes, extras)
+    return Candidates(boxes, *_best_class(scores, 0, True), extras)
 
 
 def apply_thresholds(scores: Tensor, classes: Tensor | None, thresholds: Thresholds, class_count: Dim) -> Tensor:
     """`scores` where they are above the threshold of their class, which is their column if `classes` is None."""
     g = scores.g
     floors = class_floors(g.arange(class_count) if classes is None else classes, thresholds, class_count)
-    return g.where(above(scores, floors), scores, NO_SCORE)
-
-
-def above(values: Tensor, threshold: Tensor | float) -> Tensor:
-    """`values > threshold`, as a Less: OpenVINO's Greater is true for NaN."""
-    return values.g.op("Less", threshold, values)
+    return g.where(scores > floors, scores, NO_SCORE)
 
 
 def class_floors(classes: Tensor, thresholds: Thresholds, class_count: Dim) -> Tensor:
@@ -114,6 +106,14 @@ def drop_small(scores: Tensor, boxes: Tensor, rotated: bool, least: Tensor) -> T
 
 def without_nan(scores: Tensor) -> Tensor:
     return scores.apply("ThresholdedRelu", alpha=0.0)  # NaN becomes 0, which passes no threshold
+
+
+def _best_class(scores: Tensor, axis: int, is_accelerated: bool) -> tuple[Tensor, Tensor]:
+    """Accelerators cannot reshape int64. But onnx2tf 2 takes the rows of their form to be constant in number."""
+    if is_accelerated:
+        classes = scores.apply("ArgMax", axis=axis, keepdims=1)
+        return scores.take_along(classes, axis), classes
+    return scores.max(axis), scores.apply("ArgMax", axis=axis, keepdims=0).reshape(-1, 1)
 
 
 def nan_unless_finite(boxes: Tensor, width: int) -> Tensor:

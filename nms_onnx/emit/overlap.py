@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from nms_onnx.emit.filter import above
 from nms_onnx.ir.builder import FLOAT, Tensor
 
 # A power of two changes no float32 ratio, and keeps float16 areas finite for sides up to 5,700 pixels.
@@ -40,13 +39,13 @@ class Overlap:
 
     def clean(self, overlaps: Tensor) -> Tensor:
         """With 0 for NaN and for negative values."""
-        return overlaps.g.where(above(overlaps, 0.0), overlaps, 0.0)
+        return overlaps.g.where(overlaps > 0.0, overlaps, 0.0)
 
     def exceeds(self, overlaps: Tensor, threshold: Tensor) -> Tensor:
         """1.0 where `overlaps` are above `threshold`, else 0.0."""
         if self.arithmetic_only and not self.rotated:
             return _is_positive(overlaps - threshold, 3)
-        return above(overlaps, threshold).cast(FLOAT)
+        return (overlaps > threshold).cast(FLOAT)
 
     def _distance(self, a: list[Tensor], b: list[Tensor]) -> Tensor:
         """(The distance between the centres / the diagonal of the box around both) squared."""

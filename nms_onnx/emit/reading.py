@@ -103,6 +103,6 @@ class Reader:
 
 
 def select_rows(passes: Tensor, always: list[Dim]) -> Rows:
-    """The boxes where `passes` [B,N] holds, and the first image's boxes `always`: empty tensors crash some runtimes."""
+    """The boxes where `passes` [B,N] is 1, and the first image's boxes `always`: empty tensors crash some runtimes."""
     ones = np.ones((1, len(always)), np.float32)
-    return Rows(passes.cast(FLOAT).apply("ScatterElements", passes.g.vector(*always).reshape(1, -1), ones, axis=1))
+    return Rows(passes.apply("ScatterElements", passes.g.vector(*always).reshape(1, -1), ones, axis=1))

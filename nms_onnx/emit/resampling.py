@@ -168,7 +168,7 @@ def _narrow_by_whole_factor(bands: _Bands, across: Side, swap: bool) -> Tensor:
 def _mixing_matrix(g: Builder, side: Side, factor: Dim, channels: int, order: list[int]) -> Tensor:
     """[len(order), factor x channels]: the weights that make one new pixel of a run of `factor` stored ones."""
     places, shares = _taps(g, side._replace(part=None), 1)
-    run = shares @ places.reshape(-1, 1).equals(g.arange(factor)).cast(FLOAT)
+    run = shares @ _bilinear_weights((places.reshape(-1, 1) - g.arange(factor)).cast(FLOAT))
     return (run.reshape(1, -1, 1) * np.eye(channels, dtype=np.float32)[order, None]).reshape(len(order), -1)
 
 
@@ -234,16 +234,20 @@ def _taps(g: Builder, side: Side, count: Dim) -> tuple[Tensor, Tensor]:
         _, first, direction, shared_by, stride, offset = side.storage
         places, weights = _merge(((places * direction + first) // shared_by).cast(FLOAT), weights)
         places = places * stride + offset
-    return places.transpose(1, 0), weights.transpose(1, 0).unsqueeze(1)
+    return places.transpose(1, 0), weights.transpose(1, 0).reshape(count, 1, -1)
 
 
 def _merge(positions: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Weighted bilinear samples [S,count] as whole places [T,count] and their weights, so that none is read twice."""
     g = positions.g
     low, high = positions.reduce("ReduceMin", 0).apply("Floor"), positions.max(0).apply("Ceil")
-    run = low + g.arange((high - low).max(1).reshape(1).cast(INT64) + 1).cast(FLOAT).unsqueeze(1)
-    merged = ((1.0 - (positions - run.unsqueeze(1)).apply("Abs")).apply("Relu") * weights).sum(1, keep=False)
+    run = low + g.arange((high - low).max(1).reshape(1).cast(INT64) + 1).cast(FLOAT).reshape(-1, 1)
+    merged = (_bilinear_weights(positions - run.reshape(0, 1, -1)) * weights).sum(1, keep=False)
     return run.apply("Min", high).cast(INT64), merged
+
+
+def _bilinear_weights(distances: Tensor) -> Tensor:
+    return (1.0 - distances.apply("Abs")).apply("Relu")
 
 
 def resample_planes(image: Tensor, batch: Dim, channels: int, across: Side, down: Side) -> Tensor:

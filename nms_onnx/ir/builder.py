@@ -87,7 +87,7 @@ class Builder:
     def vector(self, *dims: Dim) -> "Tensor":
         """The int64 vector of `dims`, such as a shape."""
         if all(isinstance(dim, int) for dim in dims):
-            return self.constant(list(dims))
+            return self.constant(np.array(dims, np.int64))
         return self.concat([dim if isinstance(dim, Tensor) else [dim] for dim in dims], 0)
 
     def concat(self, parts: Sequence[Any], axis: int) -> "Tensor":
@@ -97,7 +97,7 @@ class Builder:
         return self.op("ConstantOfShape", self.vector(*dims), value=numpy_helper.from_array(np.zeros(1, np.float32)))
 
     def arange(self, stop: Dim) -> "Tensor":
-        return self.op("Range", 0, stop if isinstance(stop, int) else stop.squeeze(0), 1)
+        return self.op("Range", 0, stop if isinstance(stop, int) else stop.reshape(), 1)
 
     def where(self, condition: "Tensor", yes: Any, no: Any) -> "Tensor":
         return self.op("Where", condition, yes, no)
@@ -179,7 +179,7 @@ class Tensor:
         return self.g.op("MatMul", self, other)
 
     def __gt__(self, other: Any) -> "Tensor":
-        return self.g.op("Greater", self, other)
+        return self.g.op("Less", other, self)  # one type of operator fewer, and OpenVINO's Greater is true for NaN
 
     def __lt__(self, other: Any) -> "Tensor":
         return self.g.op("Less", self, other)

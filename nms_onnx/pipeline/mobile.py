@@ -135,9 +135,8 @@ def _verify(written: LoadedModel, converted: OrtModel, record: Record, photos: S
         inputs = [generate_boxes(*standalone_shape(written) or (1, 200, classes))]
     expected = agreement.open_with_threshold(written, OnnxRuntime())
     is_rounded = record.int8 or any(x.data_type == TensorProto.FLOAT16 for x in written.weights.values())
-    found = agreement.measure_agreement(
-        expected, run, inputs, record, agreement.ROUNDED if is_rounded else agreement.EXACT
-    )
+    closeness = agreement.ROUNDED if is_rounded else agreement.EXACT
+    found = agreement.measure_agreement(expected, run, inputs, record, closeness)
     summary = f"{found} in {agreement.describe_inputs(photos)}"
     if not found.is_good:
         raise VerificationError(

@@ -131,6 +131,9 @@ def detector_cases(
         # A large batch has room for the blank frame, and takes too long to run for that alone.
         pictures = generate_pictures(step - is_large, _wide_size(record, network))
         yield case("a generated picture", [*pictures, *[blank] * is_large])
+    if record.settings.input == "image" and not (record.settings.frame or is_large):
+        width, height = network.whole_size or network.size  # a whole factor has a branch of its own in the graph
+        yield case("a picture of twice the network's width", generate_pictures(1, (2 * width, height // 2 * 2)))
     if not is_large:
         yield case("a blank frame", [blank])._replace(blank=True)
     # A large fixed batch of tensors has had many pictures already, and cannot be given anything of another shape.

@@ -45,17 +45,13 @@ def test_openvino_finds_a_damaged_node(require, always_push, op_type, attribute)
 
 
 def test_openvino_is_given_frames_of_many_sizes(require):
-    """As 0.2.0 wrote it, every frame is resized by a plain division, which goes wrong there at one size in eight."""
+    """Without its clamp, resizing reads the wrong border, but only where a frame is enlarged."""
     require("openvino")
     model = nms_onnx.append(yolov8(), input="image", verify=False).model
     made_by = topology.producers(topology.all_nodes(model))
-    keeps_size = next(node for node in model.graph.node if node.op_type == "If")
-    branches = topology.attributes(keeps_size)
-    branches["then_branch"].CopyFrom(branches["else_branch"])
-    for step in topology.all_nodes(model):
-        ratio = made_by.get(step.input[0]) if step.op_type == "Add" else None
-        if ratio and ratio.op_type == "Div" and made_by[ratio.input[0]].op_type == "Sub":
-            step.op_type, step.input[:] = "Div", made_by[ratio.input[0]].input
+    for node in topology.all_nodes(model):
+        if node.op_type == "Min" and node.name.startswith("nms/image") and made_by[node.input[0]].op_type == "Relu":
+            made_by[node.input[0]].op_type = "Identity"
     assert nms_onnx.verify(yolov8(), model).detections
     with pytest.raises(VerificationError, match=r"a frame of \d+x\d+: the network's input is .* grey levels"):
         nms_onnx.verify(yolov8(), model, runtime="openvino")

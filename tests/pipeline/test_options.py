@@ -26,7 +26,7 @@ VALUES = {
     **{"runtime_thresholds": True, "iou": 0.33, "method": "matrix", "sigma": 0.3, "overlap": "ios", "agnostic": True},
     **{"layout": "packed", "target": "gpu", "candidates": 50, "rounds": 3, "input": "tensor", "frame": "200x100"},
     **{"frame_format": "bgr", "antialias": False, "tile": 48, "tile_overlap": 0.4, "size": "64x64", "batch": 2},
-    **{"fixed_camera": True, "refresh": 7},
+    **{"fixed_camera": True, "refresh": 7, "float16": True},
     **{"masks": 8, "dequantise": True, "channels": "bgr", "mean": 9, "std": 200, "fit": "top-left", "pad": 3},
     **{"colour_space": "bt709", "padded_rows": True, "rotate": 90, "region": "0,0,0.5,1"},
     **{"group": "0,1", "min_size": 5, "class_scores": True, "crops": 16, "crop_margin": 0.1, "align": "arcface"},

@@ -69,7 +69,10 @@ def test_a_request_to_stop_leaves_no_partial_file(tmp_path, call):
 
 
 def test_other_forms_of_a_model_are_named(model):
-    for content, cause in [(gzip.compress(model.read_bytes()), "Unpack it"), (b"\x14\0\0\0ORTM" + bytes(20), r"\.ort")]:
+    for content, cause in [
+        (gzip.compress(model.read_bytes()), "Unpack it"),
+        (b"\x14\0\0\0ORTM" + bytes(20), r"\.ort|ORT format"),
+    ]:
         model.write_bytes(content)
         for use in (nms_onnx.append, nms_onnx.Detector):
             with pytest.raises(InputError, match=cause):

@@ -22,7 +22,7 @@ def replaced(table, key, other):
 
 
 def without_crop_origin(patch):
-    patch.setattr(image, "_to_frame", lambda xy, placement: xy)
+    patch.setattr(image, "_to_frame", lambda xy, *_: xy)
 
 
 def ignoring_the_limit(patch):

@@ -60,7 +60,7 @@ def ignore_classes(model, _):
 
 def drop_last_image(model, taps):
     """Scores count only in images 0 and 1."""
-    gate = node(model, "nms/gate/Cast").output[0]
+    gate = node(model, "nms/gate/ScatterElements").input[0]
     topology.producers(model.graph.node)[gate].output[0] = "all images"
     model.graph.node.extend(
         [
@@ -142,7 +142,7 @@ def claiming(key, old, new):
         ({"method": "none"}, claiming("method", "none", "soft"), "should be"),
         (
             {"target": "gpu", "candidates": 200},
-            lambda m: rewire("nms/suppress/Greater", 1, np.float32([0.2]))(m, None),
+            lambda m: rewire("nms/suppress/Less", 0, np.float32([0.2]))(m, None),
             "should be",
         ),
     ],

@@ -102,7 +102,7 @@ class CascadeReader(PushedReader):
         return best.reshape(self.extent.batch, self.extent.boxes)
 
     def select(self, passes: Tensor) -> Rows:
-        return super().select(passes & self._passes)
+        return super().select(passes * self._passes)
 
     def read(self, field: Field, rows: Rows | None) -> Tensor:
         if rows is None or field != _gate_field(self.head):

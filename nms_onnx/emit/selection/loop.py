@@ -1,6 +1,6 @@
 """Greedy, soft and blending NMS as a Loop, which keeps each image's best box at every step. Memory is linear."""
 
-from nms_onnx.emit.filter import above, class_floors
+from nms_onnx.emit.filter import class_floors
 from nms_onnx.emit.selection.tables import Picks, Problem, Selection, blendable, with_blends
 from nms_onnx.ir.builder import BOOL, FLOAT, INT64, Tensor
 
@@ -19,7 +19,7 @@ def by_loop(problem: Problem, ranked: Picks) -> Selection:
         passes = decayed > class_floors(ranked.classes, problem.thresholds, problem.sizes.classes)
         left = body.where(passes & ~is_best, decayed, 0.0)
     else:
-        left = body.where(above(overlaps, problem.thresholds.iou) | is_best, 0.0, waiting)
+        left = body.where((overlaps > problem.thresholds.iou) | is_best, 0.0, waiting)
     go_on = left.apply("ReduceMax", keepdims=0) > 0.0
     outputs = [(go_on, BOOL), (left, FLOAT), (waiting.take_along(best, 1), FLOAT), (best, INT64)]
     if problem.method.blends_boxes:

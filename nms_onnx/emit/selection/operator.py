@@ -5,7 +5,7 @@ import numpy as np
 from nms_onnx.emit.filter import NO_SCORE
 from nms_onnx.emit.selection.slots import Slots
 from nms_onnx.emit.selection.tables import Picks, Problem, Selection
-from nms_onnx.ir.builder import Builder, Tensor, is_one
+from nms_onnx.ir.builder import Builder, Dim, Tensor, is_one
 
 # OpenVINO also suppresses at an IoU equal to the threshold, so at 0 it would drop boxes that do not touch.
 _ABOVE_ZERO = float(np.finfo(np.float32).tiny)
@@ -39,20 +39,20 @@ def _as_one_class(problem: Problem, slots: Slots) -> Tensor:
     if not is_one(slots.labels):  # each of a box's classes competes on its own
         boxes = boxes.apply("Tile", problem.g.vector(1, 1, slots.labels)).reshape(0, -1, 4)
     selected = _operator(problem, boxes, slots.scores.reshape(problem.sizes.batch, 1, -1))
-    return _only(slots.scores, selected.take([_IMAGE, _SLOT], 1))
+    return _only(problem, slots.scores, selected)
 
 
 def _with_every_class(problem: Problem, slots: Slots) -> Tensor:
     scores = slots.scores.reshape(problem.sizes.batch, -1, slots.labels)
     selected = _operator(problem, slots.boxes, scores.transpose(0, 2, 1))
-    return _only(scores, selected.take([_IMAGE, _SLOT, _CLASS], 1)).reshape(problem.sizes.batch, -1)
+    return _only(problem, slots.scores, selected, slots.labels)
 
 
 def _with_best_classes(problem: Problem, slots: Slots, classes: Tensor) -> Tensor:
     scores, classes = (each.reshape(problem.sizes.batch, 1, -1) for each in (slots.scores, classes))
     empty = _no_scores(scores).apply("Expand", problem.g.vector(1, problem.sizes.classes, 1))
     by_class = empty.apply("ScatterElements", classes, scores, axis=1)
-    return _only(slots.scores, _operator(problem, slots.boxes, by_class).take([_IMAGE, _SLOT], 1))
+    return _only(problem, slots.scores, _operator(problem, slots.boxes, by_class))
 
 
 def _operator(problem: Problem, boxes: Tensor, scores: Tensor, blanks: int = 1) -> Tensor:
@@ -63,9 +63,14 @@ def _operator(problem: Problem, boxes: Tensor, scores: Tensor, blanks: int = 1) 
     return g.concat([selected, _zeros(g, blanks, 3)], 0)  # and the blank slot, so that this is never empty
 
 
-def _only(scores: Tensor, index: Tensor) -> Tensor:
-    """`scores` at `index`, and none elsewhere."""
-    return _no_scores(scores).apply("ScatterND", index, scores.apply("GatherND", index))
+def _only(problem: Problem, scores: Tensor, selected: Tensor, labels: Dim = 1) -> Tensor:
+    """The `scores` [B, M x labels] that the operator has `selected`, and none elsewhere."""
+    image, label, slot = (selected.slice(column, column + 1, 1).reshape(-1) for column in (_IMAGE, _CLASS, _SLOT))
+    index = slot if is_one(labels) else slot * labels + label
+    if not is_one(problem.sizes.batch):
+        index = index + image * scores.dim(1)
+    flat = scores.reshape(-1)
+    return _no_scores(flat).apply("ScatterElements", index, flat.take(index)).reshape(problem.sizes.batch, -1)
 
 
 def _no_scores(like: Tensor) -> Tensor:
