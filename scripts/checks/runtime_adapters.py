@@ -17,13 +17,16 @@ from pathlib import Path
 
 import numpy as np
 
+from nms_onnx import write_mobile
+from nms_onnx.core.sessions import open_session
 from nms_onnx.verification.runtimes import OpenVino
 from scripts.benchmarks.harness import ROOT
+from scripts.checks import simulators
 
 CONSUMERS = ROOT / "tests" / "consumers"  # where npm installs onnxruntime-web
 NODE_MODULES = CONSUMERS / "node_modules"
-# It pins its own NumPy and ONNX, so .ci/install-runtimes gives it a virtual environment inside ours.
-ONNX2TF = Path(os.environ.get("NMS_ONNX_ONNX2TF") or Path(sys.prefix, "onnx2tf"), "bin")
+# Each pins its own NumPy and ONNX, so .ci/install-runtimes gives it an environment inside ours.
+ONNX2TF = {major: Path(sys.prefix, f"onnx2tf{major}", "bin") for major in (1, 2)}
 _SAMPLE_FILE = "calibration_image_sample_data_20x128x128x3_float32.npy"  # or onnx2tf 1 would download it
 
 
@@ -49,19 +52,21 @@ class OpenCv:
 class LiteRt:
     """Converts each model with onnx2tf, by the recipe in docs/phones.md. The first input is its sample."""
 
-    def __init__(self):
-        from ai_edge_litert.interpreter import Interpreter
+    def __init__(self, major, xnnpack=True):
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        code = "from importlib.metadata import version; print(version('onnx2tf'))"
-        converter = subprocess.run([ONNX2TF / "python", "-c", code], capture_output=True, text=True).stdout.strip()
-        self._interpreter, self.name = Interpreter, f"LiteRT {version('ai-edge-litert')} after onnx2tf {converter}"
+        kernels = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._interpreter = partial(Interpreter, num_threads=1, experimental_op_resolver_type=kernels)
+        self._programs, code = ONNX2TF[major], "from importlib.metadata import version; print(version('onnx2tf'))"
+        converter = subprocess.check_output([self._programs / "python", "-c", code], text=True).strip()
+        self.name = f"LiteRT {version('ai-edge-litert')}{', no XNNPACK,' * (not xnnpack)} after onnx2tf {converter}"
 
     def open(self, model):
         names, interpreters = [output.name for output in model.proto.graph.output], []
 
         def run(feeds):
             if not interpreters:
-                interpreters.append(self._interpreter(model_content=self._convert(model, feeds), num_threads=1))
+                interpreters.append(self._interpreter(model_content=self._convert(model, feeds)))
                 interpreters[0].allocate_tensors()
             (interpreter,) = interpreters
             if interpreter.get_signature_list():  # then its tensors have names, and may be in any order
@@ -78,16 +83,38 @@ class LiteRt:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "model.onnx").write_bytes(model.proto.SerializeToString())
             np.save(Path(folder, _SAMPLE_FILE), np.zeros((20, 128, 128, 3), np.float32))
-            command = [ONNX2TF / "onnx2tf", "-i", "model.onnx", "-o", "converted", "-n", "-kat", *sample]
+            command = [self._programs / "onnx2tf", "-i", "model.onnx", "-o", "converted", "-n", "-kat", *sample]
             for name, values in sample.items():
                 np.save(Path(folder, f"{name}.npy"), values)
                 command += ["-cind", name, f"{name}.npy"]
-            path = f"{ONNX2TF}{os.pathsep}{os.environ['PATH']}"  # it runs onnxsim by name
+            path = f"{self._programs}{os.pathsep}{os.environ['PATH']}"  # it runs onnxsim by name
             done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
             converted = Path(folder, "converted", "model_float32.tflite")
             if not converted.exists():
                 raise RuntimeError(f"onnx2tf failed: {(done.stdout + done.stderr)[-2000:]}")
             return converted.read_bytes()
+
+
+class OrtFormat:
+    """The file that `nms-onnx mobile` writes."""
+
+    name = f"ONNX Runtime {version('onnxruntime')}, as .ort"
+
+    def open(self, model):
+        with tempfile.TemporaryDirectory() as folder:
+            session = open_session(write_mobile(model.proto, folder).model.read_bytes(), threads=1)
+        return lambda feeds: dict(zip(model.outputs, session.run(None, feeds), strict=True))
+
+
+class Simulator:
+    """ONNX Runtime's plugin for "webgpu" or "qnn"."""
+
+    def __init__(self, plugin):
+        package = simulators.PLUGINS[plugin].replace("_", "-")
+        self._plugin, self.name = plugin, f"{package} {version(package)}, simulated"
+
+    def open(self, model):
+        return simulators.place(model.proto, self._plugin).run
 
 
 class JavaScript:
@@ -143,11 +170,14 @@ ENGINES: dict = {
 
 
 def missing(name):
-    """What to install for an engine, a Python module or "chromium", or None if it is here."""
+    """What to install for an engine, a simulator, a Python module or "chromium", or None if it is here."""
+    if name in simulators.PLUGINS:
+        return simulators.missing(name)
     if name == "chromium" and not shutil.which(name):
         return "chromium is not on PATH"
     if name == "litert":
-        return None if ONNX2TF.is_dir() and find_spec("ai_edge_litert") else "run .ci/install-runtimes for onnx2tf"
+        is_installed = all(map(Path.is_dir, ONNX2TF.values())) and find_spec("ai_edge_litert")
+        return None if is_installed else "run .ci/install-runtimes for onnx2tf"
     if name in ("wasm", "node", "chromium"):
         return None if shutil.which("node") and NODE_MODULES.is_dir() else "run `npm install` in tests/consumers"
     found = find_spec("cv2" if name == "opencv" else name)

@@ -2,7 +2,6 @@ import os
 
 import pytest
 
-from scripts.checks import simulators
 from scripts.checks.runtime_adapters import ENGINES, missing
 
 
@@ -11,7 +10,7 @@ def require():
     """Skips the test where something is not installed, or fails it if NMS_ONNX_REQUIRE_ALL is set."""
 
     def check(name):
-        if reason := (simulators.missing if name in simulators.PLUGINS else missing)(name):
+        if reason := missing(name):
             (pytest.fail if os.environ.get("NMS_ONNX_REQUIRE_ALL") else pytest.skip)(reason)
 
     return check

@@ -6,7 +6,7 @@ const ort = await import(process.argv[2]);
 ort.env.wasm.numThreads = 1;
 ort.env.logLevel = "fatal";
 
-const ARRAYS = { float32: Float32Array, float16: Uint16Array, int32: Int32Array, uint8: Uint8Array };
+const ARRAYS = { float32: Float32Array, float16: Uint16Array, int32: Int32Array, int64: BigInt64Array, uint8: Uint8Array };
 const OPTIONS = { intraOpNumThreads: 1 };
 const sessions = [];
 let feeds = {};

@@ -26,7 +26,7 @@ SCENE = make_scene(3)
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mobile")
-    options = {"input": "image", "conf": 0.9, "class_conf": {"star": 1}, "verify": False}
+    options = {"input": "image", "conf": 0.9, "class_conf": {"heart": 1}, "verify": False}
     model = nms_onnx.append(DEMO, folder / "app.onnx", **options).path
     model.chmod(0o600)
     return model, nms_onnx.write_mobile(model, folder / "app")
@@ -56,8 +56,8 @@ def test_detector_opens_it_by_any_name_or_as_bytes(written, tmp_path):
 def test_detect_eval_and_bench_open_it(written, tmp_path, capsys):
     model, files = written
     SCENE.image.save(tmp_path / "scene.png")
-    weak = nms_onnx.Detector(nms_onnx.append(model, conf=0.01, class_conf={"star": 0.01}))(tmp_path / "scene.png")
-    assert "star" in weak.labels
+    weak = nms_onnx.Detector(nms_onnx.append(model, conf=0.01, class_conf={"heart": 0.01}))(tmp_path / "scene.png")
+    assert "heart" in weak.labels
     lines = [
         f"{label} {(x1 + x2) / 2} {(y1 + y2) / 2} {x2 - x1} {y2 - y1}\n"
         for label, (x1, y1, x2, y2) in zip(weak.classes, weak.boxes / (SCENE.image.size * 2), strict=True)
