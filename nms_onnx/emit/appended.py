@@ -25,6 +25,7 @@ from nms_onnx.emit.reading import Extent, Reader, Rows
 from nms_onnx.emit.stages import Source, emit_selection
 from nms_onnx.emit.tiled import emit_tile_loop
 from nms_onnx.importers.raw.shapes import level_boxes
+from nms_onnx.ir import topology
 from nms_onnx.ir.builder import FLOAT, INT64, Builder, Dim, Tensor
 from nms_onnx.ir.editor import Editor
 from nms_onnx.ir.quantisation import has_integer_layers
@@ -80,6 +81,8 @@ def append_nms(
         may_saturate=not int8 and has_integer_layers(traced) and not traced.convolves_signed_integers,
     ).with_names(names, head.scores.classes)
     model = finish_model(editor, outputs, record)
+    if has_integer_layers(traced):  # as OpenCV fuses those, it drops any node that only a branch reads
+        topology.move_into_branches(model.graph)
     if outer.tile:
         return emit_tile_loop(model, record, outer)
     return emit_camera_loop(model, record, outer) if outer.fixed_camera else (model, record)

@@ -119,7 +119,7 @@ def _loop(
     run, go_on = g.fresh_name("run"), g.fresh_name("go_on")
     tables = [after.tensor(g.fresh_name("so_far")) for _ in starts]
     with before.stage("cut"):
-        view = before.tensor(run)
+        view = before.tensor(run).reshape()  # OpenCV gives the counter two axes
         if numbers is not None:
             view = before.named(before.tensor(numbers.name).take(view + 1), VIEW)
         _show_view(view, before.tensor(windows.name), crop, record.settings)

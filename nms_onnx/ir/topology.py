@@ -128,6 +128,27 @@ def prune(graph: GraphProto) -> None:
             del graph.initializer[index]
 
 
+def move_into_branches(graph: GraphProto) -> None:
+    """Move each node of a sorted graph that only an If's branches need into those branches."""
+    for result in [node.output[0] for node in graph.node if node.op_type == "If"]:
+        choice = producers(graph.node).get(result)
+        if choice is None:  # it has been moved into another
+            continue
+        others = [node for node in graph.node if result not in node.output]
+        needed = upstream(producers(others), [*(output.name for output in graph.output), *choice.input])
+        private = producers(node for node in others if needed.isdisjoint(node.output))
+        moved: set[str] = set()
+        for branch in subgraphs(choice):
+            wanted = upstream(private, [name for node in branch.node for name in reads(node)]) & private.keys()
+            body = GraphProto(node=[*(node for node in others if not wanted.isdisjoint(node.output)), *branch.node])
+            branch.ClearField("node")
+            branch.node.extend(body.node)
+            moved |= wanted
+        for index in reversed(range(len(graph.node))):
+            if not moved.isdisjoint(graph.node[index].output):
+                del graph.node[index]
+
+
 def sort_nodes(graph: GraphProto) -> None:
     """Put each node after those that it reads. A sorted graph keeps its order."""
     index_of = {name: index for index, node in enumerate(graph.node) for name in node.output}

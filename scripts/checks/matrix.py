@@ -60,13 +60,13 @@ RUNTIMES = {
     "wasm": Runtime("wasm", ENGINES["wasm"]),
     "node": Runtime("node", partial(JavaScript, "onnxruntime-node")),
     "openvino": Runtime("openvino", ENGINES["openvino"], "openvino"),
-    "opencv": Runtime("opencv", ENGINES["opencv"], lacks=_LOOPS),
+    "opencv": Runtime("opencv", ENGINES["opencv"], lacks=("fixed camera",)),
     "webgpu": Runtime("webgpu", partial(Simulator, "webgpu"), "gpu", True),
     "qnn": Runtime("qnn", partial(Simulator, "qnn"), "npu", True),
     "onnx2tf2-npu": Runtime("litert", partial(LiteRt, 2), "npu", True),
-    "onnx2tf2-cpu": Runtime("litert", partial(LiteRt, 2, xnnpack=False), "cpu", True, _LOOPS),
+    "onnx2tf2-cpu": Runtime("litert", partial(LiteRt, 2, xnnpack=False), "cpu", True, (*_LOOPS, "int8")),
     "onnx2tf1-npu": Runtime("litert", partial(LiteRt, 1), "npu", True),
-    "onnx2tf1-cpu": Runtime("litert", partial(LiteRt, 1), "cpu", True, _LOOPS),
+    "onnx2tf1-cpu": Runtime("litert", partial(LiteRt, 1), "cpu", True, (*_LOOPS, "masks")),
 }
 
 
@@ -128,12 +128,12 @@ def compare(engine: Callable, path: Path, photos: Sequence[Path], sizes: Sequenc
 
 
 def _make_frames(photos: Sequence[Path], sizes: Sequence[tuple[int, int]], record: Record) -> Iterator[np.ndarray]:
-    """Upright frames: at each size the photos, the last one with a corner painted over, and a blank frame."""
+    """Upright frames, at each size: two photos, the second again, then with a piece of the first, and a blank."""
     for size in sizes:
-        frames = [stretch(read_photo(photo), record.settings.geometry.turn(size)) for photo in photos]
-        changed = frames[-1].copy()
-        changed[: len(changed) // 5, : changed.shape[1] // 5] = 0
-        yield from (*frames, changed, np.full_like(changed, 114))
+        first, second = (stretch(read_photo(photo), record.settings.geometry.turn(size)) for photo in photos)
+        changed, (height, width) = second.copy(), np.array(first.shape[:2]) // 2
+        changed[height:, :width] = first[height:, :width]
+        yield from (first, second, second, changed, np.full_like(changed, 114))
 
 
 def _find_clear(ones: Feeds, others: Feeds, record: Record) -> Iterator[bool]:

@@ -126,7 +126,6 @@ def test_frames_that_need_no_resizing(engine):
     assert all(assert_same(engine, result, [{"image": generate_pictures(1, size)[0][None]} for size in sizes]))
 
 
-@pytest.mark.parametrize("engine", ["openvino", "wasm"], indirect=True)  # OpenCV has no Loop
 def test_tiles(engine):
     result = nms_onnx.append(DEMO, input="image", tile=320, conf=0.6, verify=False)
     scene = np.array(make_scene(3, zoom=2).image)[None]

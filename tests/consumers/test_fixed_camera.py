@@ -1,4 +1,4 @@
-"""A fixed camera's model on OpenVINO and onnxruntime-web, each with its own state, against ONNX Runtime's results."""
+"""A fixed camera's model on other runtimes, each with its own state, against ONNX Runtime's results."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from tests.emit.test_fixed_camera import draw, written
 from tests.support import runner
 
 
-@pytest.mark.parametrize("name", ["openvino", "wasm"])
+@pytest.mark.parametrize("name", ["openvino", "wasm"])  # OpenCV goes wrong after a Loop that does not run
 @pytest.mark.parametrize("options", [{}, {"tile": 384, "size": 192, "conf": 0.6}], ids=["windows", "tiles"])
 def test_the_state_is_passed_along_elsewhere(name, options, require):
     require(name)

@@ -49,9 +49,9 @@ def _with_every_class(problem: Problem, slots: Slots) -> Tensor:
 
 
 def _with_best_classes(problem: Problem, slots: Slots, classes: Tensor) -> Tensor:
-    scores, classes = (each.reshape(problem.sizes.batch, 1, -1) for each in (slots.scores, classes))
-    empty = _no_scores(scores).apply("Expand", problem.g.vector(1, problem.sizes.classes, 1))
-    by_class = empty.apply("ScatterElements", classes, scores, axis=1)
+    shape = problem.sizes.batch, 1, -1
+    empty = _no_scores(slots.scores).reshape(*shape).apply("Expand", problem.g.vector(1, problem.sizes.classes, 1))
+    by_class = empty.apply("ScatterElements", classes.reshape(*shape), slots.scores.reshape(*shape), axis=1)
     return _only(problem, slots.scores, _operator(problem, slots.boxes, by_class))
 
 

@@ -31,6 +31,7 @@ _TWO_SURE_OBJECTS = 2 * _SURE_OBJECT
 _FULL_OF_OBJECTS = 0.8  # a strength that junk seldom reaches on most photos
 _BLIND_SHARE = 0.05  # a scaling that keeps less of another's strength sees next to nothing
 _FAR_STRONGER = 2  # times the other's strength, which needs no further test on photos that are full of objects
+_LEAST_FOR_CORRELATION = 16  # photos
 _FEW_PHOTOS_ERRORS = 8  # added standard errors, over the photos less one, since a few photos understate their spread
 
 
@@ -87,7 +88,16 @@ def _leads(ours: np.ndarray, theirs: np.ndarray, lead: _Lead, errors: float = 2)
     if len(gaps) < 3:
         return False
     margin = lead.share * theirs[known].mean() + lead.amount
-    return bool(gaps.mean() > max(margin, errors * gaps.std(ddof=1) / len(gaps) ** 0.5))
+    return bool(gaps.mean() > max(margin, errors * gaps.std(ddof=1) / _count_independent(gaps) ** 0.5))
+
+
+def _count_independent(values: np.ndarray) -> float:
+    """The effective sample size. A video shows one object in several frames in a row, which prove no more than one."""
+    deviations = values - values.mean()
+    if len(values) < _LEAST_FOR_CORRELATION or not deviations.any():
+        return len(values)
+    correlation = max(deviations[1:] @ deviations[:-1] / (deviations @ deviations), 0)
+    return float(len(values) * (1 - correlation) / (1 + correlation))
 
 
 class MirrorTest:

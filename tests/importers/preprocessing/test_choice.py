@@ -186,3 +186,9 @@ def test_photos_choose_among_decodings(zoo, file, name):
     result = nms_onnx.inspect(zoo / f"{file}.onnx", images=zoo / "coco" / "images", pushdown=False)
     assert result.head.name == name
     assert "your photos suit it better" in result.reasons[-1]
+
+
+def test_a_few_cars_in_many_frames_do_not_overrule_the_family(zoo):
+    """Seen from above they score higher with more contrast, but there are only four of them."""
+    choice = chosen(zoo / "models" / "yolov8n_fp32_640.onnx", images=zoo / "videos" / "cars.mp4")
+    assert (choice.preprocessing.mean, choice.preprocessing.std) == ((0,), (255,))
