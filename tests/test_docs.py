@@ -18,6 +18,7 @@ from tests.support import ROOT, cli
 from tests.videos import write_video
 
 PAGES = [ROOT / "README.md", ROOT / "models" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE_PAGES = sorted((ROOT / "nms_onnx").rglob("README.md"))
 
 
 def blocks(page, *languages):
@@ -63,7 +64,7 @@ def test_examples_run(page, files, tmp_path, monkeypatch, capsys):
             assert outcome.status == 0, (line, outcome.err)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + CODE_PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page

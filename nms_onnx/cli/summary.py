@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 Facts = Iterator[tuple[str, object]]
 
 _NAMES_SHOWN = 3
+_SOURCES = {  # of a value, in words that follow "is based on"
+    "you": "your options",
+    "the file": "the model file",
+    "the weights": "the weights of the first layer",
+    "the photos": "a test on your photos",
+    "the family": "what is usual for this model family",
+    "the default": "the default for models of free size",
+}
 
 
 def print_result(
@@ -96,7 +104,7 @@ def _model(result: "Result") -> Facts:
         yield from _pixels(result)
         if record.input and result.preprocessing and (source := result.preprocessing.size_source):
             width, height = record.input.whole_size or record.input.size
-            yield "Size", f"the network runs at up to {width}x{height}, from {source}; --size chooses another"
+            yield "Size", f"the network runs at up to {width}x{height}, based on {_SOURCES[source]}; --size changes it"
         yield from (("Frames", step) for step in _geometry(record.settings))
     yield from (("Returns", f"{name} {kind}") for name, kind in result.outputs.items())
     if record.settings.crops:
@@ -133,9 +141,10 @@ def _pixels(result: "Result") -> Facts:
     for key, source in result.preprocessing.sources.items() if result.preprocessing else ():
         by_source[source].append(key)
     if len(by_source) == 1:
-        yield "Pixels", f"these steps come from {next(iter(by_source))}"
-    elif by_source:
-        yield "Pixels", "; ".join(f"{', '.join(keys)} from {source}" for source, keys in by_source.items())
+        yield "Pixels", f"this preprocessing is based on {_SOURCES[next(iter(by_source))]}"
+        return
+    for source, keys in by_source.items():
+        yield "Pixels", f"{', '.join(keys)}: based on {_SOURCES[source]}"
 
 
 def _geometry(settings: "Settings") -> Iterator[str]:

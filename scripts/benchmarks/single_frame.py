@@ -41,6 +41,7 @@ def list_ours(photos: list[Path]) -> dict[str, dict[str, Any]]:
     openvino = {"target": "openvino", **frames, "frame": FRAME}
     return {
         "nms-onnx": frames,
+        "`--cascade`": {**frames, "cascade": photos},
         "`--int8`": {**frames, "int8": photos},
         "`--target openvino`": openvino,
         "`--target openvino --int8`": {**openvino, "int8": photos},

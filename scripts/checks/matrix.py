@@ -61,12 +61,12 @@ RUNTIMES = {
     "node": Runtime("node", partial(JavaScript, "onnxruntime-node")),
     "openvino": Runtime("openvino", ENGINES["openvino"], "openvino"),
     "opencv": Runtime("opencv", ENGINES["opencv"], lacks=("fixed camera",)),
-    "webgpu": Runtime("webgpu", partial(Simulator, "webgpu"), "gpu", True),
+    "webgpu": Runtime("webgpu", partial(Simulator, "webgpu"), "gpu", True, ("float16",)),
     "qnn": Runtime("qnn", partial(Simulator, "qnn"), "npu", True),
     "onnx2tf2-npu": Runtime("litert", partial(LiteRt, 2), "npu", True),
     "onnx2tf2-cpu": Runtime("litert", partial(LiteRt, 2, xnnpack=False), "cpu", True, (*_LOOPS, "int8")),
-    "onnx2tf1-npu": Runtime("litert", partial(LiteRt, 1), "npu", True),
-    "onnx2tf1-cpu": Runtime("litert", partial(LiteRt, 1), "cpu", True, (*_LOOPS, "masks")),
+    "onnx2tf1-npu": Runtime("litert", partial(LiteRt, 1), "npu", True, ("int8",)),
+    "onnx2tf1-cpu": Runtime("litert", partial(LiteRt, 1), "cpu", True, (*_LOOPS, "int8", "masks")),
 }
 
 

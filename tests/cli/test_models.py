@@ -34,7 +34,14 @@ def assert_refused(outcome, message):
 def test_append_then_verify(capsys, model, photos):
     outcome = cli(capsys, "append", model, "--conf", ".2", "--classes", "0", "--classes", "2", "--class-conf", "2=0.3")
     assert outcome.status == 0
-    for text in ("yolov8, 3 classes", "from the family", "det_boxes float32 [1,300,4]", "Speed", "Verified", "Next"):
+    for text in (
+        "yolov8, 3 classes",
+        "usual for this model family",
+        "det_boxes float32 [1,300,4]",
+        "Speed",
+        "Verified",
+        "Next",
+    ):
         assert text in outcome.out
     outcome = cli(capsys, "verify", model, model.with_name("model_nms.onnx"), "--images", photos, "--json")
     report = json.loads(outcome.out)

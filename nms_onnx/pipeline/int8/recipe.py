@@ -1,4 +1,4 @@
-"""The scales of the chosen nodes. ONNX Runtime's quantiser does the rewriting (docs/int8.md)."""
+"""The scales of the chosen nodes. ONNX Runtime's quantiser does the rewriting (README.md beside this file)."""
 
 from collections.abc import Sequence
 from typing import Any

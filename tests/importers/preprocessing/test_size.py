@@ -26,7 +26,7 @@ def test_the_user_comes_before_the_file_and_the_file_before_the_family():
 
 def test_the_summary_names_the_source_and_the_size_is_kept_when_appended_anew(tmp_path, capsys):
     model = saved(builders.fastestdet(size=None), tmp_path / "model.onnx")
-    assert "352x352, from the family" in cli(capsys, "inspect", model).out
+    assert "352x352, based on what is usual for this model family" in cli(capsys, "inspect", model).out
     assert chosen(nms_onnx.append(model, verify=False, pushdown=False), conf=0.3)[0] == (352, 352)
 
 
