@@ -52,7 +52,10 @@ def test_a_stored_head_file_gives_the_stored_head():
 
 @pytest.mark.parametrize(
     ("number", "name"),
-    [(2, "trimmed.onnx"), (2, "tiled.onnx"), (2, "split"), (3, "camera.onnx"), (3, "tiled.onnx"), (3, "fixed.onnx")],
+    [
+        *((2, name) for name in ("trimmed.onnx", "tiled.onnx", "split")),
+        *((3, name) for name in ("camera.onnx", "tiled.onnx", "fixed.onnx", "grouped.onnx")),
+    ],
 )
 def test_a_later_model_opens_whole_and_gives_its_detections(number, name):
     path = FIXTURES.with_name(f"format-{number}") / name
@@ -71,7 +74,11 @@ def test_a_later_model_opens_whole_and_gives_its_detections(number, name):
 
 
 @pytest.mark.parametrize(
-    "path", [FORMAT_2 / "trimmed.onnx", FORMAT_2 / "tiled.onnx", FORMAT_3 / "camera.onnx", FORMAT_3 / "fixed.onnx"]
+    "path",
+    [
+        *(FORMAT_2 / name for name in ("trimmed.onnx", "tiled.onnx")),
+        *(FORMAT_3 / name for name in ("camera.onnx", "fixed.onnx", "grouped.onnx")),
+    ],
 )
 def test_a_later_model_still_holds_its_network(path):
     changed = nms_onnx.append(path, max_det=3, verify=False)
