@@ -65,7 +65,7 @@ RUNTIMES = {
     "qnn": Runtime("qnn", partial(Simulator, "qnn"), "npu", True),
     "onnx2tf2-npu": Runtime("litert", partial(LiteRt, 2), "npu", True),
     "onnx2tf2-cpu": Runtime("litert", partial(LiteRt, 2, xnnpack=False), "cpu", True, (*_LOOPS, "int8")),
-    "onnx2tf1-npu": Runtime("litert", partial(LiteRt, 1), "npu", True, ("int8",)),
+    "onnx2tf1-npu": Runtime("litert", partial(LiteRt, 1), "npu", True, ("int8", "YUV")),
     "onnx2tf1-cpu": Runtime("litert", partial(LiteRt, 1), "cpu", True, (*_LOOPS, "int8", "masks")),
 }
 
