@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -12,6 +13,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, so thread
 
 from nms_onnx.emit.pushdown import costs
 from nms_onnx.runtime.media.synthetic import generate_pictures
+
+
+def pytest_collection_finish():
+    """`append` runs the garbage collector often, which would go through every collected test each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

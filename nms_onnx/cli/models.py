@@ -230,7 +230,7 @@ def mobile(
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write an .ort file for phones, with its labels and the operators that a minimal ONNX Runtime needs."""
+    """Write an .ort file for phones. Beside it go its labels and its list of operators."""
     written = nms_onnx.write_mobile(model, output, images=images, force=force)
     if as_json:
         terminal.print_json(written)
