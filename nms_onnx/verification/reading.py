@@ -33,6 +33,7 @@ from nms_onnx.verification.translation import follow_boxes, picture_pairs, step_
 
 _MOST_PHOTOS = 4
 _LEAST_CROWD, _MOST_CROWD = 900, 4000  # candidates. An NMS that suppresses none takes time with their square.
+_MOST_TIED = 100_000  # scores. No threshold can part equal ones, as of an untrained network.
 _KEPT_CONF_SHARE = 1 / 8  # for a selection that stays inside, where letting every box through would take too long
 
 
@@ -46,8 +47,19 @@ class _Crowd(NamedTuple):
     others: list[Detections]  # the same for each further picture
 
 
+class _TiedScores(Exception):
+    pass
+
+
 def check_reading(checker: DetectorChecker, original: Original, photos: Sequence[Source]) -> None:
     """Raise VerificationError at a difference. The report is told what was checked, and what could not be."""
+    try:
+        _check_reading(checker, original, photos)
+    except _TiedScores:
+        checker.report.not_checked.append("its detections against the original's own, since its best scores are equal")
+
+
+def _check_reading(checker: DetectorChecker, original: Original, photos: Sequence[Source]) -> None:
     record, report = checker.record, checker.report
     if record.kept:
         checker = _with_relaxed_selection(checker, (record.kept.conf or 0) * _KEPT_CONF_SHARE, original)
@@ -102,7 +114,10 @@ def _run_crowd(checker: DetectorChecker, original: Original, *pictures: np.ndarr
     case = make_case("", list(pictures[: checker.input.batch or 1]), checker.written, record)
     seen = checker.observe(case, needs_outputs=False)
     wanted = max(_LEAST_CROWD, 3 * record.settings.max_det * original.gives_max_det)
-    conf = threshold_passing(checker.scores(case, seen.truth, seen.placement)[0], min(wanted, _MOST_CROWD))
+    scores = checker.scores(case, seen.truth, seen.placement)[0]
+    conf = threshold_passing(scores, min(wanted, _MOST_CROWD))
+    if np.count_nonzero(scores > conf) > _MOST_TIED:
+        raise _TiedScores
     outputs, (candidates, *others) = _find(checker, pictures, conf)
     checker.compare(case, outputs, seen.truth, _relax(checker, conf), seen.placement)
     return _Crowd(pictures[0], seen, conf, candidates, others)

@@ -136,3 +136,10 @@ def test_a_large_batch_is_checked_image_by_image(options, monkeypatch):
     monkeypatch.setattr(Reader, "read", from_the_first_image)
     with pytest.raises(VerificationError, match="in image 1"):
         nms_onnx.append(DEMO, batch=5, size=192, pushdown=False, **options)
+
+
+def test_a_crowd_that_no_threshold_can_thin_out_is_not_run(monkeypatch):
+    """An untrained network gives every box and class one score, and an NMS that drops none of them takes hours."""
+    monkeypatch.setattr("nms_onnx.verification.reading._MOST_TIED", 10)
+    report = nms_onnx.append(builders.yolov8()).verification
+    assert (report.checked, "scores are equal" in report.not_checked[0]) == ([], True)
